@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint test-install clean
+
+demo: $(READY)
+	$(BIN)/samerun train classify
+	@echo
+	@echo "To use these commands, first run: . $(BIN)/activate"
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Builds a wheel, and installs it and the last commit in new environments.
+test-install: $(READY)
+	$(BIN)/pytest -m install
+
+clean:
+	rm -rf .venv dist
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

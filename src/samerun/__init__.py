@@ -1,0 +1,82 @@
+"""A PyTorch trainer that gives the same run however you run it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from samerun import metrics
+    from samerun.base.errors import (
+        CheckpointError,
+        ConfigError,
+        DataError,
+        NonFiniteError,
+        ResumeError,
+        SamerunError,
+        StorageError,
+    )
+    from samerun.base.seeds import rng, seed
+    from samerun.engine.engine import Engine
+    from samerun.engine.events import EventEnum, Events
+    from samerun.engine.state import State
+    from samerun.recipes.config import Config, Section
+    from samerun.recipes.parts import Parts
+    from samerun.training.options import Checkpoints, Runtime
+    from samerun.training.schedule import Schedule
+    from samerun.training.trainer import Trainer
+
+__all__ = [
+    "CheckpointError",
+    "Checkpoints",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "Engine",
+    "EventEnum",
+    "Events",
+    "NonFiniteError",
+    "Parts",
+    "ResumeError",
+    "Runtime",
+    "SamerunError",
+    "Schedule",
+    "Section",
+    "State",
+    "StorageError",
+    "Trainer",
+    "metrics",
+    "rng",
+    "seed",
+]
+
+# Names load on first use, so that `samerun --help` does not wait for torch.
+_HOMES = {
+    **{name: "base.errors" for name in __all__ if name.endswith("Error")},
+    "rng": "base.seeds",
+    "seed": "base.seeds",
+    "Engine": "engine.engine",
+    "EventEnum": "engine.events",
+    "Events": "engine.events",
+    "State": "engine.state",
+    "Config": "recipes.config",
+    "Section": "recipes.config",
+    "Parts": "recipes.parts",
+    "Checkpoints": "training.options",
+    "Runtime": "training.options",
+    "Schedule": "training.schedule",
+    "Trainer": "training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'samerun' has no attribute {name!r}")
+    if name not in _HOMES:
+        return import_module(f"samerun.{name}")
+    globals()[name] = getattr(import_module(f"samerun.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

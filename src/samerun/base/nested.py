@@ -1,0 +1,117 @@
+"""Batches and outputs as trees: tensors and strings inside tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """What a container holds, by key, index or field name. `None` for a leaf."""
+    if isinstance(node, torch.Tensor | PackedSequence):
+        return None
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if isinstance(node, Mapping):
+        return dict(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuild(like: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same kind as `like` that holds `items`."""
+    if isinstance(like, list):
+        return list(items.values())
+    if isinstance(like, tuple):
+        return like._make(items.values()) if hasattr(like, "_make") else tuple(items.values())
+    if type(like) is dict or (isinstance(like, Mapping) and not isinstance(like, MutableMapping | dict)):
+        return items
+    clone = copy.copy(like)  # not the constructor, whose checks were written for one sample
+    for key, value in items.items():
+        if isinstance(clone, Mapping):
+            clone[key] = value  # type: ignore[index]
+        else:
+            object.__setattr__(clone, key, value)
+    return clone
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    items = children(tree)
+    if items is None:
+        return function(tree)
+    return rebuild(tree, {key: map_leaves(function, item) for key, item in items.items()})
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    items = children(tree)
+    if items is None:
+        yield tree
+    else:
+        for item in items.values():
+            yield from leaves(item)
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    overlap = device.type == "cuda"  # elsewhere a copy that is not waited for can be read too early
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(device, non_blocking=overlap)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(move, tree)
+
+
+def detach(tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
+def count_samples(batch: Any) -> int | None:
+    """The length of the first tensor, array or list of strings in a collated batch."""
+    if _is_array(batch) or _is_text_column(batch):
+        return len(batch)
+    sizes = map(count_samples, (children(batch) or {}).values())
+    return next((size for size in sizes if size is not None), None)
+
+
+def select(batch: Any, size: int, rows: slice) -> Any:
+    """Some rows of a collated batch of `size` samples."""
+    if _has_rows(batch, size):
+        return batch[rows]
+    items = children(batch)
+    if items is None:
+        return batch
+    return rebuild(batch, {key: select(item, size, rows) for key, item in items.items()})
+
+
+def concatenate(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Join batches of `sizes` samples. Tensors that differ in shape become a list with one per sample."""
+    first = batches[0]
+    if _is_array(first) and all(batch.shape[1:] == first.shape[1:] for batch in batches):
+        return torch.cat(list(batches)) if isinstance(first, torch.Tensor) else np.concatenate(batches)
+    if all(map(_has_rows, batches, sizes)):
+        return [row for batch in batches for row in batch]
+    items = [children(batch) or {} for batch in batches]
+    if not items[0]:
+        return None if first is None else list(batches)
+    return rebuild(first, {key: concatenate([item[key] for item in items], sizes) for key in items[0]})
+
+
+def _is_array(node: Any) -> bool:
+    return isinstance(node, torch.Tensor | np.ndarray) and node.ndim > 0
+
+
+def _is_text_column(node: Any) -> bool:
+    return isinstance(node, list | tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
+
+
+def _has_rows(node: Any, size: int) -> bool:
+    """Whether `node` holds one entry per sample, unlike `[x, y]` for a batch that happens to have two."""
+    if _is_array(node) or _is_text_column(node):
+        return len(node) == size
+    return isinstance(node, list) and len(node) == size and any(count_samples(item) != size for item in node)

@@ -1,0 +1,1 @@
+"""Where a run executes: its device, and its place among the processes."""
