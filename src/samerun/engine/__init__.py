@@ -1,0 +1,1 @@
+"""Events, state and the loop that fires them. Knows no model."""

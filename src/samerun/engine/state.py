@@ -1,0 +1,44 @@
+"""What handlers can see of a run."""
+
+from typing import Any, Literal
+
+Status = Literal["new", "running", "paused", "finished", "failed"]
+
+
+class State:
+    """Where a run stands. Iterations and epochs count from 1, and are 0 before the first."""
+
+    _SAVED = ("iteration", "epoch", "epoch_iteration", "in_epoch", "epoch_length", "max_epochs", "occurrences")
+
+    def __init__(self) -> None:
+        self.iteration = 0
+        self.epoch = 0
+        self.epoch_iteration = 0
+        self.in_epoch = False
+        self.epoch_length: int | None = None
+        self.max_epochs: int | None = None
+        self.occurrences: dict[str, int] = {}
+        self.status: Status = "new"
+        self.batch: Any = None
+        self.output: Any = None
+        self.metrics: dict[str, Any] = {}
+
+    def open_epoch(self) -> None:
+        self.epoch += 1
+        self.epoch_iteration = 0
+        self.in_epoch = True
+
+    def count_iteration(self, change: int = 1) -> None:
+        self.iteration += change
+        self.epoch_iteration += change
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._SAVED} | {"occurrences": dict(self.occurrences)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name in self._SAVED:
+            setattr(self, name, saved[name])
+        self.occurrences = dict(self.occurrences)
+
+    def __repr__(self) -> str:
+        return f"State({self.status}, iteration={self.iteration}, epoch={self.epoch}, metrics={self.metrics})"
