@@ -1,0 +1,1 @@
+"""Which samples make step k, and how they are read."""

@@ -1,0 +1,152 @@
+"""From a position in the data to the global batches that follow it."""
+
+import functools
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from samerun.base import nested, seeds
+from samerun.base.errors import DataError
+from samerun.base.iterables import flag_last
+from samerun.data import sampling, streams
+from samerun.data.batches import GlobalBatch, MicroBatch, Order, Position
+from samerun.data.collate import collate
+from samerun.data.columns import Columns
+from samerun.data.source import Source
+from samerun.data.workers import Workers
+from samerun.parallel.layout import Layout
+
+
+@dataclass
+class Feed:
+    """For training it sweeps over the data without end. For evaluation it sweeps once."""
+
+    source: Source
+    layout: Layout
+    seed: int
+    training: bool
+    micro_batch_size: int | None = None
+    _announced: int | None = None
+
+    def batches(self, start: Position, first_step: int = 1) -> Generator[GlobalBatch, None, None]:
+        source = self.source
+        if not source.loader_options.get("num_workers") or isinstance(source.dataset, Columns):
+            yield from self._sweeps(start, first_step)  # slicing is quicker than hearing from a worker
+            return
+        workers = Workers(source.dataset, source.loader_options)
+        try:
+            if source.is_stream:
+                yield from workers.relay(functools.partial(self._sweeps, start, first_step))
+            else:
+                yield from self._sweeps(start, first_step, workers)
+        finally:
+            workers.close()
+
+    def _sweeps(self, start: Position, step: int, workers: Workers | None = None) -> Iterator[GlobalBatch]:
+        if start.ends_sweep:
+            start = self._leave_sweep(start)
+        while True:
+            self._announce(start.sweep)
+            orders = self._orders(start, step)
+            first_step = step
+            for batch in workers.map(self._read, orders) if workers else map(self._read, orders):
+                step += 1
+                yield batch
+            if step == first_step and start.offset == 0:
+                raise self._nothing_to_read(start.sweep, step)
+            if not self.training:
+                return
+            start = Position(start.sweep + 1)
+
+    def _leave_sweep(self, end: Position) -> Position:
+        """Bring a stream with state to where an unbroken run left it at the end of a sweep."""
+        if end.bookmark is not None:
+            self._announce(end.sweep)
+            streams.run_out(self.source.dataset, self._sample_key(end.sweep), end)
+        return Position(end.sweep + 1)
+
+    def _orders(self, start: Position, first_step: int) -> Iterator[Order]:
+        source, offset = self.source, start.offset
+        cut: Iterator[tuple[Sequence[Any], Any]]
+        if source.is_stream:
+            with_state = self.training and streams.why_replayed(source.dataset) is None
+            key = self._sample_key(start.sweep)
+            cut = streams.sample_batches(source.dataset, source.batch_size or 1, key, start, with_state=with_state)
+        else:
+            cut = zip(sampling.index_batches(source, self.seed, start.sweep, offset), itertools.repeat(None))
+        least = source.batch_size if source.drop_last and source.batch_size else 1
+        kept = itertools.islice((pair for pair in cut if len(pair[0]) >= least), source.max_batches)
+        for step, ((items, bookmark), last) in enumerate(flag_last(kept), first_step):
+            end = offset + (1 if source.makes_own_batches else len(items))
+            yield Order(step, items, start.sweep, offset, Position(start.sweep, end, last, bookmark))
+            offset = end
+
+    def _read(self, order: Order) -> GlobalBatch:
+        """Cut the order into micro-batches, and read and collate those dealt to this rank."""
+        self._announce(order.sweep)  # a persistent worker has its own copy of the dataset
+        size, whole = len(order.items), None
+        if self.source.items_are_batches:
+            whole = self._collate(self._samples(order, slice(0, 1))[0], self._run_key(order, 0, 0))
+            size = nested.count_samples(whole) or 1
+        names = range(order.start, order.start + len(order.items)) if self.source.is_stream else order.items
+        parts = []
+        for number, rows in self.layout.deal(size, self.micro_batch_size):
+            key, count = self._run_key(order, number, rows.start), rows.stop - rows.start
+            if self.source.items_are_batches:
+                data = whole if count == size else nested.select(whole, size, rows)
+            elif isinstance(self.source.dataset, Columns):
+                data = self.source.dataset.take(order.items[rows])
+            else:
+                data = self._collate(self._samples(order, rows), key)
+            parts.append(MicroBatch(data, count, names if self.source.items_are_batches else names[rows], key))
+        return GlobalBatch(parts, size, is_split=not parts or parts[0].size < size, after=order.after)
+
+    def _samples(self, order: Order, rows: slice) -> list[Any]:
+        dataset, items = self.source.dataset, order.items[rows]
+        if self.source.is_stream:
+            return list(items)
+        if type(dataset) in (list, tuple, range):  # these draw nothing, so there is nothing to seed
+            return [dataset[index] for index in items]
+        key, samples = self._sample_key(order.sweep), []
+        for row, index in enumerate(items, rows.start):
+            seeds.reseed(key + self._place(order, row))
+            samples.append(dataset[index])
+        return samples
+
+    def _collate(self, samples: Any, key: seeds.Key) -> Any:
+        if self.source.collate_fn is None:
+            return collate(samples)
+        seeds.reseed((*key, "collate"))
+        return self.source.collate_fn(samples)
+
+    def _announce(self, sweep: int) -> None:
+        if self.training and sweep != self._announced:
+            self._announced = sweep
+            seeds.reseed((self.seed, "announce", sweep))
+            sampling.announce_sweep(self.source.dataset, sweep)
+
+    def _sample_key(self, sweep: int) -> seeds.Key:
+        return (self.seed, "sample" if self.training else "evaluation sample", sweep)
+
+    def _run_key(self, order: Order, number: int, first_row: int) -> seeds.Key:
+        if self.training:
+            return (self.seed, "step", order.step, number)
+        return (self.seed, "evaluation", *self._place(order, first_row))
+
+    def _place(self, order: Order, row: int) -> seeds.Key:
+        """Where in its sweep a row of the order is, in terms that do not depend on the layout."""
+        return (order.start, row) if self.source.makes_own_batches else (order.start + row,)
+
+    def _nothing_to_read(self, sweep: int, step: int) -> DataError:
+        if sweep > 0:
+            return DataError(
+                f"The training data ran dry after {step - 1} steps. An iterator can be read only once: "
+                "pass something that can be iterated again, or shorten the run."
+            )
+        if self.source.drop_last:
+            return DataError(
+                f"The training data has fewer samples than one batch of {self.source.batch_size}, and "
+                "drop_last discards them. Lower batch_size or set drop_last=False."
+            )
+        return DataError(f"The {'training' if self.training else 'evaluation'} data has no samples.")

@@ -1,0 +1,172 @@
+"""One description for every kind of data. A `DataLoader` is read as a description, and never run."""
+
+import os
+from collections.abc import Callable, Iterable, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
+
+from samerun.base.errors import ConfigError, DataError
+from samerun.base.iterables import length_of
+from samerun.data.columns import Columns
+
+_LOADER_OPTIONS = (
+    "num_workers",
+    "worker_init_fn",
+    "prefetch_factor",
+    "persistent_workers",
+    "multiprocessing_context",
+    "timeout",
+    "pin_memory",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    dataset: Any
+    is_stream: bool
+    shuffle: bool = False
+    sampler: Iterable[Any] | None = None  # a custom one, of indices
+    batch_sampler: Iterable[list[Any]] | None = None  # a custom one, of lists of indices
+    items_are_batches: bool = False
+    batch_size: int | None = None
+    drop_last: bool = False
+    collate_fn: Callable[[Any], Any] | None = None
+    loader_options: dict[str, Any] = field(default_factory=dict)
+    max_batches: int | None = None  # per sweep
+
+    @property
+    def length(self) -> int | None:
+        """Of the dataset, whatever a sampler takes from it."""
+        return length_of(self.dataset)
+
+    @property
+    def makes_own_batches(self) -> bool:
+        return self.items_are_batches or self.batch_sampler is not None
+
+    @property
+    def order(self) -> str:
+        custom = self.sampler if self.batch_sampler is None else self.batch_sampler
+        if custom is not None:
+            return type(custom).__name__
+        return "shuffled" if self.shuffle else "in order"
+
+    def batches_per_sweep(self, skipped: int = 0) -> int | None:
+        """How many batches one pass over the data has left after `skipped` samples, if that can be known."""
+        drawn_from = next(part for part in (self.batch_sampler, self.sampler, self.dataset) if part is not None)
+        items = length_of(drawn_from)
+        if items is None:
+            return self.max_batches
+        whole, rest = divmod(max(items - skipped, 0), self.batch_size or 1)
+        batches = whole + (rest > 0 and not self.drop_last)
+        return min(batches, self.max_batches or batches)
+
+
+def describe(data: Any) -> Source:
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, DataLoader):
+        return _describe_loader(data)
+    if isinstance(data, str | bytes | os.PathLike) or hasattr(data, "iloc") or not _is_readable(data):
+        raise DataError(
+            f"Cannot take a {type(data).__name__} as data. Pass a list of samples, a dataset, a DataLoader, "
+            "an iterable, or tensors or arrays with one row per sample, such as (x, y)."
+        )
+    dataset = Columns.of(data)
+    if dataset is None and isinstance(data, dict):
+        raise DataError("A dict given as data must hold tensors or arrays with one row per sample.")
+    is_stream = _is_stream(data)
+    return Source(data if dataset is None else dataset, is_stream, shuffle=not is_stream)
+
+
+def for_training(data: Any, batch_size: int | None) -> Source:
+    source = describe(data)
+    if source.makes_own_batches:
+        if batch_size is not None:
+            raise ConfigError(
+                f"The trainer has batch_size={batch_size}, but the DataLoader makes its own batches (it has a "
+                "batch_sampler, or batch_size=None). Leave the trainer's batch_size out."
+            )
+        return source
+    if batch_size is None and source.batch_size is None:
+        raise ConfigError(
+            "No batch size was given. Pass batch_size to the Trainer or, if the items of your data are "
+            "batches already, wrap it as DataLoader(data, batch_size=None)."
+        )
+    if batch_size is not None and source.batch_size not in (None, 1, batch_size):
+        raise ConfigError(
+            f"The trainer has batch_size={batch_size} and the DataLoader has batch_size={source.batch_size}. "
+            "Both mean the samples in one update, so give just one. To save memory, "
+            "use Runtime(micro_batch_size=...)."
+        )
+    return replace(source, batch_size=int(batch_size or source.batch_size or 1))
+
+
+def for_evaluation(data: Any, exactly: int | None, at_most: int | None, otherwise: int | None) -> Source:
+    """Every sample once, in dataset order, in batches of `exactly`, or else of the size that fits."""
+    source = replace(describe(data), shuffle=False, drop_last=False)
+    if source.items_are_batches:
+        return source
+    own = None if source.batch_size == 1 else source.batch_size
+    picked = None if isinstance(source.sampler, WeightedRandomSampler | RandomSampler) else source.sampler
+    if source.batch_sampler is not None:
+        picked = source.batch_sampler
+    if picked is not None and length_of(picked) is None:
+        raise DataError(f"Cannot evaluate with a {source.order}, which has no length and so may never end.")
+    if source.batch_sampler is not None:
+        batches = list(source.batch_sampler)
+        own = min(map(len, batches), default=1)  # the smallest is the one known to fit whatever it holds
+        picked = [index for batch in batches for index in batch]
+    size = own or otherwise or source.batch_size or at_most or 32
+    return replace(
+        source,
+        sampler=None if picked is None else sorted(set(picked)),
+        batch_sampler=None,
+        batch_size=int(exactly or min(size, at_most or size)),
+    )
+
+
+def _describe_loader(loader: DataLoader[Any]) -> Source:
+    collate_fn = None if loader.collate_fn is default_collate else loader.collate_fn
+    columns = Columns.of(loader.dataset) if collate_fn is None and not isinstance(loader.dataset, tuple) else None
+    source = Source(
+        loader.dataset if columns is None else columns,
+        is_stream=isinstance(loader.dataset, IterableDataset),
+        items_are_batches=loader.batch_sampler is None,
+        collate_fn=collate_fn,
+        loader_options={name: getattr(loader, name) for name in _LOADER_OPTIONS},
+    )
+    sampler: Any = loader.sampler
+    if type(loader.batch_sampler) is BatchSampler:
+        sampler = loader.batch_sampler.sampler
+        source = replace(source, batch_size=loader.batch_sampler.batch_size, drop_last=loader.batch_sampler.drop_last)
+    elif loader.batch_sampler is not None:
+        return replace(source, batch_sampler=loader.batch_sampler)
+    if source.is_stream:
+        return source
+    if type(sampler) is DistributedSampler and length_of(sampler.dataset) == source.length:
+        return replace(source, shuffle=sampler.shuffle)
+    covers_dataset = length_of(sampler) == source.length
+    if type(sampler) is RandomSampler and covers_dataset and not sampler.replacement:
+        return replace(source, shuffle=True)
+    if type(sampler) is SequentialSampler and covers_dataset:
+        return source
+    return replace(source, sampler=sampler)
+
+
+def _is_stream(data: Any) -> bool:
+    return isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and isinstance(data, Sized))
+
+
+def _is_readable(data: Any) -> bool:
+    return not _is_stream(data) or isinstance(data, Iterable)
