@@ -1,0 +1,1 @@
+"""The checkpoint format, the folder that holds checkpoints, and what is kept."""

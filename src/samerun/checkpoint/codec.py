@@ -1,0 +1,130 @@
+"""State as JSON plus named tensors, and back. Nothing is pickled, so reading never runs code.
+
+What JSON cannot say is written as an object with a single key that starts with `$`.
+"""
+
+import base64
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from samerun.base.errors import ConfigError
+
+_COLLECTIONS: dict[str, type[Any]] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of some state that later training cannot change."""
+
+    tree: Any
+    tensors: dict[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, state: Any) -> "Snapshot":
+        encoder = _Encoder()
+        tree = encoder.encode(state, "")
+        copies = {
+            name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in encoder.tensors.items()
+        }
+        return cls(tree, copies)
+
+    def section(self, name: str) -> Any:
+        return decode(self.tree[name], self.tensors.__getitem__)
+
+
+def require_saveable(state: Any, place: str) -> None:
+    _Encoder().encode(state, place)
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._names: dict[tuple[Any, ...], str] = {}
+
+    def encode(self, value: Any, place: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value.detach(), place)
+        if isinstance(value, np.generic):
+            return {"$scalar": [value.dtype.str, self.encode(value.item(), place)]}
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind in "biufc" and value.dtype.isnative:
+                return {"$array": self._tensor(torch.from_numpy(value.copy()), place)}
+            return {"$listed_array": [value.dtype.str, self.encode(value.tolist(), place)]}
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"$float": repr(value)}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if isinstance(value, bytes):
+            return {"$bytes": base64.b64encode(value).decode()}
+        if isinstance(value, Mapping):
+            return self._mapping(value, place)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = [self.encode(item, f"{place}/{index}") for index, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {"$deque": [items, value.maxlen]}
+            return next(({tag: items} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
+        raise ConfigError(
+            f"Cannot save {place.lstrip('/')}, which is a {type(value).__name__}. A checkpoint holds tensors, "
+            "arrays, numbers, strings, and lists, tuples, sets and dicts of those: convert it in state_dict()."
+        )
+
+    def _mapping(self, mapping: Mapping[Any, Any], place: str) -> Any:
+        values = [self.encode(value, f"{place}/{key}") for key, value in mapping.items()]
+        is_counter = isinstance(mapping, Counter)
+        if not is_counter and all(type(key) is str and not key.startswith("$") for key in mapping):
+            return dict(zip(mapping, values, strict=True))
+        pairs = [[self.encode(key, place), value] for key, value in zip(mapping, values, strict=True)]
+        return {"$counter" if is_counter else "$dict": pairs}
+
+    def _tensor(self, tensor: torch.Tensor, place: str) -> Any:
+        if tensor.is_sparse:
+            parts = self.encode([tensor._indices(), tensor._values()], place)
+            return {"$sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
+        if tensor.is_complex():
+            return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), place)}
+        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if identity not in self._names or tensor.numel() == 0:  # tied weights are stored once
+            name = place.lstrip("/")
+            while name in self.tensors:
+                name += "'"
+            self._names[identity], self.tensors[name] = name, tensor
+        return {"$tensor": self._names[identity]}
+
+
+def decode(tree: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
+    """The state that `tree` describes. `tensor` fetches a tensor by name."""
+    if isinstance(tree, list):
+        return [decode(item, tensor) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    items = {key: decode(value, tensor) for key, value in tree.items()}
+    tag = next(iter(items), "")
+    if not tag.startswith("$"):
+        return items
+    return tensor(items[tag]) if tag == "$tensor" else _DECODERS[tag](items[tag])
+
+
+def _sparse(indices: torch.Tensor, values: torch.Tensor, shape: list[int], coalesced: bool) -> torch.Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=coalesced)
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    **_COLLECTIONS,
+    "$float": float,
+    "$dict": dict,
+    "$bytes": base64.b64decode,
+    "$counter": lambda pairs: Counter(dict(pairs)),
+    "$deque": lambda parts: deque(*parts),
+    "$array": torch.Tensor.numpy,
+    "$listed_array": lambda parts: np.array(parts[1], dtype=parts[0]),
+    "$scalar": lambda parts: np.dtype(parts[0]).type(parts[1]),
+    "$complex": torch.view_as_complex,
+    "$sparse": lambda parts: _sparse(*parts),
+}

@@ -1,0 +1,124 @@
+"""A run's `checkpoints/` folder: finding the newest whole one, adding to it, and pruning it."""
+
+import logging
+import re
+import shutil
+from pathlib import Path
+
+from samerun.base.errors import CheckpointError
+from samerun.base.files import set_aside, writing
+from samerun.checkpoint import sealed
+from samerun.checkpoint.codec import Snapshot
+from samerun.checkpoint.format import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+class Store:
+    def __init__(self, folder: Path, shelf: Path) -> None:
+        """What is damaged or superseded goes to `shelf`."""
+        self.folder = folder
+        self._shelf = shelf
+        self._verified: dict[int, tuple[object, Checkpoint]] = {}
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def open(self, step: int) -> Checkpoint:
+        """Verify a checkpoint, unless that was done before and its files are untouched since."""
+        signature = self._signature(step)
+        if step not in self._verified or self._verified[step][0] != signature:
+            self._verified[step] = (signature, Checkpoint.open(self.path(step)))
+        return self._verified[step][1]
+
+    def newest(self) -> tuple[Checkpoint | None, dict[int, sealed.DamageError]]:
+        """The newest whole checkpoint, and what is wrong with each one after it. Changes nothing."""
+        damage: dict[int, sealed.DamageError] = {}
+        for step in reversed(self.steps()):
+            try:
+                return self.open(step), damage
+            except sealed.DamageError as error:
+                damage[step] = error
+        return None, damage
+
+    def clear_interrupted(self) -> None:
+        with writing(self.folder):
+            for staging in sealed.recover(self.folder):
+                moved = set_aside(staging, self._shelf, "half-written")
+                logger.warning("A checkpoint was left half-written. It is set aside as %s.", moved)
+
+    def resume_point(self, ever_completed: bool) -> Checkpoint | None:
+        """The newest whole checkpoint, with damaged ones set aside. `None` only if none was ever completed."""
+        newest, damage = self.newest()
+        was_sealed = any((self.path(step) / sealed.MANIFEST).exists() for step in damage)
+        if newest is None and (ever_completed or was_sealed):
+            problems = "".join(f"\n  {error}" for error in damage.values())
+            raise CheckpointError(
+                f"This run has saved checkpoints, but no whole one is left in {self.folder}.{problems}\n"
+                "Nothing was changed. Restore one from a backup or, to train from the start, "
+                "use another run_dir (on the command line, --fresh)."
+            )
+        for step, error in damage.items():
+            self._shelve_damaged(step, error)
+        return newest
+
+    def write(self, snapshot: Snapshot, step: int, best_step: int | None, permanent: bool) -> None:
+        checkpoint = Checkpoint.write(self.path(step), snapshot, step, best_step, permanent)
+        self._verified[step] = (self._signature(step), checkpoint)
+
+    def rewind_to(self, checkpoint: Checkpoint) -> None:
+        """Make `checkpoint`, from here or from another run, the newest. Those in its way are set aside."""
+        is_own = checkpoint.path.resolve() == self.path(checkpoint.step).resolve()
+        for step in self.steps():
+            if step > checkpoint.step or not is_own:
+                moved = set_aside(self.path(step), self._shelf, "superseded")
+                logger.info("The checkpoint at step %d is set aside as %s.", step, moved)
+        if is_own:
+            return
+        if checkpoint.best_step not in (None, checkpoint.step):
+            assert checkpoint.best_step is not None
+            try:
+                self._copy_in(Store(checkpoint.path.parent, self._shelf).open(checkpoint.best_step))
+            except sealed.DamageError as error:
+                logger.warning("The checkpoint with the best weights could not be copied. %s", error)
+        self._copy_in(checkpoint)
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest `keep` whole checkpoints, the permanent ones, and the best that any of those names."""
+        whole = []
+        for step in self.steps():
+            try:
+                whole.append(self.open(step))
+            except sealed.DamageError as error:
+                self._shelve_damaged(step, error)
+        retained = whole[-keep:] + [checkpoint for checkpoint in whole if checkpoint.permanent]
+        needed = {step for checkpoint in retained for step in (checkpoint.step, checkpoint.best_step)}
+        for checkpoint in whole:
+            if checkpoint.step not in needed:
+                with writing(self.folder):
+                    sealed.remove(checkpoint.path)
+                del self._verified[checkpoint.step]
+
+    def _copy_in(self, checkpoint: Checkpoint) -> None:
+        facts = {"step": checkpoint.step, "best_step": checkpoint.best_step, "permanent": checkpoint.permanent}
+        with sealed.publishing(self.path(checkpoint.step), **facts) as staging:
+            shutil.copytree(
+                checkpoint.path,
+                staging,
+                ignore=shutil.ignore_patterns(sealed.MANIFEST),
+                copy_function=shutil.copyfile,
+                dirs_exist_ok=True,
+            )
+            staging.chmod(self.folder.stat().st_mode)  # the original may be read-only
+
+    def _shelve_damaged(self, step: int, error: sealed.DamageError) -> None:
+        moved = set_aside(self.path(step), self._shelf, "damaged")
+        logger.warning("%s It is set aside as %s.", error, moved)
+
+    def _signature(self, step: int) -> object:
+        stats = {path.name: path.stat() for path in self.path(step).glob("*")}
+        return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
