@@ -1,0 +1,119 @@
+"""The run folder: what lies where, who owns it, and its record in `run.json`."""
+
+import errno
+import json
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from samerun.base.errors import ConfigError, ResumeError, suggestion
+from samerun.base.files import FORMAT_VERSION, require_readable_format, write_text
+
+logger = logging.getLogger(__name__)
+
+# A process does not conflict with its own lock, and loses it on closing any descriptor of the file.
+_owned: set[tuple[int, Path]] = set()
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.yaml"
+        self.log = self.path / "train.log"
+        self.history = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self.best = self.path / "best"
+        self.final = self.path / "model"
+        self.shelf = self.path / "set-aside"
+        self._record = self.path / "run.json"
+        self._lock = self.path / ".lock"
+        self._recording = threading.Lock()
+
+    @property
+    def holds_run(self) -> bool:
+        return self._record.is_file() or any(self.checkpoints.glob("step-*/manifest.json"))
+
+    @property
+    def is_live(self) -> bool:
+        if (os.getpid(), self._lock.resolve()) in _owned:
+            return True
+        try:
+            with self._lock.open("rb") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN) and error.filename is None
+        return False
+
+    def read_record(self) -> dict[str, Any]:
+        """`run.json`, or nothing if it is missing or garbled: the checkpoints are what a resume needs."""
+        try:
+            record = json.loads(self._record.read_bytes())
+        except (OSError, ValueError):
+            return {}
+        if not isinstance(record, dict):
+            return {}
+        require_readable_format(record, self.path)
+        return record
+
+    def record(self, **facts: Any) -> None:
+        with self._recording:
+            record = {"format_version": FORMAT_VERSION, **self.read_record(), **facts}
+            write_text(self._record, json.dumps(record, indent=2) + "\n")
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        """Be the folder's one live run. The system frees the lock of a process that dies."""
+        self._refuse_strangers_files()
+        self.read_record()
+        if self.is_live:
+            raise self.in_use()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = self._lock.open("ab")
+        except OSError as error:
+            raise ConfigError(f"Cannot use {self.path} as run_dir: {error.strerror}. Choose another folder.") from None
+        owner = (os.getpid(), self._lock.resolve())
+        with file:
+            try:
+                os.lockf(file.fileno(), os.F_TLOCK, 0)  # not flock, which loader workers would inherit
+            except (BlockingIOError, PermissionError):
+                raise self.in_use() from None
+            except OSError:
+                logger.warning("%s cannot be locked, so a second run in it would not be noticed.", self.path)
+            _owned.add(owner)
+            try:
+                if not self.read_record():
+                    self.record(status="new")
+                yield
+            finally:
+                _owned.discard(owner)
+
+    def in_use(self) -> ResumeError:
+        last = (self.read_record().get("starts") or [{}])[-1]
+        owner = f" (process {last['pid']} on {last['host']})" if last else ""
+        return ResumeError(f"Another run is using {self.path}{owner}. Stop it first, or choose another run_dir.")
+
+    def _refuse_strangers_files(self) -> None:
+        in_the_way = [path.name for path in (self.best, self.final, self.history) if path.exists()]
+        if in_the_way and not self.holds_run:
+            raise ConfigError(
+                f"{self.path} is not a samerun run, but has {' and '.join(in_the_way)} in it, which a run "
+                "would overwrite. Choose an empty or new run_dir."
+            )
+
+
+def existing_run(path: str | os.PathLike[str]) -> RunFolder:
+    folder = RunFolder(path)
+    if not folder.holds_run:
+        nearby = sorted(
+            str(record.parent) for place in (folder.path, folder.path.parent) for record in place.glob("*/run.json")
+        )
+        hint = suggestion(str(path), nearby) if nearby else "Name the folder that `samerun train` printed."
+        raise ConfigError(f"There is no run in {folder.path}. {hint}")
+    folder.read_record()  # refuses a newer format
+    return folder

@@ -1,0 +1,74 @@
+"""`metrics.jsonl`: a line per update and per evaluation."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from samerun.base.files import writing
+
+Line = dict[str, Any]
+
+_SECONDS_BETWEEN_WRITES = 1.0
+
+
+class History:
+    """A checkpoint records `length`, and a resume cuts the file back to it."""
+
+    def __init__(self, path: Path, length: int) -> None:
+        self.path = path
+        self._pending: list[Line] = []
+        self._written_at = time.monotonic()
+        with writing(path), path.open("a+b") as file:
+            file.seek(0)
+            self.length = size = 0
+            for text in file:
+                if self.length == length or not text.endswith(b"\n"):
+                    break
+                self.length += 1
+                size += len(text)
+            if size != file.seek(0, os.SEEK_END):
+                file.truncate(size)
+
+    def append(self, line: Line) -> bool:
+        """Add a line, and say whether it is time to `flush`."""
+        self._pending.append(line)
+        self.length += 1
+        return time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
+
+    def flush(self) -> list[Line]:
+        """Write the lines that are waiting, and return them."""
+        lines, self._pending, self._written_at = self._pending, [], time.monotonic()
+        if lines:
+            with writing(self.path), self.path.open("a", encoding="utf-8") as file:
+                file.write("".join(json.dumps(line) + "\n" for line in lines))
+        return lines
+
+
+def read_lines(path: Path, first: int = 0) -> Iterator[Line]:
+    """The lines from number `first` on. One that cannot be read is empty, so that the numbering holds."""
+    with path.open("rb") as file:
+        for number, text in enumerate(file):
+            if number >= first:
+                yield _parse(text)
+
+
+def read_backwards(path: Path, block: int = 1 << 16) -> Iterator[Line]:
+    """The lines from last to first, reading no more of the file than is asked for."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        end, rest = file.seek(0, os.SEEK_END), b""
+        while end > 0:
+            start = file.seek(max(end - block, 0))
+            rest, *texts = (file.read(end - start) + rest).split(b"\n")
+            yield from filter(None, map(_parse, reversed([rest, *texts] if start == 0 else texts)))
+            end = start
+
+
+def _parse(text: bytes) -> Line:
+    with suppress(ValueError):
+        if isinstance(line := json.loads(text), dict):
+            return line
+    return {}

@@ -1,0 +1,96 @@
+"""Messages during a run: to the terminal, and with the user's own logging and warnings to `train.log`."""
+
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from samerun.base.files import writing
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` with anything that would steer a terminal spelled out instead."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+@contextmanager
+def to_terminal(level: str) -> Iterator[None]:
+    """Show samerun's messages from `level` up, unless the user's own logging is there to show them."""
+    ours, root = logging.getLogger("samerun"), logging.getLogger()
+    with ExitStack() as undo:
+        undo.callback(ours.setLevel, ours.level)
+        ours.setLevel(min(logging.getLevelNamesMapping()[level.upper()], logging.INFO))
+        if outer := next((handler for handler in root.handlers if isinstance(handler, _Terminal)), None):
+            undo.callback(outer.setLevel, outer.level)
+            outer.setLevel(level.upper())
+        elif not any(map(_writes_to_terminal, root.handlers)):
+            undo.callback(root.setLevel, root.level)
+            root.setLevel(min(root.level, logging.INFO))  # lets the user's own lines reach train.log
+            undo.enter_context(_installed(_Terminal(level.upper())))
+        yield
+
+
+@contextmanager
+def to_file(path: Path, rank: int) -> Iterator[None]:
+    with writing(path):
+        handler = _File(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter(f"%(asctime)s [rank {rank}] %(levelname)s %(name)s: %(message)s"))
+    show = warnings.showwarning
+
+    def log_and_show(message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
+        text = f"{category.__name__}: {message}"
+        handler.handle(logging.LogRecord("py.warnings", logging.WARNING, "", 0, text, None, None))
+        show(message, category, *rest, **options)
+
+    warnings.showwarning = log_and_show
+    try:
+        with _installed(handler):
+            yield
+    except Exception as error:
+        details = (type(error), error, error.__traceback__)
+        handler.handle(logging.LogRecord("samerun", logging.ERROR, "", 0, "The run stopped.", None, details))
+        raise
+    finally:
+        warnings.showwarning = show
+        with suppress(OSError):
+            handler.close()
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        if is_warning or record.name.partition(".")[0] == "samerun":
+            prefix = f"{record.levelname.capitalize()}: " if is_warning else ""
+            with suppress(OSError):  # a closed terminal is no reason to stop training
+                # Looked up each time: the progress bar replaces it, to print above itself.
+                sys.stderr.write(printable(prefix + self.format(record)) + "\n")
+
+
+class _File(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        text = printable(super().format(record))
+        return text.replace("\n", "\n" + text[: text.index("]") + 1] + "   ")  # every line carries its rank
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):  # a full disk is reported once, by the trainer
+            super().handleError(record)
+
+
+@contextmanager
+def _installed(handler: logging.Handler) -> Iterator[None]:
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
+
+
+def _writes_to_terminal(handler: logging.Handler) -> bool:
+    is_rich = hasattr(handler, "console")
+    return is_rich or getattr(handler, "stream", None) in (sys.stdout, sys.stderr)

@@ -1,0 +1,75 @@
+"""A progress bar on a terminal, and a plain line now and then anywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+from samerun.tracking.history import Line
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_FRAMES = 0.1
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class Progress:
+    def __init__(self, first_step: int, total_steps: int | None, *, enabled: bool) -> None:
+        self._total_steps = total_steps
+        self._first_step = first_step
+        self._enabled = enabled
+        self._bar: progress.Progress | None = None
+        self._started = time.monotonic()
+        self._next_showing = 0.0
+        self._samples = 0
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        console = Console(stderr=True)
+        if not (self._enabled and console.is_terminal and not console.is_dumb_terminal):
+            yield
+            return
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            auto_refresh=False,  # no thread, which would be in the way of forking loader workers
+            expand=True,
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+        )
+        self._bar.add_task("starting", total=self._total_steps, completed=self._first_step)
+        with self._bar:
+            yield
+
+    def advance(self, line: Line, samples: int) -> None:
+        self._samples += samples
+        now = time.monotonic()
+        if not self._enabled or (now < self._next_showing and line["step"] != self._total_steps):
+            return
+        text = self._describe(line, now - self._started)
+        if self._bar is None:
+            logger.info("%s", text)
+            self._next_showing = now + _SECONDS_BETWEEN_LINES
+        else:
+            self._bar.update(self._bar.task_ids[0], completed=line["step"], description=text, refresh=True)
+            self._next_showing = now + _SECONDS_BETWEEN_FRAMES
+
+    def _describe(self, line: Line, seconds: float) -> str:
+        step, total = line["step"], self._total_steps
+        parts = [f"step {step}" if total is None else f"step {step}/{total}", f"epoch {line['epoch']}"]
+        if line["train/loss"] is not None:
+            parts.append(f"loss {line['train/loss']:.4g}")
+        if line["lr"] is not None:
+            parts.append(f"lr {line['lr']:.2g}")
+        parts.append(f"{self._samples / seconds:,.0f} samples/s")
+        if total is not None and step - self._first_step > 1:  # the first step is mostly start-up
+            left = seconds * max(total - step, 0) / (step - self._first_step)
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        return "  ".join(parts)
