@@ -1,0 +1,1 @@
+"""The trainer: the update, evaluation, schedules, saving and resuming."""

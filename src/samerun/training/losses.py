@@ -1,0 +1,115 @@
+"""Loss terms and their counts. A term is a mean over a count, and the division happens once."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from samerun.base import nested
+from samerun.base.denominators import IGNORED_LABEL
+from samerun.base.errors import ConfigError
+from samerun.data.batches import MicroBatch
+from samerun.training.steps import Step
+
+# The name of a loss that is a single tensor, and of the count for terms that have none of their own.
+UNNAMED = ""
+
+Counts = dict[str, float]
+
+
+class Counter:
+    def __init__(self, step: Step) -> None:
+        self._count_fn = step.count_fn
+        self._has_warned = False
+
+    def count(self, micro: MicroBatch, is_split: bool) -> Counts:
+        counted = None if self._count_fn is None else self._count_fn(micro.data)
+        if isinstance(counted, Mapping):
+            return {UNNAMED: micro.size, **{name: _number(count) for name, count in counted.items()}}
+        if counted is not None:
+            return {UNNAMED: _number(counted)}
+        if is_split and not self._has_warned and _holds_ignored_labels(micro.data):
+            self._has_warned = True
+            warnings.warn(
+                f"The data holds ignored labels ({IGNORED_LABEL}), but the loss is taken for a mean over samples, "
+                "so the result depends on how it is split into batches. Say what the loss is a mean over: "
+                f"Trainer(count_fn=lambda batch: (labels != {IGNORED_LABEL}).sum()).",
+                stacklevel=1,
+            )
+        return {UNNAMED: micro.size}
+
+
+def add_up(counts: Iterable[Counts]) -> Counts:
+    totals: Counts = {}
+    for each in counts:
+        for name, count in each.items():
+            totals[name] = totals.get(name, 0.0) + count
+    return totals
+
+
+def counted_terms(output: Any, counts: Counts, named: Counts) -> dict[str, tuple[torch.Tensor, str]]:
+    """Each term whose count is not 0, with the name of that count. `named` has every name in use."""
+    terms = _terms(output)
+    strays = [name for name, count in counts.items() if name != UNNAMED and count and name not in terms]
+    if strays:
+        returned = "a single loss" if UNNAMED in terms else f"the terms {list(terms)}"
+        raise ConfigError(f"count_fn counts {strays}, but the step returns {returned}. Use the same names in both.")
+    keys = {name: name if name in named else UNNAMED for name in terms}
+    # The mean over nothing is NaN, and even 0 times it would poison the gradient.
+    return {name: (term, keys[name]) for name, term in terms.items() if counts.get(keys[name])}
+
+
+def has_loss(output: Any) -> bool:
+    return not isinstance(output, Mapping) or output.get("loss") is not None
+
+
+def summarise(values: Mapping[str, float]) -> dict[str, float]:
+    """`loss`, and `loss/NAME` for each named term."""
+    named = {f"loss/{name}": values[name] for name in sorted(values) if name != UNNAMED}
+    return {"loss": sum(values.values()), **named} if values else {}
+
+
+def to_floats(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """Waits for the device once, however many there are."""
+    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
+    if device is None:
+        return [scalar.item() for scalar in scalars]
+    widest = torch.float32 if device.type == "mps" else torch.float64
+    return torch.stack([scalar.to(device, widest) for scalar in scalars]).tolist()
+
+
+def _terms(output: Any) -> dict[str, torch.Tensor]:
+    if not has_loss(output):
+        raise ConfigError(f'The step returned a dict with {list(output)}. It needs a "loss" entry.')
+    loss = output[0] if isinstance(output, tuple | list) and output else output
+    loss = output["loss"] if isinstance(output, Mapping) else loss
+    terms = dict(loss) if isinstance(loss, Mapping) else {UNNAMED: loss}
+    for name, term in terms.items():
+        if not isinstance(term, torch.Tensor) or term.numel() != 1:
+            what = f"of shape {tuple(term.shape)}" if isinstance(term, torch.Tensor) else f"a {type(term).__name__}"
+            raise ConfigError(
+                f"The loss{name and f' term {name!r}'} is {what}, and must be a tensor with one number in it. "
+                "Return the mean over the micro-batch, without .item()."
+            )
+        if term.ndim or term.element_size() < 4:  # half precision would round the weighting
+            terms[name] = term.reshape(()).to(torch.promote_types(term.dtype, torch.float32))
+    return terms
+
+
+def _number(count: Any) -> float:
+    try:
+        number = float(count)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ConfigError(f"count_fn gave {count!r}. It must give a number of 0 or more, or a dict of them by term.")
+    return number
+
+
+def _holds_ignored_labels(batch: Any) -> bool:
+    tensors = (leaf for leaf in nested.leaves(batch) if isinstance(leaf, torch.Tensor))
+    return any(
+        tensor.dtype in (torch.int64, torch.int32) and bool((tensor == IGNORED_LABEL).any()) for tensor in tensors
+    )

@@ -1,0 +1,75 @@
+"""The trainer's options. `Runtime` is how a run executes; `Plan` is what it computes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from samerun.base.durations import Duration
+from samerun.base.errors import ConfigError, require_choice, require_count
+from samerun.training.schedule import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """How the run executes. Any of this may change between two starts."""
+
+    micro_batch_size: int | None = None
+    eval_batch_size: int | None = None
+    device: str | torch.device = "auto"
+    mixed_precision: Literal["bf16", "fp16"] | None = None
+    compile: bool = False
+    deterministic: bool = False
+    progress: bool = True
+    log_level: str = "info"
+
+    def __post_init__(self) -> None:
+        require_count("micro_batch_size", self.micro_batch_size)
+        require_count("eval_batch_size", self.eval_batch_size)
+        require_choice("mixed_precision", self.mixed_precision, (None, "bf16", "fp16"))
+        require_choice("log_level", str(self.log_level).lower(), ("debug", "info", "warning", "error"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    """When to save and what to keep. `best` names a metric, and `mode` says which way is better."""
+
+    every: str | int = "10 minutes"
+    keep: int = 3
+    keep_every: str | int | None = None
+    best: str | None = None
+    mode: Literal["min", "max"] | None = None
+    interval: Duration | None = field(init=False, repr=False)
+    keep_interval: Duration | None = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        require_count("keep", self.keep or 0)
+        require_choice("mode", self.mode, (None, "min", "max"))
+        object.__setattr__(self, "interval", cadence(self.every, "checkpoints' every", clock=True))
+        object.__setattr__(self, "keep_interval", cadence(self.keep_every, "checkpoints' keep_every"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    batch_size: int | None
+    epochs: int | None
+    steps: int | None
+    epoch_length: int | None
+    seed: int
+    max_grad_norm: float | None
+    schedule: Schedule
+    evaluate_every: Duration | None
+    evaluate_first: bool
+
+    def __post_init__(self) -> None:
+        for name, least in (("batch_size", 1), ("epochs", 0), ("steps", 0), ("epoch_length", 1)):
+            require_count(name, getattr(self, name), least)
+        if self.epochs is not None and self.steps is not None:
+            raise ConfigError(f"Both epochs={self.epochs} and steps={self.steps} give the run's length. Keep one.")
+        norm = self.max_grad_norm
+        if norm is not None and not (isinstance(norm, int | float) and norm > 0):
+            raise ConfigError(f"max_grad_norm must be above 0, or None for no clipping, not {norm!r}.")
+
+
+def cadence(value: str | int | None, setting: str, *, clock: bool = False) -> Duration | None:
+    return None if value in (None, "never") else Duration.parse(value, setting, clock=clock)

@@ -1,0 +1,185 @@
+"""Everything a trainer was given, checked and in one place."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from samerun.base.errors import ConfigError
+from samerun.data.source import Source, for_training
+from samerun.engine.engine import Engine
+from samerun.engine.events import Events
+from samerun.metrics.metric import Metric
+from samerun.tracking.folder import RunFolder
+from samerun.training import settings
+from samerun.training.evaluation import Evaluator
+from samerun.training.executor import Executor
+from samerun.training.options import Checkpoints, Plan
+from samerun.training.state import Standing
+from samerun.training.steps import Step
+from samerun.training.watch import Watch
+
+
+@dataclass
+class Setup:
+    """Lives as long as the trainer."""
+
+    executor: Executor
+    optimizer: Optimizer | None
+    step: Step
+    plan: Plan
+    checkpoints: Checkpoints
+    metrics: dict[str, Metric]
+    evaluator: Evaluator
+    scaler: torch.GradScaler
+    folder: RunFolder | None
+    parts: dict[str, Any] = field(default_factory=dict)
+    standing: Standing = field(default_factory=Standing)
+    _declared: dict[str, Any] = field(default_factory=dict)
+    _left: dict[str, Any] = field(default_factory=dict)
+
+    def declared(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The model's and optimizer's settings as the user made them, not as an earlier `fit` left them."""
+        now = settings.of_live_objects(self.executor.model, optimizer)
+        self._declared |= {name: value for name, value in now.items() if self._left.get(name, self) != value}
+        return self._declared
+
+    def note_what_is_left(self, optimizer: Optimizer) -> None:
+        self._left = settings.of_live_objects(self.executor.model, optimizer)
+
+
+class Job:
+    """One call of `fit`: the setup together with its data."""
+
+    def __init__(self, engine: Engine, setup: Setup, train: Any, valid: Any) -> None:
+        plan = setup.plan
+        if plan.epochs is None and plan.steps is None:
+            raise ConfigError("The run has no length. Give the Trainer epochs or steps.")
+        self.setup = setup
+        self.optimizer = _checked_optimizer(setup)
+        self.train = for_training(train, plan.batch_size)
+        self.valid: dict[str, Source] = {}
+        for prefix, data in named_sets(train, valid).items() if plan.evaluate_every else ():
+            self.valid[prefix] = setup.evaluator.source(data, self.train.batch_size)
+        self._refuse_what_runs_out()
+        self.best = self._watch_for_best(engine)
+        self.plateau = self._watch_for_plateau()
+        if shared := [name for name, metric in setup.metrics.items() if metric in engine.attached_metrics.values()]:
+            raise ConfigError(f"The metric {shared[0]!r} measures both training and evaluation. Make one for each.")
+
+    def settings(self) -> dict[str, Any]:
+        """What the result depends on."""
+        plan, train = self.setup.plan, self.train
+        found = {
+            "seed": plan.seed,
+            "batch_size": train.batch_size,
+            "data_length": train.length,
+            "data_order": train.order + (", dropping the last batch" if train.drop_last else ""),
+            "valid_length": {prefix.rstrip("/"): source.length for prefix, source in self.valid.items()},
+            "epoch_length": plan.epoch_length,
+            "schedule": plan.schedule.describe(),
+            "max_grad_norm": plan.max_grad_norm,
+            "evaluate_every": str(plan.evaluate_every or "never"),
+            "evaluate_first": plan.evaluate_first,
+            "best": str(self.best),
+            **self.setup.declared(self.optimizer),
+        }
+        for part in self.setup.parts.values():
+            if callable(getattr(part, "resume_settings", None)):
+                found |= part.resume_settings()
+        return found
+
+    def conditions(self) -> dict[str, Any]:
+        """What only the last bits of the result depend on."""
+        runtime, layout = self.setup.executor.runtime, self.setup.executor.layout
+        chosen = ("micro_batch_size", "eval_batch_size", "mixed_precision", "compile", "deterministic")
+        on_cuda = layout.device.type == "cuda"
+        return {
+            "processes": layout.size,
+            "threads": torch.get_num_threads(),
+            "device": layout.device.type,
+            "processor": torch.cuda.get_device_name(layout.device)
+            if on_cuda
+            else torch.backends.cpu.get_cpu_capability(),
+            "torch": str(torch.__version__),
+            **{name: getattr(runtime, name) for name in chosen},
+        }
+
+    def _refuse_what_runs_out(self) -> None:
+        plan = self.setup.plan
+        needs_more = (plan.epochs or 0) > 1 and plan.epoch_length is None
+        for role, sources in (("training", [self.train] * needs_more), ("validation", self.valid.values())):
+            if any(_is_plain_iterator(source.dataset) for source in sources):
+                raise ConfigError(
+                    f"The {role} data is an iterator, which can be read only once, and the run needs it again. "
+                    "Pass a list, or an object whose __iter__ starts from the beginning."
+                )
+        if any(source.length == 0 for source in self.valid.values()):
+            raise ConfigError("The validation data has no samples. To train without evaluating, leave it out.")
+
+    def _watch_for_best(self, engine: Engine) -> Watch | None:
+        options = self.setup.checkpoints
+        if options.best is None:
+            return None
+        if not self.valid:
+            raise ConfigError(
+                f"Checkpoints(best={options.best!r}) chooses between evaluations, and this run has none. "
+                'Give fit() validation data and an evaluate_every other than "never", or leave best out.'
+            )
+        known = [prefix + name for prefix in self.valid for name in ("loss", *self.setup.metrics)]
+        known += [f"train/{name}" for name in ("loss", *engine.attached_metrics)]
+        watch = Watch.of(options.best, options.mode, self.setup.metrics)
+        is_possible = any(f"{watch.name}/".startswith(f"{name}/") for name in known)
+        if not is_possible and not engine.is_watched(Events.EVALUATION_COMPLETED):  # a handler could add it
+            raise watch.unknown(known)
+        return watch
+
+    def _watch_for_plateau(self) -> Watch | None:
+        scheduler = self.setup.plan.schedule.scheduler
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            return None
+        candidates = [self.best, Watch("valid/loss", "min") if "valid/" in self.valid else None]
+        watch = next((each for each in candidates if each and each.mode == scheduler.mode), None)
+        if watch is None:
+            raise ConfigError(
+                f"ReduceLROnPlateau(mode={scheduler.mode!r}) has no metric to follow. Give fit() validation data, "
+                f"and name the metric in Checkpoints(best=..., mode={scheduler.mode!r})."
+            )
+        return watch
+
+
+def _checked_optimizer(setup: Setup) -> Optimizer:
+    optimizer, scheduler = setup.optimizer, setup.plan.schedule.scheduler
+    if optimizer is None:
+        raise ConfigError("This Trainer has no optimizer, so it can evaluate and predict but not fit.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ConfigError("LBFGS runs the step again by itself, which the Trainer cannot allow. Use an sr.Engine.")
+    if scheduler is not None and scheduler.optimizer is not optimizer:
+        raise ConfigError("The scheduler belongs to another optimizer than the Trainer's. Build it on the same one.")
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    trainable = {id(parameter) for parameter in setup.executor.model.parameters() if parameter.requires_grad}
+    if setup.scaler.is_enabled() and any(p.dtype == torch.float16 and p.requires_grad for p in held):
+        raise ConfigError('mixed_precision="fp16" needs the weights that train in float32. Call model.float().')
+    if trainable and trainable.isdisjoint(map(id, held)):
+        raise ConfigError(
+            "The optimizer holds none of the model's trainable parameters. Build it from this model's parameters()."
+        )
+    return optimizer
+
+
+def named_sets(train: Any, valid: Any) -> dict[str, Any]:
+    """Each validation set under the prefix of its metrics."""
+    if valid is None:
+        return {}
+    is_columns_like_train = isinstance(train, Mapping) and isinstance(valid, Mapping) and train.keys() == valid.keys()
+    if isinstance(valid, Mapping) and not is_columns_like_train:
+        return {f"valid/{name}/": data for name, data in valid.items()}
+    return {"valid/": valid}
+
+
+def _is_plain_iterator(data: Any) -> bool:
+    """A class of the user's own with `__next__` may well start over in `__iter__`. Python's do not."""
+    return isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")

@@ -1,0 +1,69 @@
+"""A trainer's state: what handlers see, and what the trainer itself has to remember."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from samerun.base.errors import ConfigError
+from samerun.data.batches import GlobalBatch, Position
+from samerun.engine.state import State
+
+
+class Results(dict[str, Any]):
+    """Keys are `train/NAME` and `valid/NAME`. A bare name finds the validation value, else the training one."""
+
+    def _key(self, name: Any) -> Any:
+        spellings = (name, f"valid/{name}", f"train/{name}")
+        return next((key for key in spellings if dict.__contains__(self, key)), name)
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self._key(name))
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(self._key(name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self._key(name), default)
+
+
+class TrainerState(State):
+    def __init__(self) -> None:
+        self.global_batch: GlobalBatch | None = None
+        super().__init__()
+        self.metrics = Results()
+
+    @property
+    def batch(self) -> Any:
+        """Joined from its micro-batches only when a handler asks."""
+        return None if self.global_batch is None else self.global_batch.joined()
+
+    @batch.setter
+    def batch(self, value: Any) -> None:
+        if value is not None:
+            raise ConfigError("A Trainer's batch is cut up before handlers see it. Change it in the step instead.")
+
+
+@dataclass
+class Standing:
+    """How far the run has come, beyond the counters of its state. All of it is in each checkpoint."""
+
+    position: Position = field(default_factory=Position)
+    settings: dict[str, Any] = field(default_factory=dict)  # what the result depends on
+    conditions: dict[str, Any] = field(default_factory=dict)  # what only its last bits depend on
+    length: str = ""
+    total_steps: int | None = None
+    warmup_steps: int = 0
+    evaluated_at: int | None = None
+    best_step: int | None = None
+    best_value: float | None = None
+    skipped_updates: int = 0
+    has_learned: bool = False
+    history_lines: int = 0
+    terminated: bool = False
+    finished: bool = False
+    mid_step: bool = False  # an exception left the phases of a step undone
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self), "position": self.position._asdict()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved, position=Position(**saved["position"]))
