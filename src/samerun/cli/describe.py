@@ -1,0 +1,89 @@
+"""Describing an experiment before it runs: a recipe's keys, and the data it would see."""
+
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from samerun.base.errors import listing
+from samerun.cli.output import rows
+from samerun.data.source import describe
+from samerun.recipes.experiment import Experiment
+from samerun.recipes.keys import keys_of
+from samerun.recipes.loading import find_recipe, load_config
+from samerun.training.setup import named_sets
+
+
+def recipe_help(source: str) -> str:
+    recipe, values, _ = find_recipe(source)
+    schema = recipe.schema
+    defaults = {name: field.get_default(call_default_factory=True) for name, field in schema.model_fields.items()}
+    known = _flat(
+        {name: value.model_dump() if isinstance(value, BaseModel) else value for name, value in defaults.items()}
+    )
+    fields, given = keys_of(schema), _flat(values)
+    lines: dict[str, str] = {}
+    for key, field in fields.items():
+        if key in ("data", "model"):  # the recipe has not typed them, so only a config file can tell
+            lines |= {f"{name}={_shown(value)}": "" for name, value in given.items() if name.startswith(f"{key}.")}
+        elif key != "recipe":
+            is_needed = field.is_required() and key not in given
+            value = (
+                "(needed)"
+                if is_needed
+                else _shown(given.get(key, known.get(key, field.get_default(call_default_factory=True))))
+            )
+            lines[f"{key}={value}"] = field.description or ""
+    about = (inspect.getdoc(recipe.build) or "").partition("\n")[0]
+    return f"\n{recipe.name}: {about}\n\nKeys, with their defaults:\n{rows(lines, '  ')}"
+
+
+def build(source: str, overrides: Sequence[str]) -> Experiment:
+    return Experiment(*load_config(source, overrides))
+
+
+def data_summary(experiment: Experiment) -> dict[str, dict[str, Any]]:
+    """`examples` is null for a stream that has no length."""
+    lengths = [describe(data).length for data in named_sets(experiment.train, experiment.valid).values()]
+    examples = {
+        "train": describe(experiment.train).length,
+        "valid": None if None in lengths else sum(filter(None, lengths)),
+    }
+    own = experiment.parts.get("summary", {})
+    return {split: {"examples": count, "skipped": 0, **own.get(split, {})} for split, count in examples.items()}
+
+
+def in_words(experiment: Experiment, summary: Mapping[str, Mapping[str, Any]]) -> str:
+    shown = {}
+    for split, facts in summary.items():
+        examples = "a stream" if facts["examples"] is None else f"{facts['examples']:,} examples"
+        shown[split] = examples + (f", {facts['skipped']:,} skipped" if facts["skipped"] else "")
+    for name, value in summary["train"].items():
+        if name not in ("examples", "skipped"):
+            shown[name.replace("_", " ")] = _spelled_out(value)
+    model = experiment.parts["model"]
+    shown["model"] = f"{type(model).__name__} with {sum(p.numel() for p in model.parameters()):,} parameters"
+    shown["run folder"] = str(experiment.folder().path)
+    return rows(shown)
+
+
+def _spelled_out(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = [f"{name} ({_spelled_out(item)})" for name, item in value.items()]
+    return (listing(value, most=30) or "none") if isinstance(value, list) else str(value)
+
+
+def _shown(value: Any) -> str:
+    plain = to_jsonable_python(value, fallback=str)
+    text = plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"))
+    return f'"{text}"' if " " in text else text
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat

@@ -1,0 +1,142 @@
+"""The commands and their flags. Each imports its work when it runs, so that `--help` is instant."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import samerun
+from samerun.base.errors import ConfigError, NonFiniteError, SamerunError, StorageError
+from samerun.cli.output import rows, show
+from samerun.tracking import logs
+from samerun.tracking.folder import existing_run
+
+app = typer.Typer(
+    help="A PyTorch trainer that gives the same run however you run it. To see it work: samerun train classify",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_SOURCE = typer.Argument(metavar="RECIPE|CONFIG", help="classify, my_module:build, or a YAML or JSON file.")
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, such as runs/latest.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+Weights = Annotated[
+    str | None, typer.Option(metavar="best|final|STEP", help="Which weights. By default the best, else the final.")
+]
+RecipeName = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FUNCTION", help="The run's recipe, if it is your own: allows importing it."),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        show(f"samerun {samerun.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command(add_help_option=False)
+def train(
+    context: typer.Context,
+    source: Annotated[str | None, _SOURCE] = None,
+    overrides: Overrides = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Set the run's old folder aside and start over.")] = False,
+    accept_changes: Annotated[bool, typer.Option("--accept-changes", help="Resume although settings changed.")] = False,
+    resume_from: Annotated[Path | None, typer.Option(metavar="PATH", help="Go on from this checkpoint.")] = None,
+    init_from: Annotated[Path | None, typer.Option(metavar="PATH", help="Start a new run from these weights.")] = None,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="A few updates on a little data, in a scratch folder.")
+    ] = False,
+    show_help: Annotated[bool, typer.Option("-h", "--help", help="Show this. After a recipe, also its keys.")] = False,
+) -> None:
+    """Train, or go on with the same run if it was stopped."""
+    if show_help:
+        show(context.get_help())
+        if source is not None:
+            from samerun.cli.describe import recipe_help
+
+            show(recipe_help(source))
+        return
+    if source is None:
+        raise ConfigError("Say what to train: a recipe or a config file, as in `samerun train classify`.")
+    if resume_from and init_from:
+        raise ConfigError("--resume-from continues a run and --init-from starts a new one. Give only one of them.")
+    from samerun.cli.train import train_command
+
+    settings = [*(overrides or ()), *([f"train.init_from={init_from}"] if init_from else ())]
+    train_command(source, settings, fresh=fresh, accept_changes=accept_changes, resume_from=resume_from, debug=debug)
+
+
+@app.command()
+def inspect(source: Annotated[str, _SOURCE], overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show what the model would be trained on. Trains nothing."""
+    from samerun.cli import describe
+
+    with redirect_stdout(sys.stderr):
+        experiment = describe.build(source, overrides or [])
+        summary = describe.data_summary(experiment)
+    show(json.dumps(summary) if as_json else describe.in_words(experiment, summary))
+
+
+@app.command()
+def evaluate(
+    run: Run, overrides: Overrides = None, weights: Weights = None, recipe: RecipeName = None, as_json: AsJson = False
+) -> None:
+    """Evaluate a run on its validation data, or on data.valid=FILE."""
+    folder = existing_run(run)
+    from samerun.recipes.trained import Trained
+
+    with redirect_stdout(sys.stderr):
+        results = Trained(folder, overrides or [], weights, recipe).evaluate()
+    show(json.dumps(results) if as_json else rows(results))
+
+
+@app.command()
+def predict(
+    run: Run,
+    data: Annotated[Path, typer.Option(metavar="PATH", help="What to predict for.")],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="Where to write the predictions.")],
+    overrides: Overrides = None,
+    weights: Weights = None,
+    recipe: RecipeName = None,
+) -> None:
+    """Write a run's predictions for new data, in the order of its rows."""
+    folder = existing_run(run)
+    if data.exists() and out.exists() and out.samefile(data):
+        raise ConfigError(f"--out {out} would overwrite the data. Name another file.")
+    from samerun.recipes.trained import Trained
+
+    Trained(folder, overrides or [], weights, recipe).predict(data, out)
+    show(f"Wrote {out}")
+
+
+@app.command()
+def status(run: Run, as_json: AsJson = False) -> None:
+    """Show how far a run has come, and whether it is alive."""
+    from samerun.cli.status import in_words, status_of
+
+    facts = status_of(existing_run(run))
+    show(json.dumps(facts) if as_json else in_words(facts))
+
+
+def main() -> None:
+    try:
+        with logs.to_terminal("info"):
+            app(prog_name="samerun")
+    except SamerunError as error:
+        show(f"Error: {error}", sys.stderr)
+        sys.exit(1 if isinstance(error, NonFiniteError | StorageError) else 2)

@@ -1,0 +1,71 @@
+"""What `samerun status` tells. It reads only a run's small files, and needs no torch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from samerun.base.errors import listing
+from samerun.cli.output import number, rows
+from samerun.tracking.folder import RunFolder
+from samerun.tracking.history import Line, read_backwards
+
+_GO_ON = "Start the same command again to go on."
+_ADVICE = {"paused": _GO_ON, "killed": _GO_ON}
+
+
+def status_of(folder: RunFolder) -> dict[str, Any]:
+    record = folder.read_record()
+    status = record.get("status", "unknown")
+    if folder.is_live:
+        status = "running"
+    elif status == "running":
+        status = "killed"
+    update, best = _last_line(folder, lambda line: "train/loss" in line), record.get("best")
+    if best is not None:
+        best = {**best, "metrics": _evaluation(folder, best["step"])}
+    saved = (path.name.removeprefix("step-") for path in folder.checkpoints.glob("step-*"))
+    return {
+        "run": str(folder.path),
+        "status": status,
+        "error": record.get("error") if status == "failed" else None,
+        "step": update.get("step", record.get("step", 0)),
+        "total_steps": record.get("total_steps"),
+        "epoch": update.get("epoch", 0),
+        "train_loss": update.get("train/loss"),
+        "metrics": _evaluation(folder),
+        "best": best,
+        "checkpoints": sorted(int(step) for step in saved if step.isdecimal()),
+        "weights": {
+            name: str(path) for name, path in (("best", folder.best), ("final", folder.final)) if path.is_dir()
+        },
+        "starts": len(record.get("starts", ())),
+    }
+
+
+def in_words(facts: Mapping[str, Any]) -> str:
+    of_total = f" of {facts['total_steps']}" if facts["total_steps"] else ""
+    best = facts["best"]
+    shown = {
+        "run": facts["run"],
+        "status": f"{facts['status']}. {facts['error'] or _ADVICE.get(facts['status'], '')}".strip(". "),
+        "step": f"{facts['step']}{of_total}, in epoch {facts['epoch']}",
+        "training loss": facts["train_loss"],
+        "last evaluation": scores(facts["metrics"]),
+        "best": best and f"{scores(best['metrics'])} at step {best['step']} ({best['of']})",
+        "checkpoints": listing(reversed(facts["checkpoints"])),
+        **{f"{name} weights": path for name, path in facts["weights"].items()},
+        "starts": facts["starts"],
+    }
+    return rows({name: value for name, value in shown.items() if value not in (None, "")})
+
+
+def scores(metrics: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {number(value)}" for name, value in metrics.items())
+
+
+def _evaluation(folder: RunFolder, step: int | None = None) -> dict[str, Any]:
+    line = _last_line(folder, lambda line: "time/evaluation" in line and step in (None, line["step"]))
+    return {name.removeprefix("valid/"): value for name, value in line.items() if name.startswith("valid/")}
+
+
+def _last_line(folder: RunFolder, matches: Callable[[Line], bool]) -> Line:
+    return next(filter(matches, read_backwards(folder.history)), {})

@@ -1,0 +1,1 @@
+"""Training from a config: typed settings, the built-in recipes and the readers they share."""

@@ -1,0 +1,206 @@
+"""A config and its recipe, built into a `Trainer`."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samerun.base import nested, seeds
+from samerun.base.errors import ConfigError
+from samerun.base.files import set_aside, write_text
+from samerun.checkpoint.sealed import sha256
+from samerun.data.source import describe
+from samerun.engine.events import Events
+from samerun.recipes import keys
+from samerun.recipes.config import Config
+from samerun.recipes.loading import to_yaml
+from samerun.recipes.recipe import Recipe
+from samerun.tracking.folder import RunFolder
+from samerun.training.archive import locate_weights
+from samerun.training.options import Checkpoints, Runtime
+from samerun.training.schedule import Schedule
+from samerun.training.trainer import Trainer
+
+RUNS = Path("runs")
+PREPROCESSING = "preprocessing.json"
+REGISTERED_AS = "recipe"
+
+_OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_DEBUG_STEPS = 5
+
+
+class Experiment:
+    def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
+        self.config = config
+        # Before the recipe, which may take a while to read its data.
+        self._runtime = Runtime(**dict(config.runtime))
+        self._schedule = Schedule(config.train.schedule, warmup=config.train.warmup)
+        self._optimizer_options = _optimizer_options(config)
+        seeds.seed(config.train.seed)
+        self.parts = recipe.parts(config, preprocessing)
+        if preprocessing is None:
+            keys.require_all_read(config)
+
+    @functools.cached_property
+    def valid(self) -> Any:
+        valid = self.parts.get("valid")
+        return valid() if inspect.isfunction(valid) or isinstance(valid, functools.partial) else valid
+
+    @property
+    def train(self) -> Any:
+        if self.parts.get("train") is None:
+            raise ConfigError(f"The recipe {self.config.recipe} returned no train data.")
+        return self.parts["train"]
+
+    @functools.cached_property
+    def own_settings(self) -> dict[str, Any]:
+        """The recipe's keys, with the content of the data in the place of its paths."""
+        values, fingerprint = self.config.model_dump(mode="json"), self.parts.get("fingerprint")
+        stand_in = _content_of if fingerprint is None else lambda path: "a file"
+        data = nested.map_leaves(lambda value: stand_in(Path(value)) if _is_path(value) else value, values["data"])
+        sections = {"data": data | ({"content": fingerprint} if fingerprint else {}), "model": values["model"]}
+        flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+        return {"recipe": _short_name(self.config.recipe), **flat}
+
+    def folder(self) -> RunFolder:
+        """`run_dir`, or a folder named after all that decides the result."""
+        config = self.config
+        if config.run_dir is not None:
+            return RunFolder(config.run_dir)
+        shared = config.model_dump(
+            mode="json", include={"train": True, "optimizer": True, "checkpoints": {"best", "mode"}}
+        )
+        if config.train.init_from is not None:
+            shared["train"]["init_from"] = _content_of(locate_weights(config.train.init_from))
+        # Without the keys that are unset, so that a key which a later version adds does not move the folder.
+        settings = {f"{name}.{key}": value for name, section in shared.items() for key, value in section.items()}
+        identity = {key: value for key, value in (settings | self.own_settings).items() if value not in (None, [])}
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+        return RunFolder(RUNS / f"{_short_name(config.recipe)}-{digest[:8]}")
+
+    def trainer(self, **arguments: Any) -> Trainer:
+        """One that can evaluate and predict. `arguments` add what training needs."""
+        parts, train = self.parts, self.config.train
+        arguments.setdefault("batch_size", train.batch_size)
+        return Trainer(
+            parts["model"],
+            step_fn=parts.get("step_fn"),
+            loss_fn=parts.get("loss_fn"),
+            count_fn=parts.get("count_fn"),
+            metrics=parts.get("metrics"),
+            seed=train.seed,
+            runtime=self._runtime,
+            **arguments,
+        )
+
+    def fit(self, folder: RunFolder, *, resume_from: Path | None, accept_changes: bool, debug: bool) -> Trainer:
+        config, train, valid = self.config, describe(self.train), self.valid
+        steps, saving = config.train.steps, dict(config.checkpoints)
+        if debug:
+            train, valid, steps = dataclasses.replace(train, max_batches=_DEBUG_STEPS), _a_little(valid), _DEBUG_STEPS
+        if valid is None or config.train.evaluate_every == "never":
+            saving["best"] = None
+        model = self.parts["model"]
+        trainer = self.trainer(
+            optimizer=_OPTIMIZERS[config.optimizer.name](model.parameters(), **self._optimizer_options),
+            batch_size=None if train.makes_own_batches else config.train.batch_size,
+            epochs=config.train.epochs if steps is None else None,
+            steps=steps,
+            epoch_length=config.train.epoch_length,
+            max_grad_norm=config.train.max_grad_norm,
+            schedule=self._schedule,
+            evaluate_every=config.train.evaluate_every,
+            evaluate_first=config.train.evaluate_first,
+            checkpoints=Checkpoints(**saving),
+            handlers=self.parts.get("handlers", ()),
+            run_dir=folder.path,
+        )
+        trainer.register(REGISTERED_AS, _RecipeRecord(self.own_settings, self.parts.get("preprocessing")))
+        trainer.add_event_handler(Events.STARTED, self._write_config, folder)
+        if not debug:
+            trainer.add_event_handler(Events.STARTED, _point_latest_at, folder)
+        init_from = None if resume_from else config.train.init_from
+        trainer.fit(train, valid, resume_from=resume_from, init_from=init_from, accept_changes=accept_changes)
+        return trainer
+
+    def _write_config(self, trainer: Trainer, folder: RunFolder) -> None:
+        text = to_yaml(self.config)
+        if folder.config.exists():
+            if trainer.state.status == "finished" or folder.config.read_bytes() == text.encode():
+                return
+            set_aside(folder.config, folder.shelf, "superseded")
+        write_text(folder.config, text)
+
+
+@dataclasses.dataclass
+class _RecipeRecord:
+    """Ties a run to its recipe: what may not change on resume, and what goes with each set of weights."""
+
+    settings: dict[str, Any]
+    preprocessing: Any
+
+    def resume_settings(self) -> dict[str, Any]:
+        return self.settings
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"preprocessing": self.preprocessing}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Training goes on with what was fitted on the data now in use, which is the same unless accepted."""
+
+    def write_beside_weights(self, folder: Path) -> None:
+        if self.preprocessing is not None:
+            (folder / PREPROCESSING).write_text(json.dumps(self.preprocessing, indent=2), encoding="utf-8")
+
+
+def _optimizer_options(config: Config) -> dict[str, Any]:
+    options = {key: value for key, value in config.optimizer if key != "name" and value is not None}
+    accepted = inspect.signature(_OPTIMIZERS[config.optimizer.name]).parameters
+    if foreign := [key for key in options if key not in accepted]:
+        raise ConfigError(
+            f"optimizer.{foreign[0]} is not an option of {config.optimizer.name}. "
+            "Leave it out, or change optimizer.name."
+        )
+    return {"lr": config.train.lr, **options}
+
+
+def _a_little(valid: Any) -> Any:
+    if isinstance(valid, Mapping) and not all(isinstance(value, torch.Tensor) for value in valid.values()):
+        return {name: _a_little(data) for name, data in valid.items()}
+    return None if valid is None else dataclasses.replace(describe(valid), max_batches=2)
+
+
+def _point_latest_at(folder: RunFolder) -> None:
+    if folder.path.parent.resolve() == RUNS.resolve() and folder.path.name != "latest":
+        with suppress(OSError):  # a convenience, and not every file system has links
+            link = RUNS / f".latest.{folder.path.name}"
+            link.unlink(missing_ok=True)
+            link.symlink_to(folder.path.name)
+            link.replace(RUNS / "latest")
+
+
+def _short_name(recipe: str) -> str:
+    module, _, function = recipe.rpartition(":")
+    words = [Path(module).name.removesuffix(".py"), "" if function == "build" else function]
+    return re.sub(r"[^\w.]+", "-", " ".join(words).strip())
+
+
+def _is_path(value: Any) -> bool:
+    with suppress(OSError, ValueError):  # text that is too long, or otherwise no path
+        return isinstance(value, str) and value.strip("./~ ") != "" and Path(value).exists()
+    return False
+
+
+def _content_of(path: Path) -> str:
+    if not path.is_dir():
+        return f"content {sha256(path)[:16]}" if path.is_file() else str(path)
+    files = {file.relative_to(path).as_posix(): sha256(file) for file in path.rglob("*") if file.is_file()}
+    return f"content {hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:16]}"

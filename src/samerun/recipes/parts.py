@@ -1,0 +1,32 @@
+"""What a recipe's `build` returns."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Required, TypedDict
+
+from torch import nn
+
+from samerun.metrics import Metric
+from samerun.training.trainer import Trainer
+
+
+class Parts(TypedDict, total=False):
+    """A dict. The first eight keys go to the `Trainer` and its `fit` under the same names."""
+
+    model: Required[nn.Module]
+    train: Any
+    valid: Any  # or a function that loads it, which is called only when it is needed
+    step_fn: Callable[[Any, Any], Any]
+    loss_fn: Callable[[Any, Any], Any]
+    count_fn: Callable[[Any], Any]
+    metrics: Mapping[str, Metric]
+    handlers: Iterable[Any]
+    # Plain data that was fitted on the training set. It is saved with the weights, and comes back as
+    # `build(config, preprocessing)` when a run is opened to evaluate or predict.
+    preprocessing: Any
+    # Stands for the content of the data. Without it, the files that the config's `data` names are hashed.
+    fingerprint: str
+    # What `samerun inspect` shows under "train" and "valid".
+    summary: Mapping[str, Mapping[str, Any]]
+    # `predict_fn(trainer, data, out)` is what `samerun predict` runs.
+    predict_fn: Callable[[Trainer, Path, Path], None]

@@ -1,0 +1,81 @@
+"""Opening a run's weights to evaluate or predict. The run is only read, and no code in it is run."""
+
+import json
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from samerun.base.errors import CheckpointError, ConfigError
+from samerun.checkpoint import sealed, weights
+from samerun.checkpoint.format import STATE, Checkpoint
+from samerun.recipes import loading
+from samerun.recipes.experiment import PREPROCESSING, REGISTERED_AS, Experiment
+from samerun.recipes.recipe import BUILT_IN, Recipe
+from samerun.tracking.folder import RunFolder
+from samerun.training.archive import find_weights
+from samerun.training.setup import named_sets
+
+logger = logging.getLogger(__name__)
+
+_ATTEMPTS_ON_A_LIVE_RUN = 5
+
+
+class Trained:
+    def __init__(self, folder: RunFolder, overrides: Sequence[str], which: str | None, recipe_name: str | None) -> None:
+        if not folder.config.is_file():
+            raise ConfigError(
+                f"{folder.path} has no config.yaml, so its model cannot be built from here. If a script trained "
+                "it, load its weights there and call trainer.evaluate() or trainer.predict()."
+            )
+        values = loading.read_saved_config(folder.config)
+        saved_name = str(values.get("recipe"))
+        if recipe_name is None and saved_name not in BUILT_IN:
+            raise ConfigError(
+                f"This run was made by the recipe {saved_name}, and opening a run never imports code by itself. "
+                f"If you trust that code, add --recipe {saved_name}"
+            )
+        recipe = Recipe.load(recipe_name or saved_name)
+        config = loading.validate(loading.apply_overrides(values, overrides, recipe.schema), recipe.schema)
+        if idle := [text for text in overrides if not text.startswith(("data.", "runtime.", "train.batch_size="))]:
+            raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data.* and runtime.* keys apply.")
+        for attempts_left in reversed(range(_ATTEMPTS_ON_A_LIVE_RUN if folder.is_live else 1)):
+            try:
+                path = find_weights(folder, which)
+                step = sealed.read_manifest(path)["step"]
+                self._experiment = Experiment(recipe, config, _preprocessing_in(path))
+                weights.load_weights(self._experiment.parts["model"], path)
+                break
+            except (CheckpointError, FileNotFoundError):  # a live run replaces weights while we read them
+                if not attempts_left:
+                    raise
+                time.sleep(0.1)
+        logger.info("Using the weights in %s, from step %d.", path, step)
+
+    def evaluate(self) -> Mapping[str, Any]:
+        experiment = self._experiment
+        sets = named_sets(experiment.parts.get("train"), experiment.valid)
+        if not sets:
+            raise ConfigError("This run has no validation data. Name some, as in data.valid=FILE.")
+        trainer = experiment.trainer()
+        results = (
+            (prefix + name, value) for prefix, data in sets.items() for name, value in trainer.evaluate(data).items()
+        )
+        return {name.removeprefix("valid/"): value for name, value in results}
+
+    def predict(self, data: Path, out: Path) -> None:
+        predict_fn = self._experiment.parts.get("predict_fn")
+        if predict_fn is None:
+            raise ConfigError(
+                f"The recipe {self._experiment.config.recipe} does not say how to predict. Have it return "
+                "predict_fn, a function of (trainer, data, out) that reads the one file and writes the other."
+            )
+        predict_fn(self._experiment.trainer(), data, out)
+
+
+def _preprocessing_in(path: Path) -> Any:
+    if (path / STATE).exists():
+        return Checkpoint.open(path).section("parts")[REGISTERED_AS]["preprocessing"]
+    has_some = PREPROCESSING in sealed.verify(path)["files"]
+    return json.loads((path / PREPROCESSING).read_bytes()) if has_some else None
