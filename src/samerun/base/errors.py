@@ -61,7 +61,7 @@ def suggestion(name: str, known: Collection[str]) -> str:
     """A sentence that offers the closest known name, and lists them all."""
     match = closest(name, known)
     offer = f"Did you mean {match!r}? " if match else ""
-    return f"{offer}The choices are: {listing(known, most=30)}."
+    return f"{offer}The choices are: {listing(known, most=30)}." if known else "There are none to choose from."
 
 
 def require_choice(name: str, value: object, choices: Collection[str | None]) -> None:

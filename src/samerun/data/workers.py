@@ -1,9 +1,9 @@
 """Loader workers that leave signals to the trainer, and never outlive it."""
 
+import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,16 +66,17 @@ class _WorkerSetup:
         for number in PAUSE_SIGNALS:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
-        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
         object.__setattr__(get_worker_info(), "dataset", self._dataset)  # the user's, not our wrapper
         if self._users_setup is not None:
             self._users_setup(worker_id)
 
 
-def _exit_with_parent(parent: int) -> None:
-    """An orphaned worker can otherwise block for ever on a full pipe."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
+def _exit_with_parent() -> None:
+    """torch's own watchdog misses a parent that died before the worker was up, or while it waits on a pipe."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
     os._exit(1)
 
 

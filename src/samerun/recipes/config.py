@@ -2,9 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+)
 
 from samerun.base.durations import Duration
 from samerun.base.errors import ConfigError
@@ -24,6 +33,14 @@ class Section(BaseModel):
 
     def __getitem__(self, key: str) -> Any:
         return getattr(self, key)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_yes_for_one(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and {bool, Any}.isdisjoint([kind, *get_args(kind)]):
+            raise ValueError(f"It cannot be {value}. If that is meant as text, such as no, put it in quotes.")
+        return value
 
 
 class MissingKeyError(ConfigError, AttributeError, KeyError):

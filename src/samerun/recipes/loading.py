@@ -51,19 +51,21 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         if path.suffix.lower() == ".json":
             values = json.loads(content, object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
-        elif isinstance(yaml.compose(content, yaml.SafeLoader), yaml.MappingNode):
+        elif isinstance(yaml.safe_load(content), dict):  # which also refuses tags that build objects
             values = OmegaConf.to_container(OmegaConf.create(content.replace("\u00a0", " ")))
         else:
             values = None
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
-    except yaml.YAMLError as error:
+    except ConfigError:
+        raise
+    except OmegaConfBaseException as error:
+        raise _bad_reference(error) from None
+    except (yaml.YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         place = f"{path}, line {mark.line + 1}," if mark else str(path)
         fix = " Indent with spaces, not tabs." if "\\t" in str(problem) else ""
         raise ConfigError(f"{place} is not valid YAML: {problem}.{fix}") from None
-    except OmegaConfBaseException as error:
-        raise _bad_reference(error) from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply to be a config.") from None
     if not isinstance(values, dict):
@@ -82,11 +84,8 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: ty
     fields = keys.keys_of(schema)
     for key, written in map(_split, overrides):
         is_text = key in fields and _takes_only_text(fields[key].annotation)
-        try:  # text is taken as it is typed, so that a column called 007 or no stays one
-            value = written if is_text and written not in ("null", "") else _parse_value(written)
-        except (yaml.YAMLError, OmegaConfBaseException):
-            raise ConfigError(f"Cannot read the value in {key}={written}. Check its brackets and quotes.") from None
-        _assign(values, key, value)
+        # Text is taken as it is typed, so that a column called 007 or no stays one.
+        _assign(values, key, written if is_text and written not in ("null", "") else _parse_value(key, written))
     return values
 
 
@@ -130,8 +129,13 @@ def _split(override: str) -> tuple[str, str]:
     return key.strip(), value
 
 
-def _parse_value(written: str) -> Any:
-    holder: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={written}"]))
+def _parse_value(key: str, written: str) -> Any:
+    try:
+        holder: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={written}"]))
+    except (yaml.YAMLError, OmegaConfBaseException):
+        if written.startswith(("[", "{", "'", '"')):
+            raise ConfigError(f"Cannot read the value in {key}={written}. Check its brackets and quotes.") from None
+        return written
     return holder["value"]
 
 

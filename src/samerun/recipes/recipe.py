@@ -77,6 +77,5 @@ def _make_importable(module: str, beside: Path) -> str:
         file = Path(module) if Path(module).exists() else beside / module
         sys.path.insert(0, str(file.parent.absolute()))
         return file.stem
-    sys.path.insert(0, str(Path.cwd()))
-    sys.path.append(str(beside.absolute()))
+    sys.path[:0] = [str(beside.absolute()), str(Path.cwd())]
     return module.lstrip(".")

@@ -1,5 +1,6 @@
 """The target column: its classes, and a split that keeps their proportions."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from samerun.base.errors import DataError, listing
 from samerun.recipes.tables import categories, numbers
 from samerun.recipes.tables.table import Table
+
+logger = logging.getLogger(__name__)
 
 _MANY_CLASSES = 20
 
@@ -19,7 +22,8 @@ def labelled_rows(table: Table, target: str) -> Table:
 
 
 def classes_of(table: Table, target: str) -> list[str]:
-    classes = categories.in_order(categories.distinct_values(table.columns[target], target))
+    counts = categories.distinct_values(table.columns[target], target)
+    classes = categories.in_order(counts)
     if len(classes) == 1:
         raise DataError(
             f"Every label in column {target!r} of {table.source} is {classes[0]!r}, so there is nothing to tell "
@@ -33,6 +37,8 @@ def classes_of(table: Table, target: str) -> list[str]:
             f"({listing(classes, most=3)}), so it holds measurements or ids rather than classes. "
             "Set data.target to another column, or group the values into classes."
         )
+    for label in [label for label in classes if counts[label] == 1][:3]:
+        logger.warning("%s: the class %r has only this row. Is it a typo?", table.place(target, label), label)
     return classes
 
 

@@ -12,7 +12,7 @@ from samerun.base.errors import DataError, listing
 from samerun.recipes import text
 from samerun.recipes.tables import formats
 from samerun.recipes.tables.formats import ROWS_TO_JUDGE_BY, Row
-from samerun.recipes.tables.numbers import is_number
+from samerun.recipes.tables.numbers import is_absent, is_number, split_unit
 from samerun.recipes.tables.table import Table, name_key
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ def read_table(
     body = _without_totals([row for row in body if row[1] != header], path)  # joined files repeat their header
     if separator is not None:
         _require_even(header, body, separator, path)
+    _refuse_units_row(body, path)
     return Table(str(path), _columns(header, body, path), [line for line, _ in body], separator, decimal)
 
 
@@ -101,6 +102,20 @@ def _without_totals(body: list[Row], path: Path) -> list[Row]:
             logger.info("Line %d of %s is a row of totals, and is left out.", line, path.name)
             return body[:-1]
     return body
+
+
+def _refuse_units_row(body: list[Row], path: Path) -> None:
+    (line, first), below = body[0], [cells for _, cells in body[1:ROWS_TO_JUDGE_BY]]
+    columns = [[cell for cell in column if not is_absent(cell)] for column in zip(*below, strict=False)]
+    above_numbers = [
+        cell for cell, column in zip(first, columns, strict=False) if column and all(map(is_number, column))
+    ]
+    words = [cell for cell in above_numbers if not is_absent(cell)]
+    if len(words) > 1 and not any(is_number(split_unit(cell)[0]) for cell in words):
+        raise DataError(
+            f"{path}, line {line}, has text above every column of numbers ({listing(words, most=3)}), so it looks "
+            "like units or a second header. Remove the line or, if it is data, empty those cells."
+        )
 
 
 def _require_even(header: list[str], body: list[Row], separator: str, path: Path) -> None:
