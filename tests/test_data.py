@@ -1,0 +1,248 @@
+"""Which samples make each step, and what a resume reads."""
+
+import os
+import random
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import toys
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils import data as tud
+from torch.utils.data import DataLoader
+
+import samerun as sr
+from samerun.data.batches import Position
+from samerun.data.feed import Feed
+from samerun.data.source import for_training
+from samerun.parallel.layout import Layout
+
+
+def batches_of(data, run_dir=None, pause=None, **options):
+    seen = []
+    trainer = toys.stepping(seen.append, run_dir=run_dir, **{"batch_size": None, "epochs": 2, **options})
+    (toys.paused_at(trainer, pause) if pause else trainer).fit(data)
+    return [(batch["id"] if isinstance(batch, dict) else batch).tolist() for batch in seen]
+
+
+def flat(batches):
+    return [item for batch in batches for item in batch]
+
+
+class Numbers(tud.Dataset):
+    def __init__(self, count):
+        self.count, self.read = count, []
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return index
+
+
+class Jitter(tud.IterableDataset):
+    def __iter__(self):
+        return (number + random.random() for number in range(11))
+
+
+class Counting(tud.IterableDataset):
+    """Keeps its place, and shifts its values with each pass that it has completed."""
+
+    def __init__(self, count):
+        self.count, self.at, self.passes, self.read = count, 0, 0, 0
+
+    def __iter__(self):
+        while self.at < self.count:
+            self.at, self.read = self.at + 1, self.read + 1
+            yield 100 * self.passes + self.at + np.random.rand()
+        self.at, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"at": self.at, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Reshuffling(tud.Sampler):
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(np.roll(np.random.permutation(11), self.epoch).tolist())
+
+
+class Buckets:
+    def __iter__(self):
+        order = torch.randperm(11).tolist()
+        while order:
+            size = random.randint(1, 4)
+            yield order[:size]
+            order = order[size:]
+
+
+def hub_stream():
+    return datasets.Dataset.from_dict({"id": list(range(11))}).to_iterable_dataset(num_shards=3)
+
+
+KINDS = {
+    "shuffled": lambda: DataLoader(Numbers(11), 3, shuffle=True),
+    "drop_last": lambda: DataLoader(Numbers(11), 3, shuffle=True, drop_last=True),
+    "weighted": lambda: DataLoader(
+        Numbers(11), 3, sampler=tud.WeightedRandomSampler(range(1, 12), 11, generator=torch.Generator())
+    ),
+    "subset sampler": lambda: DataLoader(Numbers(20), 3, sampler=tud.SubsetRandomSampler(range(5, 16))),
+    "custom sampler": lambda: DataLoader(Numbers(11), 3, sampler=Reshuffling()),
+    "batch sampler": lambda: DataLoader(Numbers(11), batch_sampler=Buckets()),
+    "prebuilt batches": lambda: DataLoader(list(torch.arange(11).split(3)), None, shuffle=True),
+    "random collate": lambda: DataLoader(Numbers(11), 3, collate_fn=lambda items: torch.tensor(items) + torch.rand(1)),
+    "persistent workers": lambda: DataLoader(Numbers(11), 3, shuffle=True, num_workers=2, persistent_workers=True),
+    "replayed stream": lambda: DataLoader(Jitter(), 3),
+    "stream in a worker": lambda: DataLoader(Counting(11), 3, num_workers=2),
+    "stateful stream": lambda: DataLoader(Counting(11), 3),
+    "stateful stream of whole batches": lambda: DataLoader(Counting(12), 3),
+    "stateful stream, drop_last": lambda: DataLoader(Counting(11), 3, drop_last=True),
+    "stateful stream of one short batch": lambda: DataLoader(Counting(2), 3),
+    "hub stream": lambda: DataLoader(hub_stream(), 3),
+    "hub stream in a worker": lambda: DataLoader(hub_stream(), 3, num_workers=1),
+    "hub stream with a shuffle buffer": lambda: DataLoader(hub_stream().shuffle(seed=1, buffer_size=4), 3),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pausing_after_every_step_gives_the_batches_of_an_unbroken_run(kind):
+    expected = batches_of(KINDS[kind](), epochs=3)
+    pieces = [batches_of(KINDS[kind](), "run", pause=step, epochs=3) for step in range(1, len(expected) + 1)]
+    assert flat(pieces) == expected
+    assert batches_of(KINDS[kind](), "run", epochs=3) == []
+
+
+@pytest.mark.parametrize("data", [list(range(11)), Numbers(11), torch.arange(11), np.arange(11)])
+def test_each_epoch_has_every_sample_once_in_an_order_of_its_own(data):
+    seen = flat(batches_of(data, batch_size=4))
+    assert sorted(seen[:11]) == sorted(seen[11:]) == list(range(11))
+    assert seen[:11] != seen[11:]
+    assert seen == flat(batches_of(list(range(11)), batch_size=3))
+    assert seen != flat(batches_of(data, batch_size=4, seed=1))
+
+
+def test_a_loader_is_read_as_a_description():
+    shuffled, data = batches_of(Numbers(7), batch_size=3), Numbers(7)
+    assert batches_of(DataLoader(data, 3, shuffle=True)) == shuffled
+    assert batches_of(DataLoader(data, 3, sampler=tud.DistributedSampler(data, num_replicas=2, rank=1))) == shuffled
+    assert batches_of(DataLoader(data), batch_size=3, epochs=1) == [[0, 1, 2], [3, 4, 5], [6]]
+    assert batches_of(DataLoader(data, 3, drop_last=True), epochs=1) == [[0, 1, 2], [3, 4, 5]]
+    weighted = flat(batches_of(DataLoader(data, 5, sampler=tud.WeightedRandomSampler([0, 0, 9, 0, 1, 0, 0], 100))))
+    assert set(weighted) == {2, 4}
+    assert 160 < weighted.count(2) < 200
+    assert weighted[:100] != weighted[100:]
+
+
+def test_epoch_length_cuts_epochs_while_the_data_carries_on():
+    expected = [[0, 1], [2, 3], [4], [0, 1], [2, 3], [4], [0, 1], [2, 3]]
+    options = {"data": DataLoader(Numbers(5), 2), "run_dir": "run", "epoch_length": 2, "epochs": 4}
+    assert batches_of(**options, pause=4) + batches_of(**options) == expected
+    assert toys.curve("run", "epoch") == [1, 1, 2, 2, 3, 3, 4, 4]
+
+
+def test_a_resume_reads_no_earlier_sample():
+    before = flat(batches_of(Numbers(100), "run", pause=9, batch_size=10, epochs=1))
+    data = Numbers(100)
+    batches_of(data, "run", batch_size=10, epochs=1)
+    assert sorted(data.read) == sorted(set(range(100)) - set(before))
+
+
+def test_a_stream_says_how_it_resumes_and_one_with_state_is_not_replayed(caplog):
+    batches_of(Counting(100), "stateful", pause=9, batch_size=10, epochs=1)
+    stream = Counting(100)
+    batches_of(stream, "stateful", batch_size=10, epochs=1)
+    assert stream.read == 10
+    batches_of(hub_stream(), batch_size=3)
+    assert "replay" not in caplog.text
+    assert "resumes through its state_dict" in caplog.text
+    for pause in (2, None):
+        batches_of(Jitter(), "plain", pause=pause, batch_size=3)
+    assert "by replay from its start, since it has no state_dict: 6 samples now" in caplog.text
+
+
+def test_tensors_are_sliced_a_batch_at_a_time_and_never_changed():
+    reads = []
+
+    class Watched(torch.Tensor):
+        def __getitem__(self, rows):
+            reads.append(rows)
+            return super().__getitem__(rows)
+
+    values = torch.arange(30.0)
+    part = tud.Subset(tud.Subset(tud.TensorDataset(values.as_subclass(Watched)), range(5, 30)), range(20))
+    seen = []
+    toys.stepping(lambda batch: seen.append(batch[0].add_(1).tolist()), batch_size=10, epochs=1).fit(DataLoader(part))
+    assert (len(reads), flat(seen)) == (2, list(range(6, 26)))
+    assert values.tolist() == list(range(30))
+
+
+class Draws(tud.Dataset):
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(()).item(), sr.rng().random()])
+
+
+def test_augmentation_depends_on_the_position_alone():
+    plain = flat(batches_of(DataLoader(Draws(), 4, shuffle=True)))
+    assert flat(batches_of(DataLoader(Draws(), 4, shuffle=True, num_workers=2), micro=3)) == plain
+    assert flat(batches_of(DataLoader(Draws(), 5, shuffle=True))) == plain
+    assert len({draw for row in plain for draw in row[1:]}) == 20 * 4
+
+
+def test_workers_are_real_and_their_setup_sees_the_users_dataset():
+    def setup(worker):
+        tud.get_worker_info().dataset.count = -1
+
+    class Pids(Numbers):
+        def __getitem__(self, index):
+            return os.getpid() * self.count
+
+    pids = set(flat(batches_of(DataLoader(Pids(8), 2, num_workers=2, worker_init_fn=setup), epochs=1)))
+    assert len(pids) == 2
+    assert all(pid < 0 and pid != -os.getpid() and not Path(f"/proc/{-pid}").exists() for pid in pids)
+
+
+@given(
+    count=st.integers(1, 12), batch_size=st.integers(1, 8), micro=st.none() | st.integers(1, 5), ranks=st.integers(1, 4)
+)
+def test_the_ranks_of_any_layout_share_out_the_same_micro_batches(count, batch_size, micro, ranks):
+    def first_batch(rank, size, micro):
+        feed = Feed(for_training(Numbers(count), batch_size), Layout(torch.device("cpu"), rank, size), 0, True, micro)
+        return [(part.key, part.data.tolist()) for part in next(feed.batches(Position())).micro_batches]
+
+    dealt = sorted(part for rank in range(ranks) for part in first_batch(rank, ranks, micro))
+    assert dealt == first_batch(0, 1, micro or -(-min(batch_size, count) // ranks))
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (DataLoader(Numbers(9), 3), {"batch_size": 4}, "batch_size=4 and the DataLoader has batch_size=3"),
+        (Numbers(9), {}, "No batch size"),
+        ([], {"batch_size": 2}, "no samples"),
+        (DataLoader(Numbers(2), 3, drop_last=True), {}, "drop_last"),
+        (iter(range(4)), {"batch_size": 2}, "only once"),
+        (iter(range(4)), {"batch_size": 2, "epochs": None, "steps": 3}, "ran dry after 2 steps"),
+        (Jitter(), {"batch_size": 2, "schedule": sr.Schedule("cosine")}, "Give steps"),
+        (Jitter(), {"batch_size": 2, "schedule": sr.Schedule(warmup="5%")}, "no length"),
+        ([torch.zeros(2), torch.zeros(3)], {"batch_size": 2}, r"shape \(\d,\).*collate_fn"),
+        ((torch.zeros(2), torch.zeros(3)), {"batch_size": 2}, "one row per sample"),
+        ("train.csv", {"batch_size": 2}, "Cannot take a str"),
+    ],
+)
+def test_mistakes_are_named(data, options, message):
+    with pytest.raises(sr.SamerunError, match=message):
+        batches_of(data, **options)
