@@ -52,7 +52,13 @@ def test_help_and_status_do_not_load_torch():
 
 
 def test_a_recipes_help_lists_keys_whose_defaults_are_the_real_ones():
-    listed = succeed("train", "classify", "--help").out.partition("with their defaults:")[2].strip().splitlines()
+    listed = (
+        succeed("train", "classify", "--help")
+        .out.partition("with their defaults:")[2]
+        .partition("\n\n")[0]
+        .strip()
+        .splitlines()
+    )
     settings = [line.strip().split("  ")[0].replace('"', "") for line in listed]
     assert {"train.batch_size=64", "data.valid_fraction=0.1", "checkpoints.every=10 minutes"} <= set(settings)
     assert succeed("inspect", "classify", *settings).out == succeed("inspect", "classify").out

@@ -6,7 +6,15 @@ from hypothesis import strategies as st
 import samerun as sr
 from samerun import Events
 
-SHARED_EVENTS = ["STARTED", "EPOCH_STARTED", "ITERATION_STARTED", "ITERATION_COMPLETED", "EPOCH_COMPLETED"]
+SHARED_EVENTS = [
+    "STARTED",
+    "EPOCH_STARTED",
+    "GET_BATCH_STARTED",
+    "GET_BATCH_COMPLETED",
+    "ITERATION_STARTED",
+    "ITERATION_COMPLETED",
+    "EPOCH_COMPLETED",
+]
 
 
 class Unsized:

@@ -95,7 +95,7 @@ def test_any_pauses_change_nothing(tmp_path_factory, stops, first, epoch_length)
 
 def traced(trainer):
     trace = []
-    for event in Events:
+    for event in set(Events) - {Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED}:
         trainer.add_event_handler(
             event, lambda *_, event=event: trace.append(f"{event.name} {trainer.state.iteration}")
         )

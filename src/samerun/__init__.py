@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from samerun import metrics
+    from samerun import handlers, metrics
     from samerun.base.errors import (
         CheckpointError,
         ConfigError,
@@ -16,14 +16,17 @@ if TYPE_CHECKING:
         SamerunError,
         StorageError,
     )
+    from samerun.base.notes import log, timer
     from samerun.base.seeds import rng, seed
     from samerun.engine.engine import Engine
     from samerun.engine.events import EventEnum, Events
     from samerun.engine.state import State
-    from samerun.recipes.config import Config, Section
+    from samerun.recipes.config import Config
     from samerun.recipes.parts import Parts
+    from samerun.recipes.section import Section
     from samerun.training.options import Checkpoints, Runtime
     from samerun.training.schedule import Schedule
+    from samerun.training.supervised import create_supervised_evaluator, create_supervised_trainer
     from samerun.training.trainer import Trainer
 
 __all__ = [
@@ -45,14 +48,21 @@ __all__ = [
     "State",
     "StorageError",
     "Trainer",
+    "create_supervised_evaluator",
+    "create_supervised_trainer",
+    "handlers",
+    "log",
     "metrics",
     "rng",
     "seed",
+    "timer",
 ]
 
 # Names load on first use, so that `samerun --help` does not wait for torch.
 _HOMES = {
     **{name: "base.errors" for name in __all__ if name.endswith("Error")},
+    "log": "base.notes",
+    "timer": "base.notes",
     "rng": "base.seeds",
     "seed": "base.seeds",
     "Engine": "engine.engine",
@@ -60,11 +70,13 @@ _HOMES = {
     "Events": "engine.events",
     "State": "engine.state",
     "Config": "recipes.config",
-    "Section": "recipes.config",
+    "Section": "recipes.section",
     "Parts": "recipes.parts",
     "Checkpoints": "training.options",
     "Runtime": "training.options",
     "Schedule": "training.schedule",
+    "create_supervised_evaluator": "training.supervised",
+    "create_supervised_trainer": "training.supervised",
     "Trainer": "training.trainer",
 }
 

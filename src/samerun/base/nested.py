@@ -71,6 +71,10 @@ def detach(tree: Any) -> Any:
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
+def copied(tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, tree)
+
+
 def count_samples(batch: Any) -> int | None:
     """The length of the first tensor, array or list of strings in a collated batch."""
     if _is_array(batch) or _is_text_column(batch):

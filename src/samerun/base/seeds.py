@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,16 +56,34 @@ def rng() -> np.random.Generator:
     return _positional
 
 
+def capture() -> dict[str, Any]:
+    """The state of the global generators, for a loop that is not seeded by position."""
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "mps": torch.mps.get_rng_state() if _HAS_MPS else None,
+    }
+
+
+def restore(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    if state["mps"] is not None and _HAS_MPS:
+        torch.mps.set_rng_state(state["mps"])
+
+
 @contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
+def preserved() -> Iterator[None]:
     """Leave the global generators as they were found."""
     global _positional
-    for_python, for_numpy, positional = random.getstate(), np.random.get_state(), _positional
-    on_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if on_cpu else [device], device_type=device.type):
-        try:
-            yield
-        finally:
-            random.setstate(for_python)
-            np.random.set_state(for_numpy)
-            _positional = positional
+    state, positional = capture(), _positional
+    try:
+        yield
+    finally:
+        restore(state)
+        _positional = positional

@@ -43,6 +43,14 @@ def require_saveable(state: Any, place: str) -> None:
     _Encoder().encode(state, place)
 
 
+def is_saveable(value: Any) -> bool:
+    try:
+        require_saveable(value, "")
+    except ConfigError:
+        return False
+    return True
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
@@ -87,6 +95,8 @@ class _Encoder:
         if tensor.is_sparse:
             parts = self.encode([tensor._indices(), tensor._values()], place)
             return {"$sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
+        if tensor.layout == torch.sparse_csr:
+            return {"$sparse_csr": self._tensor(tensor.to_sparse_coo(), place)}
         if tensor.is_complex():
             return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), place)}
         identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -126,5 +136,6 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "$listed_array": lambda parts: np.array(parts[1], dtype=parts[0]),
     "$scalar": lambda parts: np.dtype(parts[0]).type(parts[1]),
     "$complex": torch.view_as_complex,
+    "$sparse_csr": torch.Tensor.to_sparse_csr,
     "$sparse": lambda parts: _sparse(*parts),
 }

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ def publishing(folder: Path, **facts: Any) -> Iterator[Path]:
             staging.rename(folder)
             sync(folder.parent)
             if replaced.exists():
-                remove(replaced)
+                _retire(replaced, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)  # after a failure, give the space back
 
@@ -53,7 +53,7 @@ def recover(parent: Path) -> list[Path]:
     for replaced in parent.glob(".*.replaced"):
         original = replaced.with_name(replaced.stem[1:])
         if original.exists():
-            remove(replaced)
+            _retire(replaced, original)
         else:
             replaced.rename(original)
     return sorted(path for path in parent.glob(".*.partial") if path.is_dir())
@@ -91,6 +91,16 @@ def verify(folder: Path) -> Manifest:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _retire(old: Path, new: Path) -> None:
+    """Delete the folder that `new` has replaced, but hand on any files that the user put in it."""
+    with suppress(DamageError):
+        ours = {MANIFEST, *(name.partition("/")[0] for name in read_manifest(old)["files"])}
+        for path in old.iterdir():
+            if path.name not in ours and not (new / path.name).exists():
+                path.rename(new / path.name)
+    remove(old)
 
 
 def _seal(folder: Path, facts: dict[str, Any]) -> None:

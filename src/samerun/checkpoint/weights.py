@@ -1,5 +1,6 @@
 """A model's state under names that no wrapper changes, and its export as safetensors."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from torch import nn
 from samerun.base.errors import CheckpointError, listing
 from samerun.checkpoint import sealed
 from samerun.checkpoint.format import STATE, Checkpoint
+
+logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 
@@ -36,6 +39,11 @@ def is_pretrained(model: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
 
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Such a view cannot be written to, so it is a constant."""
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
 def model_state(model: nn.Module) -> dict[str, Any]:
     return {own_name(name): value for name, value in unwrap(model).state_dict().items()}
 
@@ -57,14 +65,20 @@ def load_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     """Load every entry that fits."""
     module, unfit = unwrap(model), mismatches(model, saved)
     live = module.state_dict(keep_vars=True)
-    fitting: Any = OrderedDict((name, saved[own_name(name)]) for name in live if own_name(name) not in unfit)
+    fitting: Any = OrderedDict()
+    for name, value in live.items():
+        is_dense = type(value) is torch.Tensor and value.layout == torch.strided
+        if own_name(name) not in unfit and not (is_dense and is_expanded(value)):
+            fitting[name] = saved[own_name(name)]
     fitting._metadata = getattr(live, "_metadata", None)  # without it, modules take the state for an old version
     module.load_state_dict(fitting, strict=False)
 
 
 def export(model: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
     """Write `state` for use without samerun."""
-    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    tensors = {name: value for name, value in state.items() if _is_exportable(value)}
+    if left_out := state.keys() - tensors.keys():
+        logger.warning("safetensors cannot hold %s, which only the checkpoints have.", listing(sorted(left_out)))
     module: Any = unwrap(model)
     if is_pretrained(module):
         _save_pretrained(module, tensors, folder)
@@ -80,7 +94,8 @@ def export(model: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
 def load_weights(model: nn.Module, path: Path) -> None:
     """Load a checkpoint, an exported folder or a safetensors file. All of it must fit."""
     saved = _read_weights(unwrap(model), path)
-    unfit = {name: pair for name, pair in mismatches(model, saved).items() if not name.endswith("_extra_state")}
+    unexportable = {name for name, value in model_state(model).items() if not _is_exportable(value)}
+    unfit = {name: pair for name, pair in mismatches(model, saved).items() if name not in unexportable}
     for names in _tied_names(model):  # other writers keep only one name of a tied weight
         if any(name in saved for name in names):
             unfit = {name: pair for name, pair in unfit.items() if name in saved or name not in names}
@@ -92,7 +107,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
 def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
     if (path / STATE).exists():
-        return dict(Checkpoint.open(path).section("model"))
+        return dict(Checkpoint.open(path).section("exported"))
     if (path / sealed.MANIFEST).exists():
         sealed.verify(path)
     if is_pretrained(module) and (path / "config.json").exists():  # may be sharded, or under other names
@@ -108,15 +123,19 @@ def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
 
 
 def _save_pretrained(module: Any, tensors: dict[str, torch.Tensor], folder: Path) -> None:
-    from transformers.utils import logging
+    from transformers.utils import logging as output
 
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
+    had_bars = output.is_progress_bar_enabled()
+    output.disable_progress_bar()
     try:
         module.save_pretrained(folder, state_dict=tensors)
     finally:
         if had_bars:
-            logging.enable_progress_bar()
+            output.enable_progress_bar()
+
+
+def _is_exportable(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and value.dtype != torch.complex128
 
 
 def _tied_names(model: nn.Module) -> list[list[str]]:

@@ -25,20 +25,21 @@ def recipe_help(source: str) -> str:
         {name: value.model_dump() if isinstance(value, BaseModel) else value for name, value in defaults.items()}
     )
     fields, given = keys_of(schema), _flat(values)
-    lines: dict[str, str] = {}
+    on: dict[str, str] = {}
+    off: dict[str, str] = {}
     for key, field in fields.items():
         if key in ("data", "model"):  # the recipe has not typed them, so only a config file can tell
-            lines |= {f"{name}={_shown(value)}": "" for name, value in given.items() if name.startswith(f"{key}.")}
+            on |= {f"{name}={_shown(value)}": "" for name, value in given.items() if name.startswith(f"{key}.")}
         elif key != "recipe":
-            is_needed = field.is_required() and key not in given
-            value = (
-                "(needed)"
-                if is_needed
-                else _shown(given.get(key, known.get(key, field.get_default(call_default_factory=True))))
-            )
-            lines[f"{key}={value}"] = field.description or ""
+            value = given.get(key, known.get(key, field.get_default(call_default_factory=True)))
+            shown = "(needed)" if field.is_required() and key not in given else _shown(value)
+            is_off = key not in given and known.get(key.rpartition(".")[0], "") is None
+            (off if is_off else on)[f"{key}={shown}"] = field.description or ""
     about = (inspect.getdoc(recipe.build) or "").partition("\n")[0]
-    return f"\n{recipe.name}: {about}\n\nKeys, with their defaults:\n{rows(lines, '  ')}"
+    return (
+        f"\n{recipe.name}: {about}\n\nKeys, with their defaults:\n{rows(on, '  ')}\n\n"
+        f"Off until one of their keys is set, or as in handlers.ema=true:\n{rows(off, '  ')}"
+    )
 
 
 def build(source: str, overrides: Sequence[str]) -> Experiment:

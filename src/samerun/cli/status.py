@@ -8,6 +8,7 @@ from samerun.cli.output import number, rows
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, read_backwards
 
+_MOST_SCORES = 8
 _GO_ON = "Start the same command again to go on."
 _ADVICE = {"paused": _GO_ON, "killed": _GO_ON}
 
@@ -59,7 +60,8 @@ def in_words(facts: Mapping[str, Any]) -> str:
 
 
 def scores(metrics: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {number(value)}" for name, value in metrics.items())
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+    return ", ".join(f"{name} {number(value)}" for name, value in list(numbers.items())[:_MOST_SCORES])
 
 
 def _evaluation(folder: RunFolder, step: int | None = None) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def train_command(
         if fresh and folder.holds_run:
             moved = _set_aside(folder)
             resume_from, config.train.init_from = (
-                _follow(path, folder, moved) for path in (resume_from, config.train.init_from)
+                _follow(path, moved) for path in (resume_from, config.train.init_from)
             )
         logger.info("Training in %s", folder.path)
         trainer = experiment.fit(folder, resume_from=resume_from, accept_changes=accept_changes, debug=debug)
@@ -37,22 +37,25 @@ def train_command(
         show(_closing_words(experiment, folder))
 
 
-def _set_aside(folder: RunFolder) -> Path:
-    if folder.is_live:
-        raise folder.in_use()
+def _set_aside(folder: RunFolder) -> dict[Path, Path]:
+    """Move the run's own files, and none that the user keeps with them. Returns where each has gone."""
     path = folder.path.resolve()
-    with writing(path):
-        moved = path.rename(unused_path(path.with_name(f"{path.name}.old-{time.strftime('%Y%m%d-%H%M%S')}")))
-        path.mkdir()  # run_dir may be a link to it
-    logger.info("The old run is set aside as %s.", moved)
+    old = unused_path(path.with_name(f"{path.name}.old-{time.strftime('%Y%m%d-%H%M%S')}"))
+    with folder.owned(), writing(old):
+        old.mkdir()
+        moved = {path / entry.name: entry.rename(old / entry.name) for entry in folder.entries()}
+    logger.info("The old run is set aside as %s.", old)
     return moved
 
 
-def _follow(path: Path | None, folder: RunFolder, moved: Path) -> Path | None:
-    """Where `path` is, now that the folder it may have been in has moved."""
-    if path is None or not path.resolve().is_relative_to(folder.path.resolve()):
-        return path
-    return moved / path.resolve().relative_to(folder.path.resolve())
+def _follow(path: Path | None, moved: dict[Path, Path]) -> Path | None:
+    """Where `path` is, now that the run it may have pointed into has moved."""
+    for before, after in moved.items():
+        if path is not None and path.resolve() == before.parent:
+            return after.parent
+        if path is not None and path.resolve().is_relative_to(before):
+            return after / path.resolve().relative_to(before)
+    return path
 
 
 def _closing_words(experiment: Experiment, folder: RunFolder) -> str:

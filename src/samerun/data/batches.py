@@ -17,6 +17,7 @@ class Position(NamedTuple):
     offset: int = 0  # samples consumed in this pass, or batches where the data makes its own
     ends_sweep: bool = False
     bookmark: Bookmark | None = None
+    needs_earlier_sweeps: bool = False  # a stream without state has been seen to change itself in a pass
 
 
 class Order(NamedTuple):
@@ -27,6 +28,7 @@ class Order(NamedTuple):
     sweep: int
     start: int  # the position of the first item in its sweep
     after: Position
+    micro_batch_size: int | None
 
 
 @dataclass
@@ -43,6 +45,7 @@ class GlobalBatch:
     size: int  # on all ranks together
     is_split: bool
     after: Position
+    order: Order | None = None  # kept only if the batch may have to be cut again
 
     def joined(self) -> Any:
         """This rank's samples as one batch."""

@@ -49,5 +49,6 @@ def _describe(value: Any) -> str:
 def _uneven(place: str, one: str, other: str) -> DataError:
     return DataError(
         f"Cannot make a batch: {place} has {one} in one sample and {other} in another. "
-        "Make the samples alike, or pad them in a function of your own: DataLoader(dataset, collate_fn=...)."
+        "Make the samples alike, or pad them in a function of your own: DataLoader(dataset, collate_fn=...). "
+        "To evaluate them one by one, use Runtime(eval_batch_size=1)."
     )

@@ -36,8 +36,11 @@ class Columns:
                 return None
             rows = np.asarray(data.indices, dtype=np.int64)
             return cls(whole._tree, rows if whole._rows is None else whole._rows[rows])
-        if isinstance(data, tuple | dict) and data and all(map(_is_column, _members(data))):
-            return cls(list(data) if type(data) is tuple else data)
+        if isinstance(data, tuple | dict) and any(map(_is_column, _members(data))):
+            members = nested.children(data) or {}
+            members = {key: _listed(each) if isinstance(each, list) else each for key, each in members.items()}
+            if all(map(_is_column, members.values())):
+                return cls(list(members.values()) if type(data) is tuple else nested.rebuild(data, members))
         return cls(data) if _is_column(data) else None
 
     def __len__(self) -> int:
@@ -62,6 +65,11 @@ def _is_column(value: Any) -> bool:
     if isinstance(value, np.ndarray):  # an array of objects is a list of samples, unless they are strings
         return value.ndim > 0 and (value.dtype != object or all(isinstance(v, str) for v in value.flat[:1]))
     return isinstance(value, torch.Tensor) and value.ndim > 0
+
+
+def _listed(values: list[Any]) -> Any:
+    """A list of labels beside a tensor is a column too."""
+    return np.array(values) if all(isinstance(value, int | float | str) for value in values) else values
 
 
 def _behaves_as(data: Any, kind: type[TensorDataset | Subset[Any]]) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from samerun.base import nested, seeds
 from samerun.base.errors import DataError
 from samerun.base.iterables import flag_last
@@ -27,7 +29,9 @@ class Feed:
     seed: int
     training: bool
     micro_batch_size: int | None = None
+    keeps_orders: bool = False
     _announced: int | None = None
+    _needs_earlier_sweeps: bool = False
 
     def batches(self, start: Position, first_step: int = 1) -> Generator[GlobalBatch, None, None]:
         source = self.source
@@ -43,9 +47,17 @@ class Feed:
         finally:
             workers.close()
 
+    def recut(self, batch: GlobalBatch) -> GlobalBatch:
+        """The same samples, read again in micro-batches of the present size if they were cut to another."""
+        if batch.order is None or batch.order.micro_batch_size == self.micro_batch_size:
+            return batch
+        return self._read(batch.order._replace(micro_batch_size=self.micro_batch_size))
+
     def _sweeps(self, start: Position, step: int, workers: Workers | None = None) -> Iterator[GlobalBatch]:
+        self._needs_earlier_sweeps = start.needs_earlier_sweeps
         if start.ends_sweep:
             start = self._leave_sweep(start)
+        self._repeat_sweeps(start.sweep)
         while True:
             self._announce(start.sweep)
             orders = self._orders(start, step)
@@ -66,11 +78,21 @@ class Feed:
             streams.run_out(self.source.dataset, self._sample_key(end.sweep), end)
         return Position(end.sweep + 1)
 
+    def _repeat_sweeps(self, count: int) -> None:
+        """What shuffles a list of its own in place, or counts its passes, needs the earlier ones to get here."""
+        if self._needs_earlier_sweeps or sampling.may_have_memory(self.source):
+            for sweep in range(count):
+                self._announce(sweep)
+                for _ in self._orders(Position(sweep), 0):
+                    pass
+
     def _orders(self, start: Position, first_step: int) -> Iterator[Order]:
         source, offset = self.source, start.offset
         cut: Iterator[tuple[Sequence[Any], Any]]
+        before = None
         if source.is_stream:
             with_state = self.training and streams.why_replayed(source.dataset) is None
+            before = None if with_state else streams.outline(source.dataset)
             key = self._sample_key(start.sweep)
             cut = streams.sample_batches(source.dataset, source.batch_size or 1, key, start, with_state=with_state)
         else:
@@ -79,7 +101,10 @@ class Feed:
         kept = itertools.islice((pair for pair in cut if len(pair[0]) >= least), source.max_batches)
         for step, ((items, bookmark), last) in enumerate(flag_last(kept), first_step):
             end = offset + (1 if source.makes_own_batches else len(items))
-            yield Order(step, items, start.sweep, offset, Position(start.sweep, end, last, bookmark))
+            if last and before is not None:
+                self._needs_earlier_sweeps |= streams.outline(source.dataset) != before
+            after = Position(start.sweep, end, last, bookmark, self._needs_earlier_sweeps)
+            yield Order(step, items, start.sweep, offset, after, self.micro_batch_size)
             offset = end
 
     def _read(self, order: Order) -> GlobalBatch:
@@ -91,7 +116,7 @@ class Feed:
             size = nested.count_samples(whole) or 1
         names = range(order.start, order.start + len(order.items)) if self.source.is_stream else order.items
         parts = []
-        for number, rows in self.layout.deal(size, self.micro_batch_size):
+        for number, rows in self.layout.deal(size, order.micro_batch_size):
             key, count = self._run_key(order, number, rows.start), rows.stop - rows.start
             if self.source.items_are_batches:
                 data = whole if count == size else nested.select(whole, size, rows)
@@ -100,7 +125,9 @@ class Feed:
             else:
                 data = self._collate(self._samples(order, rows), key)
             parts.append(MicroBatch(data, count, names if self.source.items_are_batches else names[rows], key))
-        return GlobalBatch(parts, size, is_split=not parts or parts[0].size < size, after=order.after)
+        return GlobalBatch(
+            parts, size, not parts or parts[0].size < size, order.after, order if self.keeps_orders else None
+        )
 
     def _samples(self, order: Order, rows: slice) -> list[Any]:
         dataset, items = self.source.dataset, order.items[rows]
@@ -109,9 +136,10 @@ class Feed:
         if type(dataset) in (list, tuple, range):  # these draw nothing, so there is nothing to seed
             return [dataset[index] for index in items]
         key, samples = self._sample_key(order.sweep), []
+        by_list = type(dataset).__getitem__ is Dataset.__getitem__ and hasattr(dataset, "__getitems__")
         for row, index in enumerate(items, rows.start):
             seeds.reseed(key + self._place(order, row))
-            samples.append(dataset[index])
+            samples.append(dataset.__getitems__([index])[0] if by_list else dataset[index])
         return samples
 
     def _collate(self, samples: Any, key: seeds.Key) -> Any:

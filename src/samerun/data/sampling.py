@@ -32,19 +32,30 @@ def index_batches(source: Source, seed: int, sweep: int, offset: int) -> Iterato
     return (order[start : start + size].tolist() for start in starts)
 
 
+def may_have_memory(source: Source) -> bool:
+    """Whether a sweep's order may depend on the sweeps before it. That of torch's own samplers never does."""
+    layers = _layers(source.sampler if source.batch_sampler is None else source.batch_sampler)
+    return any(not type(layer).__module__.startswith(("torch.", "builtins")) for layer in layers)
+
+
 def announce_sweep(holder: Any, sweep: int) -> None:
     """Samplers and datasets that reshuffle themselves expect to be told the epoch, counted from 0."""
     if callable(getattr(holder, "set_epoch", None)):
         holder.set_epoch(sweep)
 
 
+def _layers(sampler: Any) -> Iterator[Any]:
+    """A batch sampler usually wraps the sampler that does the drawing."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", None)
+
+
 def _draw(sampler: Iterable[Any], key: seeds.Key, sweep: int) -> Iterator[Any]:
-    layer: Any = sampler
-    while layer is not None:  # a batch sampler usually wraps the sampler that does the drawing
+    for layer in _layers(sampler):
         announce_sweep(layer, sweep)
         if isinstance(getattr(layer, "generator", None), torch.Generator):
             layer.generator.manual_seed(seeds.derive((*key, "generator"))[0])
-        layer = getattr(layer, "sampler", None)
     seeds.reseed(key)
     # Copied, because some batch samplers refill one list.
     items = (list(item) if isinstance(item, list) else item for item in sampler)

@@ -1,7 +1,7 @@
 """One description for every kind of data. A `DataLoader` is read as a description, and never run."""
 
 import os
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -134,6 +134,11 @@ def for_evaluation(data: Any, exactly: int | None, at_most: int | None, otherwis
         batch_sampler=None,
         batch_size=int(exactly or min(size, at_most or size)),
     )
+
+
+def is_plain_iterator(data: Any) -> bool:
+    """A class of the user's own with `__next__` may well start over in `__iter__`. Python's do not."""
+    return isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")
 
 
 def _describe_loader(loader: DataLoader[Any]) -> Source:

@@ -2,13 +2,19 @@
 
 import copy
 import itertools
+import random
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
+import torch
 
 from samerun.base import seeds
 from samerun.base.errors import DataError
 from samerun.base.iterables import chunks
 from samerun.data.batches import Bookmark, Position
+
+_ITEMS_IN_OUTLINE = 1000
 
 
 def why_replayed(stream: Any) -> str | None:
@@ -18,6 +24,21 @@ def why_replayed(stream: Any) -> str | None:
     if _has_shuffle_buffer(getattr(stream, "_ex_iterable", None)):
         return "its state_dict leaves out the samples in its shuffle buffer"
     return None
+
+
+def outline(stream: Any) -> dict[str, Any]:
+    """Enough of a stream's attributes to notice that a pass has counted, shuffled or drawn in them."""
+    found: dict[str, Any] = {}
+    for name, value in getattr(stream, "__dict__", {}).items():
+        if isinstance(value, list):
+            found[name] = list(map(id, value[:_ITEMS_IN_OUTLINE]))
+        elif isinstance(value, np.ndarray) and value.ndim == 1:
+            found[name] = value[:_ITEMS_IN_OUTLINE].tobytes()
+        elif isinstance(value, int):
+            found[name] = value
+        elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch.Generator):
+            found[name] = object()  # equal to nothing
+    return found
 
 
 def sample_batches(

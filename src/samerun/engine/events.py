@@ -1,8 +1,9 @@
 """Events, and the filters that say on which of their occurrences a handler runs."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Any
 
 from samerun.base.errors import ConfigError, require_count
@@ -33,13 +34,20 @@ class EventEnum(Enum):
         *,
         every: int | None = None,
         once: int | Iterable[int] | None = None,
+        before: int | None = None,
+        after: int | None = None,
     ) -> Trigger:
-        """This event, but only every nth time, at the given counts, or when `event_filter(engine, count)`."""
-        if sum(option is not None for option in (event_filter, every, once)) != 1:
-            raise ConfigError(f"{self}(...) takes exactly one of every, once and event_filter.")
-        if every is not None:
-            require_count("every", every)
-            return self(lambda engine, count: count % every == 0)
+        """This event, but only every nth time, at or between given counts, or when `event_filter(engine, count)`."""
+        is_range = (every, before, after) != (None, None, None)
+        if is_range + (once is not None) + (event_filter is not None) != 1:
+            raise ConfigError(f"{self}(...) takes exactly one of once, event_filter, and every, before or after.")
+        if is_range:
+            for name, value, least in (("every", every, 1), ("before", before, 0), ("after", after, 0)):
+                require_count(name, value, least)
+            if before is None and after is None:
+                return self(lambda engine, count: count % (every or 1) == 0)
+            span = range((after or 0) + 1, sys.maxsize if before is None else before, every or 1)
+            return self(lambda engine, count: count in span)
         if once is not None:
             counts = set(once) if isinstance(once, Iterable) else {once}
             for count in counts:
@@ -56,22 +64,47 @@ class EventEnum(Enum):
 class Events(EventEnum):
     STARTED = "started"
     EPOCH_STARTED = "epoch_started"
+    GET_BATCH_STARTED = "get_batch_started"
+    GET_BATCH_COMPLETED = "get_batch_completed"
     ITERATION_STARTED = "iteration_started"
     ITERATION_COMPLETED = "iteration_completed"
     EVALUATION_COMPLETED = "evaluation_completed"
     EPOCH_COMPLETED = "epoch_completed"
+    TERMINATE_SINGLE_EPOCH = "terminate_single_epoch"
     TERMINATE = "terminate"
     INTERRUPT = "interrupt"
     COMPLETED = "completed"
     EXCEPTION_RAISED = "exception_raised"
 
 
+class Sweep(EventEnum):
+    """Around the start of each pass over the data. A checkpoint needs them to repeat a shuffle."""
+
+    STARTED = "sweep_started"
+    CAUGHT_UP = "sweep_caught_up"  # the batches before the engine's position have been skipped
+
+
+class Phase(IntEnum):
+    """The order within one event, so that it does not matter in which order handlers were attached."""
+
+    RESTORE = -2
+    PREPARE = -1
+    USERS = 0
+    DECIDE = 1
+    SCHEDULE = 2
+    LOG = 3
+    CHECKPOINT = 4
+
+
 # The attribute of the state that a filter counts in. Any other event counts its own occurrences.
 COUNTED_IN: dict[Hashable, str] = {
     Events.STARTED: "epoch",
     Events.EPOCH_STARTED: "epoch",
+    Events.GET_BATCH_STARTED: "iteration",
+    Events.GET_BATCH_COMPLETED: "iteration",
     Events.ITERATION_STARTED: "iteration",
     Events.ITERATION_COMPLETED: "iteration",
     Events.EPOCH_COMPLETED: "epoch",
     Events.COMPLETED: "epoch",
+    **dict.fromkeys(Sweep, "iteration"),
 }

@@ -19,9 +19,13 @@ class State:
         self.max_epochs: int | None = None
         self.occurrences: dict[str, int] = {}
         self.status: Status = "new"
+        self.is_spoiled = False  # a NaN has reached the model, which must not be saved
         self.batch: Any = None
         self.output: Any = None
         self.metrics: dict[str, Any] = {}
+
+    def planned_steps(self) -> int | None:
+        return None if self.epoch_length is None or self.max_epochs is None else self.epoch_length * self.max_epochs
 
     def open_epoch(self) -> None:
         self.epoch += 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from samerun.base.errors import ConfigError
-from samerun.engine.events import EventFilter
+from samerun.engine.events import EventFilter, Phase
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +16,7 @@ class Subscription:
     takes_engine: bool
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    phase: Phase
 
 
 class Handle:

@@ -1,25 +1,60 @@
-"""The base of all metrics."""
+"""The base of all metrics, and metrics that are computed from others."""
 
+import operator
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from numbers import Number
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from samerun.base import nested
-from samerun.base.errors import ConfigError, NotComputableError
+from samerun.base.errors import ConfigError, NotComputableError, require_choice
+from samerun.checkpoint.codec import is_saveable
 from samerun.engine.engine import Engine
+from samerun.engine.measures import Seen
+from samerun.metrics.merging import POSITIONS, Rule, merge_states
+from samerun.parallel.layout import Layout
+
+Transform = Callable[[Any], Any] | None
+Device = str | torch.device | None
+
+# A larger matrix is reported only whole, and so stays out of the logs.
+_MOST_MATRIX_ENTRIES = 1024
+
+
+def _operator(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    """The method for `metric + other`, and the one for `other + metric`."""
+    return (lambda self, other: MetricsLambda(function, self, other)), (
+        lambda self, other: MetricsLambda(function, other, self)
+    )
 
 
 class Metric(ABC):
-    """Write `reset`, `update` and `compute`. Attributes that hold plain data are saved in checkpoints."""
+    """Write `reset`, `update` and `compute`.
 
-    higher_is_better: ClassVar[bool | None] = None
+    `merge` names the attributes that hold the state, each with the way to join it across processes:
+    "sum", "min", "max", "cat" for a list, or a function of two values. Without it, every attribute that
+    holds plain data is saved in checkpoints, and the metric works on one process only.
+    """
 
-    def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
+    merge: ClassVar[Mapping[str, Rule]] = {}
+    higher_is_better: bool | None = None
+    is_running = False  # reported after every iteration, and not reset between epochs
+
+    # Here too, for a subclass whose constructor does not call ours.
+    output_transform: Transform = None
+    device: torch.device | None = None
+
+    def __init__(self, output_transform: Transform = None, device: Device = None) -> None:
+        if output_transform is not None and not callable(output_transform):
+            raise TypeError(f"output_transform must be a function of the step's output, not {output_transform!r}.")
+        for name, rule in self.merge.items():
+            if not callable(rule):
+                require_choice(f"The merge rule of {name}", rule, ("sum", "min", "max", "cat"))
         self.output_transform = output_transform
+        self.device = None if device is None else torch.device(device)
         self.reset()
 
     @abstractmethod
@@ -32,48 +67,158 @@ class Metric(ABC):
 
     @abstractmethod
     def compute(self) -> Any:
-        """The value over all samples since `reset`."""
+        """The value over all samples since `reset`. It never waits for another process."""
 
     def attach(self, engine: Engine, name: str) -> None:
         """Measure each epoch of `engine`, and put the value in `engine.state.metrics` before it ends."""
-        if any(metric is self for metric in engine.attached_metrics.values()):
-            raise ConfigError(f"This {type(self).__name__} is attached already. Make another for {name!r}.")
-        engine.attached_metrics[name] = self
+        if engine.attached_metrics.setdefault(name, self) is not self:
+            raise ConfigError(f"Another metric is attached as {name!r} already. Choose another name.")
 
     def detach(self, engine: Engine) -> None:
-        engine.attached_metrics = {name: m for name, m in engine.attached_metrics.items() if m is not self}
+        for name in [name for name, metric in engine.attached_metrics.items() if metric is self]:
+            del engine.attached_metrics[name]
 
-    def observe(self, output: Any) -> None:
-        """`update` with the part of a step's output that this metric reads."""
-        with torch.no_grad():
-            chosen = output if self.output_transform is None else self.output_transform(output)
-            self.update(nested.detach(_pair_if_any(chosen)))
-
-    def report(self, name: str) -> dict[str, Any]:
-        """The value under `name`, or each of its entries under `name/entry`."""
-        return _entries(name, self.compute())
+    def is_attached(self, engine: Engine) -> bool:
+        return any(metric is self for metric in engine.attached_metrics.values())
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if _is_plain(value)}
+        if self.merge:
+            state = {name: getattr(self, name) for name in self.merge} | {POSITIONS: vars(self).get(POSITIONS, {})}
+        else:
+            inner = {name: value.state_dict() for name, value in vars(self).items() if isinstance(value, Metric)}
+            state = {name: value for name, value in vars(self).items() if is_saveable(value)} | inner
+        return {name: nested.copied(value) for name, value in state.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved)
+        for name, value in nested.to_device(saved, self.device or torch.device("cpu")).items():
+            held = vars(self).get(name)
+            if isinstance(held, Metric):
+                held.load_state_dict(value)
+            elif isinstance(held, defaultdict):
+                vars(self)[name] = defaultdict(held.default_factory, value)
+            else:
+                vars(self)[name] = value
+
+    def observe(self, seen: Seen) -> None:
+        """`update` with the part of a step's output that this metric reads."""
+        earlier = {name: len(getattr(self, name)) for name, rule in self.merge.items() if rule == "cat"}
+        with torch.no_grad():
+            self._take(seen)
+        for name, count in earlier.items():
+            positions = vars(self).setdefault(POSITIONS, {}).setdefault(name, [])
+            positions[count:] = [seen.position] * (len(getattr(self, name)) - count)
+
+    def finish_iteration(self) -> None:  # noqa: B027
+        """Called once all parts of an iteration's batch have been observed."""
+
+    def synchronize(self, layout: Layout) -> None:
+        """Take in what the other processes have seen. All of them must call this together."""
+        if layout.size == 1:
+            return
+        if not self.merge:
+            raise ConfigError(
+                f'{type(self).__name__} does not say how to join its state. Add merge = {{"total": "sum"}}.'
+            )
+        states = layout.gather([nested.to_device(self.state_dict(), torch.device("cpu"))])
+        self.load_state_dict(merge_states(states, self.merge))
+
+    def report(self, name: str) -> dict[str, Any]:
+        """The value under `name`, and each entry of an array or a dict under `name/entry`."""
+        return _entries(name, self.compute())
+
+    def sources(self) -> list["Metric"]:
+        return [self]
+
+    __add__, __radd__ = _operator(operator.add)
+    __sub__, __rsub__ = _operator(operator.sub)
+    __mul__, __rmul__ = _operator(operator.mul)
+    __truediv__, __rtruediv__ = _operator(lambda a, b: _quotient(a, b))
+    __pow__, __rpow__ = _operator(operator.pow)
+    __iter__ = None  # or Python would iterate through __getitem__ for ever
+
+    def __neg__(self) -> "MetricsLambda":
+        return MetricsLambda(operator.neg, self)
+
+    def __getitem__(self, entry: Any) -> "MetricsLambda":
+        return self._in_same_direction(lambda value: value[entry])
+
+    def mean(self) -> "MetricsLambda":
+        return self._in_same_direction(lambda value: value.mean())
+
+    def _in_same_direction(self, function: Callable[[Any], Any]) -> "MetricsLambda":
+        derived = MetricsLambda(function, self)
+        derived.higher_is_better = self.higher_is_better
+        return derived
+
+    def _take(self, seen: Seen) -> None:
+        self.update(nested.detach(pair_if_any(self._chosen(seen))))
+
+    def _chosen(self, seen: Seen) -> Any:
+        return seen.output if self.output_transform is None else self.output_transform(seen.output)
 
     def _pair(self, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        pair = _pair_if_any(output)
+        pair = pair_if_any(output)
         if isinstance(pair, tuple | list) and len(pair) == 2:
-            return torch.as_tensor(pair[0]), torch.as_tensor(pair[1])
+            y_pred = torch.as_tensor(pair[0]).detach()
+            return y_pred, torch.as_tensor(pair[1], device=y_pred.device).detach()
         given = f"a dict with {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise ConfigError(
             f'{type(self).__name__} needs predictions and targets, and got {given}. Return "y_pred" and "y" '
             "from the step, or pick them out with output_transform."
         )
 
+    def _add(self, **amounts: Any) -> None:
+        """Add to sums that stay tensors, so that no batch waits for the device."""
+        for name, amount in amounts.items():
+            total = getattr(self, name)
+            if isinstance(amount, torch.Tensor):
+                amount = amount.to(self.device or amount.device)
+                total = total.to(amount.device) if isinstance(total, torch.Tensor) else total
+            setattr(self, name, total + amount)
+
     def _not_computable(self) -> NotComputableError:
         return NotComputableError(f"{type(self).__name__} has not seen a sample with a target yet.")
 
 
-def _pair_if_any(output: Any) -> Any:
+class MetricsLambda(Metric):
+    """`function(*args, **kwargs)`, with each metric among the arguments replaced by its value."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._function = function
+        self._args = args
+        self._kwargs = kwargs
+        self.is_running = all(source.is_running for source in self.sources())
+
+    def sources(self) -> list[Metric]:
+        metrics = [each for each in (*self._args, *self._kwargs.values()) if isinstance(each, Metric)]
+        return list({id(source): source for metric in metrics for source in metric.sources()}.values())
+
+    def reset(self) -> None:
+        for source in self.sources():
+            source.reset()
+
+    def update(self, output: Any) -> None:
+        for source in self.sources():
+            source.update(output)
+
+    def compute(self) -> Any:
+        def value_of(argument: Any) -> Any:
+            return argument.compute() if isinstance(argument, Metric) else argument
+
+        value = self._function(
+            *map(value_of, self._args), **{key: value_of(each) for key, each in self._kwargs.items()}
+        )
+        return value.item() if isinstance(value, torch.Tensor) and value.ndim == 0 else value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sources": [source.state_dict() for source in self.sources()]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for source, state in zip(self.sources(), saved["sources"], strict=True):
+            source.load_state_dict(state)
+
+
+def pair_if_any(output: Any) -> Any:
     if isinstance(output, Mapping) and "y_pred" in output and "y" in output:
         return output["y_pred"], output["y"]
     if isinstance(output, tuple | list) and len(output) == 3 and getattr(output[0], "ndim", None) == 0:
@@ -81,15 +226,26 @@ def _pair_if_any(output: Any) -> Any:
     return output
 
 
+def _quotient(one: Any, other: Any) -> Any:
+    """Dividing by 0 gives NaN or infinity with a warning, as it does for arrays, rather than ending a run."""
+    return (
+        float(np.float64(one) / other)
+        if isinstance(one, int | float) and isinstance(other, int | float)
+        else one / other
+    )
+
+
 def _entries(name: str, value: Any) -> dict[str, Any]:
+    plain = value
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        value = value.tolist()
-    parts = nested.children(value)
+        if value.ndim > 1 and np.prod(value.shape) > _MOST_MATRIX_ENTRIES:
+            return {name: value}
+        plain = value.tolist()
+    parts = nested.children(plain)
     if parts is None:
-        return {name: value}
-    return {key: number for part, item in parts.items() for key, number in _entries(f"{name}/{part}", item).items()}
-
-
-def _is_plain(value: Any) -> bool:
-    plain = (Number, str, torch.Tensor, np.ndarray, np.generic)
-    return value is not None and all(isinstance(leaf, plain) for leaf in nested.leaves(value))
+        return {name: plain}
+    entries = {name: value} if name else {}
+    for part, item in parts.items():
+        inner = _entries(f"{name}/{part}" if name else str(part), item)
+        entries |= {key: each for key, each in inner.items() if nested.children(each) is None}
+    return entries

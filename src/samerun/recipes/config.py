@@ -1,123 +1,11 @@
 """The typed keys that every recipe has. A recipe subclasses `Config` to type its `data` and `model`."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import Field
 
-from samerun.base.durations import Duration
-from samerun.base.errors import ConfigError
-
-
-class Section(BaseModel):
-    """A group of keys with types and defaults. The string under a key is its help text."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        validate_default=True,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-        allow_inf_nan=False,
-        protected_namespaces=(),
-    )
-
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_yes_for_one(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and {bool, Any}.isdisjoint([kind, *get_args(kind)]):
-            raise ValueError(f"It cannot be {value}. If that is meant as text, such as no, put it in quotes.")
-        return value
-
-
-class MissingKeyError(ConfigError, AttributeError, KeyError):
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
-class OpenSection(Mapping[str, Any]):
-    """The keys of a recipe that has not typed them. It notes what is asked for, so that a typo shows."""
-
-    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
-        self._name = name
-        self._values = dict(values)
-        self._asked: set[str] = set()
-
-    def __getitem__(self, key: str) -> Any:
-        self._asked.add(key)
-        if key not in self._values:
-            raise MissingKeyError(
-                f"The recipe needs {self._name}.{key}, and the config has {list(self._values) or 'nothing'} "
-                f"under {self._name}. Add {self._name}.{key}=VALUE."
-            )
-        value = self._values[key]
-        return OpenSection(f"{self._name}.{key}", value) if isinstance(value, dict) else value
-
-    def __getattr__(self, key: str) -> Any:
-        if key.startswith("_"):
-            raise AttributeError(key)
-        return self[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-
-def asked_for(section: OpenSection) -> set[str]:
-    """A function, because a method's name would hide the user's key of the same name."""
-    return section._asked
-
-
-def _find_file(path: Path, info: ValidationInfo) -> Path:
-    """Relative to the working directory, else to the config file. Absolute, so that it works from anywhere."""
-    path = path.expanduser()
-    beside_config = (info.context or {}).get("folder", Path()) / path
-    return (beside_config if beside_config.exists() and not path.exists() else path).absolute()
-
-
-def _duration(*, clock: bool = False, zero: bool = False, never: bool = False) -> AfterValidator:
-    def check(value: str | int) -> str | int:
-        if not (never and value == "never"):
-            Duration.parse(value, "It", clock=clock, zero=zero)
-        return value
-
-    return AfterValidator(check)
-
-
-def _as_list(value: Any) -> Any:
-    if isinstance(value, str):
-        return [name.strip() for name in value.split(",")]
-    return [] if value is None else [value] if isinstance(value, int) else value
-
-
-def _open(name: str) -> Any:
-    def wrap(values: Any) -> OpenSection:
-        if not isinstance(values, Mapping):
-            raise ValueError(f"It must hold keys, as in {name}.KEY=VALUE.")
-        return OpenSection(name, values)
-
-    return Field(default_factory=dict), AfterValidator(wrap), PlainSerializer(lambda section: section._values)
-
-
-InputPath = Annotated[Path, AfterValidator(_find_file)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
-Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
+from samerun.recipes.handler_keys import Handlers, Trackers
+from samerun.recipes.section import Count, InputPath, Section, Share, Span, duration, open_section
 
 
 class Train(Section):
@@ -133,13 +21,13 @@ class Train(Section):
     """The learning rate at its peak."""
     schedule: str | list[tuple[int | str, float]] = "cosine"
     """constant, linear, cosine, or points such as [[0, 1], [80%, 1], [100%, 0.1]]."""
-    warmup: Annotated[int | str, _duration(zero=True)] = "5%"
+    warmup: Span = "5%"
     """How long the rate takes to rise to its peak."""
     max_grad_norm: float | None = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm; null for no clipping."""
     seed: int = Field(default=0, ge=0)
     """Decides the first weights, the split, the order of the data and all noise."""
-    evaluate_every: Annotated[int | str, _duration(never=True)] = "1 epoch"
+    evaluate_every: Annotated[int | str, duration(never=True)] = "1 epoch"
     """A duration, or never."""
     evaluate_first: bool = False
     """Also evaluate before the first update."""
@@ -161,11 +49,11 @@ class Optimizer(Section):
 
 
 class Checkpoints(Section):
-    every: Annotated[int | str, _duration(clock=True, never=True)] = "10 minutes"
+    every: Annotated[int | str, duration(clock=True, never=True)] = "10 minutes"
     """How often to save."""
     keep: Count = 3
     """How many of the newest checkpoints stay."""
-    keep_every: Annotated[int | str, _duration(never=True)] | None = None
+    keep_every: Annotated[int | str, duration(never=True)] | None = None
     """Checkpoints at this interval are never pruned."""
     best: str | None = "loss"
     """The validation metric that chooses best/; null for none."""
@@ -174,8 +62,8 @@ class Checkpoints(Section):
 
 
 class Runtime(Section):
-    micro_batch_size: Count | None = None
-    """Samples in memory at once. It does not change the update."""
+    micro_batch_size: Count | Literal["auto"] | None = None
+    """Samples in memory at once, or auto. It does not change the update."""
     eval_batch_size: Count | None = None
     """Samples evaluated at once."""
     device: str = "auto"
@@ -197,9 +85,11 @@ class Config(Section):
     """classify, or my_module:build."""
     run_dir: str | None = None
     """Where the run is kept; null is runs/<recipe>-<hash of the experiment>."""
-    data: Annotated[Any, *_open("data")]
-    model: Annotated[Any, *_open("model")]
+    data: Annotated[Any, *open_section("data")]
+    model: Annotated[Any, *open_section("model")]
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     checkpoints: Checkpoints = Checkpoints()
+    handlers: Handlers = Handlers()
+    trackers: Trackers = Trackers()
     runtime: Runtime = Runtime()

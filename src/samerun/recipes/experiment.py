@@ -6,7 +6,6 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from samerun.checkpoint.sealed import sha256
 from samerun.data.source import describe
 from samerun.engine.events import Events
 from samerun.recipes import keys
+from samerun.recipes.attachments import AFFECT_THE_RESULT, attachments
 from samerun.recipes.config import Config
 from samerun.recipes.loading import to_yaml
 from samerun.recipes.recipe import Recipe
@@ -27,6 +27,7 @@ from samerun.tracking.folder import RunFolder
 from samerun.training.archive import locate_weights
 from samerun.training.options import Checkpoints, Runtime
 from samerun.training.schedule import Schedule
+from samerun.training.setup import named_sets
 from samerun.training.trainer import Trainer
 
 RUNS = Path("runs")
@@ -75,9 +76,13 @@ class Experiment:
         config = self.config
         if config.run_dir is not None:
             return RunFolder(config.run_dir)
-        shared = config.model_dump(
-            mode="json", include={"train": True, "optimizer": True, "checkpoints": {"best", "mode"}}
-        )
+        deciding: Any = {
+            "train": True,
+            "optimizer": True,
+            "checkpoints": {"best", "mode"},
+            "handlers": AFFECT_THE_RESULT,
+        }
+        shared = config.model_dump(mode="json", include=deciding)
         if config.train.init_from is not None:
             shared["train"]["init_from"] = _content_of(locate_weights(config.train.init_from))
         # Without the keys that are unset, so that a key which a later version adds does not move the folder.
@@ -105,7 +110,11 @@ class Experiment:
         config, train, valid = self.config, describe(self.train), self.valid
         steps, saving = config.train.steps, dict(config.checkpoints)
         if debug:
-            train, valid, steps = dataclasses.replace(train, max_batches=_DEBUG_STEPS), _a_little(valid), _DEBUG_STEPS
+            train, valid, steps = (
+                dataclasses.replace(train, max_batches=_DEBUG_STEPS),
+                _a_little(self.train, valid),
+                _DEBUG_STEPS,
+            )
         if valid is None or config.train.evaluate_every == "never":
             saving["best"] = None
         model = self.parts["model"]
@@ -120,7 +129,7 @@ class Experiment:
             evaluate_every=config.train.evaluate_every,
             evaluate_first=config.train.evaluate_first,
             checkpoints=Checkpoints(**saving),
-            handlers=self.parts.get("handlers", ()),
+            handlers=attachments(config, self.parts, is_scratch=debug),
             run_dir=folder.path,
         )
         trainer.register(REGISTERED_AS, _RecipeRecord(self.own_settings, self.parts.get("preprocessing")))
@@ -172,10 +181,11 @@ def _optimizer_options(config: Config) -> dict[str, Any]:
     return {"lr": config.train.lr, **options}
 
 
-def _a_little(valid: Any) -> Any:
-    if isinstance(valid, Mapping) and not all(isinstance(value, torch.Tensor) for value in valid.values()):
-        return {name: _a_little(data) for name, data in valid.items()}
-    return None if valid is None else dataclasses.replace(describe(valid), max_batches=2)
+def _a_little(train: Any, valid: Any) -> Any:
+    sets = {
+        prefix: dataclasses.replace(describe(data), max_batches=2) for prefix, data in named_sets(train, valid).items()
+    }
+    return sets.get("valid/") or {prefix.removeprefix("valid/")[:-1]: each for prefix, each in sets.items()} or None
 
 
 def _point_latest_at(folder: RunFolder) -> None:

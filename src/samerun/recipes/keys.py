@@ -8,7 +8,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from samerun.base.errors import ConfigError, closest, listing
-from samerun.recipes.config import Config, OpenSection, asked_for
+from samerun.recipes.config import Config
+from samerun.recipes.section import OpenSection, asked_for, section_of
 
 logger = logging.getLogger(__name__)
 
@@ -38,11 +39,6 @@ def keys_of(section: type[BaseModel], prefix: str = "") -> dict[str, FieldInfo]:
         else:
             found[prefix + name] = field
     return found
-
-
-def section_of(field: FieldInfo) -> type[BaseModel] | None:
-    kind = field.annotation
-    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
 
 
 def explain(error: ValidationError, schema: type[Config]) -> ConfigError:
@@ -89,20 +85,19 @@ def _unknown(name: str, value: Any, keys: Collection[str]) -> str:
 
 
 def _meant(name: str, keys: Collection[str]) -> str | None:
-    """The same key in another section, else a close one in this section, else a close one anywhere."""
+    """The same name in another section, else a close one in this section, else a close one anywhere."""
     section, _, leaf = name.rpartition(".")
-    by_leaf: dict[str, list[str]] = {}
-    for key in keys:
-        by_leaf.setdefault(key.rpartition(".")[2], []).append(key)
     if _ELSEWHERE.get(leaf) in keys:
         return _ELSEWHERE[leaf]
-    beside = [other for other in by_leaf if f"{section}.{other}".lstrip(".") in keys]
-    if leaf not in by_leaf and (match := closest(leaf, beside)):
-        return f"{section}.{match}".lstrip(".")
-    if leaf not in by_leaf and not section and (match := closest(leaf, {key.partition(".")[0] for key in keys})):
-        return match
-    match = closest(leaf, by_leaf)
-    return " or ".join(by_leaf[match]) if match else None
+    places: dict[str, dict[str, None]] = {}  # of keys and of sections, by the last part of their names
+    for words in (key.split(".") for key in keys):
+        for depth, word in enumerate(words, 1):
+            places.setdefault(word, {})[".".join(words[:depth])] = None
+    beside = {word: path for word in places if (path := f"{section}.{word}".lstrip(".")) in places[word]}
+    if leaf not in places and (match := closest(leaf, beside)):
+        return beside[match]
+    match = closest(leaf, places)
+    return " or ".join(places[match]) if match else None
 
 
 def _invalid(name: str, error: Any, field: FieldInfo | None) -> str:

@@ -15,6 +15,7 @@ from samerun.base.errors import ConfigError
 from samerun.recipes import keys, text
 from samerun.recipes.config import Config
 from samerun.recipes.recipe import BUILT_IN, Recipe
+from samerun.recipes.section import section_of
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -103,7 +104,8 @@ def _with_defaults(values: Any, schema: type[BaseModel]) -> Any:
     filled = dict(values)
     for name, field in schema.model_fields.items():
         given = values.get(name, {})
-        if (section := keys.section_of(field)) and isinstance(given, dict):
+        is_off = field.default is None and name not in values
+        if (section := section_of(field)) and isinstance(given, dict) and not is_off:
             chosen = field.default.model_dump(exclude_unset=True) if isinstance(field.default, BaseModel) else {}
             filled[name] = _with_defaults(chosen | given, section)
     return filled

@@ -6,7 +6,6 @@ from typing import Any, Required, TypedDict
 
 from torch import nn
 
-from samerun.metrics import Metric
 from samerun.training.trainer import Trainer
 
 
@@ -19,7 +18,7 @@ class Parts(TypedDict, total=False):
     step_fn: Callable[[Any, Any], Any]
     loss_fn: Callable[[Any, Any], Any]
     count_fn: Callable[[Any], Any]
-    metrics: Mapping[str, Metric]
+    metrics: Mapping[str, Any]
     handlers: Iterable[Any]
     # Plain data that was fitted on the training set. It is saved with the weights, and comes back as
     # `build(config, preprocessing)` when a run is opened to evaluate or predict.
@@ -28,5 +27,7 @@ class Parts(TypedDict, total=False):
     fingerprint: str
     # What `samerun inspect` shows under "train" and "valid".
     summary: Mapping[str, Mapping[str, Any]]
+    # `render_fn(model, batch)` gives a text or an image for each sample, for `handlers.log_samples`.
+    render_fn: Callable[[Any, Any], Any]
     # `predict_fn(trainer, data, out)` is what `samerun predict` runs.
     predict_fn: Callable[[Trainer, Path, Path], None]

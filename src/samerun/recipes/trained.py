@@ -62,7 +62,7 @@ class Trained:
         results = (
             (prefix + name, value) for prefix, data in sets.items() for name, value in trainer.evaluate(data).items()
         )
-        return {name.removeprefix("valid/"): value for name, value in results}
+        return {name.removeprefix("valid/"): value for name, value in results if isinstance(value, int | float | str)}
 
     def predict(self, data: Path, out: Path) -> None:
         predict_fn = self._experiment.parts.get("predict_fn")

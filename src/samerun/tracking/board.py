@@ -1,51 +1,88 @@
-"""TensorBoard's scalars, kept as a mirror of `metrics.jsonl`: one event for each of its lines."""
+"""TensorBoard, kept as a mirror of the history: one event for each of its lines."""
 
 import io
 import os
 import struct
+import textwrap
 import time
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
-
+from samerun.base.errors import ConfigError
+from samerun.base.pictures import Picture
+from samerun.engine.engine import Engine
 from samerun.tracking.history import Line
+from samerun.tracking.tracker import Tracker
 
 _FRAME_BYTES = 16  # around each record: its length, and two checksums
 
 
-class Board:
-    def __init__(self, folder: Path, length: int) -> None:
-        """Cut the event files back to `length` lines, so that a resume doubles no step."""
-        folder.mkdir(exist_ok=True)
-        self.length = 0
-        for path in sorted(folder.glob("events.out.tfevents.*.samerun")):
-            self.length += _cut(path, length - self.length)
-        # A file of its own for each start: a running TensorBoard does not notice one that shrank.
-        self._path = folder / f"events.out.tfevents.{self.length:010d}.{int(time.time())}.samerun"
+class TensorBoard(Tracker):
+    """A Trainer with a `run_dir` writes to `tensorboard/` by itself. Anything else needs this, with a `log_dir`."""
 
-    def extend(self, lines: Iterable[Line]) -> None:
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, enabled: bool = True) -> None:
+        self._log_dir = None if log_dir is None else Path(log_dir).expanduser()
+        self._enabled = enabled
+
+    def attach(self, engine: Engine, evaluator: Engine | None = None) -> None:
+        if self._enabled and (self._log_dir is None) == (engine.run_dir is None):
+            raise ConfigError(
+                "TensorBoard needs a log_dir, since there is no run_dir."
+                if self._log_dir is None
+                else f"This Trainer writes to {engine.run_dir}/tensorboard. Leave log_dir out."
+            )
+        super().attach(engine, evaluator)
+
+    def open(self, folder: Path | None, lines: int | None) -> int:
+        if not self._enabled:
+            return lines or 0
+        home = self._log_dir or (folder or Path()) / "tensorboard"
+        home.mkdir(parents=True, exist_ok=True)
+        held = 0
+        for path in sorted(home.glob("events.out.tfevents.*.samerun")):
+            held += _cut(path, None if lines is None else lines - held)
+        # A file of its own for each start: a running TensorBoard does not notice one that shrank.
+        self._path = home / f"events.out.tfevents.{held:010d}.{int(time.time())}.samerun"
+        return held
+
+    def write(self, lines: list[Line]) -> None:
+        if not (self._enabled and lines):
+            return
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
         buffer, now = io.BytesIO(), time.time()
         records = RecordWriter(buffer)
+        if not self._path.exists():
+            records.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
         for line in lines:
-            if buffer.tell() == 0 and not self._path.exists():
-                records.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
             event = Event(wall_time=now, step=line.get("step", 0))
             for name, value in line.items():
-                if name not in ("step", "epoch") and isinstance(value, int | float):
-                    event.summary.value.add(tag=name, simple_value=value)
+                if name not in ("step", "epoch") and value is not None:
+                    _add_value(event.summary.value, name, value)
             records.write(event.SerializeToString())
-        if buffer.tell():
-            with self._path.open("ab") as file:
-                file.write(buffer.getvalue())
+        with self._path.open("ab") as file:
+            file.write(buffer.getvalue())
 
 
-def _cut(path: Path, most: int) -> int:
+def _add_value(values: Any, name: str, value: Any) -> None:
+    if isinstance(value, Picture):
+        image = values.add(tag=name).image
+        (image.width, image.height), image.encoded_image_string = value.size, value.png
+    elif isinstance(value, str):
+        entry = values.add(tag=name, tensor={"dtype": "DT_STRING"})
+        entry.metadata.plugin_data.plugin_name = "text"
+        # TensorBoard renders Markdown, in which an indented block is shown as it is.
+        entry.tensor.string_val.append(textwrap.indent(value, "    ").encode("utf-8", "replace"))
+    else:
+        values.add(tag=name, simple_value=value)
+
+
+def _cut(path: Path, most: int | None) -> int:
     """Keep the version record and at most `most` whole events after it. Return how many were kept."""
     with path.open("r+b") as file:
         size, end, kept = file.seek(0, os.SEEK_END), 0, 0
-        for number in range(most + 1):
+        for number in range(size if most is None else most + 1):
             file.seek(end)
             header = file.read(8)
             after = end + _FRAME_BYTES + struct.unpack("<Q", header)[0] if len(header) == 8 else size + 1

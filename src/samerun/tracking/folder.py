@@ -26,6 +26,7 @@ class RunFolder:
         self.log = self.path / "train.log"
         self.history = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
+        self.samples = self.path / "samples"
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
         self.final = self.path / "model"
@@ -37,6 +38,12 @@ class RunFolder:
     @property
     def holds_run(self) -> bool:
         return self._record.is_file() or any(self.checkpoints.glob("step-*/manifest.json"))
+
+    def entries(self) -> list[Path]:
+        """What a run puts in its folder, as opposed to what the user keeps there. The record comes last."""
+        files = (self.checkpoints, self.best, self.final, self.history, self.tensorboard, self.samples, self.shelf)
+        rest = (self.path / "wandb", self.path / "profile", self.log, self.config, self._record)
+        return [path for path in (*files, *rest) if path.exists()]
 
     @property
     def is_live(self) -> bool:
@@ -99,7 +106,9 @@ class RunFolder:
         return ResumeError(f"Another run is using {self.path}{owner}. Stop it first, or choose another run_dir.")
 
     def _refuse_strangers_files(self) -> None:
-        in_the_way = [path.name for path in (self.best, self.final, self.history) if path.exists()]
+        in_the_way = [
+            path.name for path in (self.best, self.final, self.history, *self.samples.glob("step-*")) if path.exists()
+        ]
         if in_the_way and not self.holds_run:
             raise ConfigError(
                 f"{self.path} is not a samerun run, but has {' and '.join(in_the_way)} in it, which a run "

@@ -2,9 +2,9 @@
 
 import json
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,12 @@ from samerun.base.files import writing
 
 Line = dict[str, Any]
 
-_SECONDS_BETWEEN_WRITES = 1.0
-
 
 class History:
     """A checkpoint records `length`, and a resume cuts the file back to it."""
 
     def __init__(self, path: Path, length: int) -> None:
         self.path = path
-        self._pending: list[Line] = []
-        self._written_at = time.monotonic()
         with writing(path), path.open("a+b") as file:
             file.seek(0)
             self.length = size = 0
@@ -33,19 +29,16 @@ class History:
             if size != file.seek(0, os.SEEK_END):
                 file.truncate(size)
 
-    def append(self, line: Line) -> bool:
-        """Add a line, and say whether it is time to `flush`."""
-        self._pending.append(line)
-        self.length += 1
-        return time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES
-
-    def flush(self) -> list[Line]:
-        """Write the lines that are waiting, and return them."""
-        lines, self._pending, self._written_at = self._pending, [], time.monotonic()
+    def append(self, lines: list[Line]) -> None:
         if lines:
             with writing(self.path), self.path.open("a", encoding="utf-8") as file:
                 file.write("".join(json.dumps(line) + "\n" for line in lines))
-        return lines
+
+
+def loggable(values: Mapping[str, Any]) -> Line:
+    """Without whole arrays and dicts, which are logged by entry."""
+    kept = {name: value for name, value in values.items() if isinstance(value, Real | str) or hasattr(value, "png")}
+    return {name: value.item() if hasattr(value, "item") else value for name, value in kept.items()}
 
 
 def read_lines(path: Path, first: int = 0) -> Iterator[Line]:

@@ -1,48 +1,64 @@
-"""Where a run's numbers go: `metrics.jsonl`, and TensorBoard after it."""
+"""Where a run's lines go: `metrics.jsonl` and `samples/` if there is a folder, and every tracker."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
 
 from samerun.base.iterables import chunks
-from samerun.tracking.board import Board
+from samerun.tracking import samples
+from samerun.tracking.board import TensorBoard
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import History, Line, read_lines
+from samerun.tracking.tracker import Tracker, Trackers
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_WRITES = 1.0
+
 
 class Journal:
-    def __init__(self, folder: RunFolder, length: int) -> None:
-        """Open both, cut back to the `length` lines that the checkpoint knows of."""
+    def __init__(
+        self, folder: RunFolder | None, trackers: list[Tracker], length: int, step: int, has_work: bool
+    ) -> None:
+        """Open everything, cut back to the `length` lines, up to `step`, that the checkpoint knows of."""
+        self.trackers = Trackers(trackers)
+        self.length = length
+        self._folder = folder
+        self._pending: list[Line] = []
+        self._written_at = time.monotonic()
+        if folder is None:
+            self.length = 0
+            self.trackers.open(None, None)
+            return
         self._history = History(folder.history, length)
-        if self._history.length < length:
-            logger.warning("%s has lost %d lines. The run goes on without them.", folder.history, length - self.length)
-        self._board: Board | None = None
-        with self._tolerating_tensorboard():
-            self._board = Board(folder.tensorboard, self.length)
-            if self._board.length < self.length:
-                for lines in chunks(read_lines(folder.history, self._board.length), 10_000):
-                    self._board.extend(lines)
-
-    @property
-    def length(self) -> int:
-        return self._history.length
+        if (lost := length - self._history.length) > 0:
+            logger.warning("%s has lost %d lines. The run goes on without them.", folder.history, lost)
+            self.length -= lost
+        samples.cut_back(folder, step if length else -1)
+        if not any(isinstance(tracker, TensorBoard) for tracker in trackers):
+            self.trackers.append(TensorBoard())
+        for tracker, held in self.trackers.open(folder.path, self.length).items():
+            if held > self.length and not has_work:  # it has what handlers log at the end already
+                self.trackers.remove(tracker)
+            elif held < self.length:
+                self._fill_in(tracker, folder, held)
 
     def write(self, line: Line) -> None:
-        if self._history.append(line):
+        self._pending.append(line)
+        self.length += 1
+        if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
             self.flush()
 
     def flush(self) -> None:
-        lines = self._history.flush()
-        if self._board is not None:
-            with self._tolerating_tensorboard():
-                self._board.extend(lines)
+        lines, self._pending, self._written_at = self._pending, [], time.monotonic()
+        if self._folder is not None:
+            self._history.append([samples.stored(self._folder, line) for line in lines])
+        self.trackers.write(lines)
+        if self._folder is None:  # with no checkpoints, no line is ever repeated
+            self.trackers.saved(self.length)
 
-    @contextmanager
-    def _tolerating_tensorboard(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._board = None
-            logger.warning("TensorBoard's files cannot be written (%s). The next start fills them in.", error)
+    def _fill_in(self, tracker: Tracker, folder: RunFolder, held: int) -> None:
+        with self.trackers.tolerating(tracker):
+            for lines in chunks(read_lines(folder.history, held), 1000):
+                held += len(lines)
+                tracker.write([samples.restored(folder, line) for line in lines])
+                tracker.saved(held)

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -20,7 +20,9 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 class Progress:
-    def __init__(self, first_step: int, total_steps: int | None, *, enabled: bool) -> None:
+    def __init__(self, first_step: int, total_steps: int | None, *, enabled: bool, names: Sequence[str] = ()) -> None:
+        """It shows the values under `names`, or else all that start with `train/`."""
+        self._names = names
         self._total_steps = total_steps
         self._first_step = first_step
         self._enabled = enabled
@@ -48,11 +50,12 @@ class Progress:
         with self._bar:
             yield
 
-    def advance(self, line: Line, samples: int) -> None:
+    def advance(self, step: int, samples: int, get_line: Callable[[], Line]) -> None:
         self._samples += samples
         now = time.monotonic()
-        if not self._enabled or (now < self._next_showing and line["step"] != self._total_steps):
+        if not self._enabled or (now < self._next_showing and step != self._total_steps):
             return
+        line = get_line()
         text = self._describe(line, now - self._started)
         if self._bar is None:
             logger.info("%s", text)
@@ -64,9 +67,9 @@ class Progress:
     def _describe(self, line: Line, seconds: float) -> str:
         step, total = line["step"], self._total_steps
         parts = [f"step {step}" if total is None else f"step {step}/{total}", f"epoch {line['epoch']}"]
-        if line["train/loss"] is not None:
-            parts.append(f"loss {line['train/loss']:.4g}")
-        if line["lr"] is not None:
+        shown = self._names or [name for name in line if name.startswith("train/")]
+        parts += [f"{name.removeprefix('train/')} {line[name]:.4g}" for name in shown if line.get(name) is not None]
+        if line.get("lr") is not None:
             parts.append(f"lr {line['lr']:.2g}")
         parts.append(f"{self._samples / seconds:,.0f} samples/s")
         if total is not None and step - self._first_step > 1:  # the first step is mostly start-up

@@ -49,12 +49,15 @@ class Archive:
             if folder.history.exists():
                 folder.shelf.mkdir(exist_ok=True)
                 shutil.copyfile(folder.history, unused_path(folder.shelf / f"superseded-{folder.history.name}"))
-            for export in (folder.best, folder.final):
-                if export.exists():
-                    set_aside(export, folder.shelf, "superseded")
+            # W&B cannot forget what came later, so the run goes on there under a new id.
+            for later in (folder.best, folder.final, folder.path / "wandb"):
+                if later.exists():
+                    set_aside(later, folder.shelf, "superseded")
             if home.path != folder.path.resolve():
                 shutil.rmtree(folder.tensorboard, ignore_errors=True)  # it is rebuilt from the history
                 folder.history.unlink(missing_ok=True)
+                if home.samples.is_dir():
+                    shutil.copytree(home.samples, folder.samples, dirs_exist_ok=True)
                 if home.history.exists():
                     shutil.copyfile(home.history, folder.history)
         self.store.rewind_to(checkpoint)
@@ -69,7 +72,7 @@ class Archive:
         *,
         permanent: bool,
         final: bool,
-        facts: dict[str, Any],
+        on_saved: Callable[[], None],
     ) -> None:
         """Take a snapshot now. In the background: write it, export from it, and only then prune."""
         self.background.wait()  # first, so that there is never more than one snapshot in memory
@@ -79,7 +82,7 @@ class Archive:
             with writing(self.folder.history):
                 sync(self.folder.history)  # the lines that the checkpoint counts on
             self.store.write(snapshot, step, best_step, permanent)
-            self.folder.record(checkpoint=step, **facts)
+            on_saved()
             if best_step == step:
                 self._publish(self.folder.best, snapshot, step)
             if final:

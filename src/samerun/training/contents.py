@@ -1,8 +1,7 @@
 """What a checkpoint holds, taken from the live objects and put back into them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from numbers import Real
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from samerun.checkpoint import optimizers, weights
-from samerun.checkpoint.codec import Snapshot, require_saveable
+from samerun.checkpoint.codec import Snapshot, is_saveable, require_saveable
 from samerun.checkpoint.format import Checkpoint
 from samerun.engine.engine import Engine
 from samerun.training import modes
+from samerun.training.handler import evaluation_weights
 from samerun.training.settings import KERNEL_OPTIONS
 from samerun.training.state import Standing
 
@@ -27,17 +27,18 @@ class Contents:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     scaler: torch.GradScaler
-    parts: dict[str, Any]  # handlers, and whatever else was registered
     standing: Standing
-    unclaimed: dict[str, Any] = field(default_factory=dict)  # saved for a part that is not registered yet
 
     def gather(self) -> dict[str, Any]:
         state = self.engine.state
+        with evaluation_weights(self.engine):
+            exported = weights.model_state(self.model)
         return {
             "standing": self.standing.state_dict(),
             "counters": state.state_dict(),
-            "results": {name: value for name, value in state.metrics.items() if isinstance(value, Real)},
+            "results": {name: value for name, value in sorted(state.metrics.items()) if is_saveable(value)},
             "model": weights.model_state(self.model),
+            "exported": exported,  # the same tensors, stored once, unless a handler averages them
             "frozen": modes.frozen_parts(self.model),
             "optimizer": optimizers.optimizer_state(self.model, self.optimizer),
             "scaler": self.scaler.state_dict(),
@@ -64,29 +65,20 @@ class Contents:
             self.scheduler.load_state_dict(checkpoint.section("scheduler"))
         if scaling := checkpoint.section("scaler"):
             self.scaler.load_state_dict(scaling)
-        for name, saved in checkpoint.section("metrics").items():
-            if name in self.engine.attached_metrics:
-                self.engine.attached_metrics[name].load_state_dict(saved)
-        self.unclaimed = checkpoint.section("parts")
-        for name in self.parts:
-            self.claim(name)
-
-    def claim(self, name: str) -> None:
-        if name in self.unclaimed and hasattr(self.parts[name], "load_state_dict"):
-            self.parts[name].load_state_dict(self.unclaimed.pop(name))
+        self.engine.attached_metrics.load_state_dict(checkpoint.section("metrics"))
+        self.engine.parts.load_state_dict(checkpoint.section("parts"))
 
     def export(self, source: Checkpoint | Snapshot, folder: Path) -> None:
-        weights.export(self.model, source.section("model"), folder)
-        for part in list(self.parts.values()):
+        weights.export(self.model, source.section("exported"), folder)
+        for part in list(self.engine.parts.values()):
             if hasattr(part, "write_beside_weights"):
                 part.write_beside_weights(folder)
 
     def _users_state(self) -> dict[str, Any]:
-        stateful = {name: part for name, part in self.parts.items() if hasattr(part, "state_dict")}
         return {
             "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
-            "metrics": {name: metric.state_dict() for name, metric in self.engine.attached_metrics.items()},
-            "parts": self.unclaimed | {name: part.state_dict() for name, part in stateful.items()},
+            "metrics": self.engine.attached_metrics.state_dict(),
+            "parts": self.engine.parts.state_dict(),
         }
 
     def _restore_optimizer(self, saved: dict[str, Any], changed: Collection[str]) -> None:

@@ -1,92 +1,138 @@
 """Evaluating and predicting: every sample once, in order, and no trace on training."""
 
-from collections.abc import Callable, Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from samerun.base import nested, seeds
 from samerun.base.errors import DataError
+from samerun.base.notes import Notes, current_timers
+from samerun.base.scalars import to_floats, widest
 from samerun.data.batches import MicroBatch, Position
 from samerun.data.feed import Feed
-from samerun.data.source import Source, for_evaluation
-from samerun.metrics.metric import Metric
-from samerun.training import losses, modes
+from samerun.data.source import Source, for_evaluation, is_plain_iterator
+from samerun.engine.engine import Engine
+from samerun.engine.measures import Measures, Seen
+from samerun.training import losses, memory, modes
 from samerun.training.executor import Executor
+from samerun.training.handler import evaluation_weights
+from samerun.training.state import Standing
 from samerun.training.steps import Step
+
+T = TypeVar("T")
+MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether there are others
 
 
 class Evaluator:
-    def __init__(self, executor: Executor, step: Step, metrics: Mapping[str, Metric], seed: int) -> None:
+    def __init__(
+        self, engine: Engine, executor: Executor, step: Step, metrics: Measures, seed: int, standing: Standing
+    ) -> None:
+        self._engine = engine
         self._executor = executor
         self._step = step
         self._counter = losses.Counter(step)
         self._metrics = metrics
         self._seed = seed
+        self._standing = standing
 
     def source(self, data: Any, batch_size: int | None) -> Source:
         runtime = self._executor.runtime
-        with seeds.preserved(self._executor.layout.device):
+        with seeds.preserved():
             seeds.reseed((self._seed, "evaluation order"))
-            return for_evaluation(data, runtime.eval_batch_size, runtime.micro_batch_size, batch_size)
+            return for_evaluation(data, runtime.eval_batch_size, runtime.fixed_micro_batch_size, batch_size)
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        for metric in self._metrics.values():
-            metric.reset()
+        return self._over(source, self._evaluate)
+
+    def predict(self, source: Source, step_fn: Callable[[Any, Any], Any] | None, first: int | None = None) -> Any:
+        """The outputs for all samples, or for as many batches as it takes to have the `first`."""
+
+        def outputs_of(micro_batches: MicroBatches) -> Any:
+            outputs, sizes = [], []
+            for micro, _ in micro_batches:
+                outputs.append(nested.map_leaves(_kept, self._executor.run(step_fn or self._step.predict, micro)))
+                sizes.append(micro.size)
+                if first is not None and sum(sizes) >= first:
+                    break
+            return nested.concatenate(outputs, sizes)
+
+        return self._over(source, outputs_of)
+
+    def _evaluate(self, micro_batches: MicroBatches) -> dict[str, Any]:
+        layout, notes = self._executor.layout, Notes(current_timers())
+        self._metrics.reset()
         sums: dict[str, torch.Tensor] = {}
         totals: losses.Counts = {}
-        saw_loss = False
-        with self._micro_batches(source) as micro_batches:
-            for micro, is_split in micro_batches:
+        for number, (micro, is_split) in enumerate(micro_batches):
+            notes.weight = micro.size
+            with notes.listening():
                 output = self._executor.run(self._step.evaluate, micro)
-                if losses.has_loss(output):
-                    saw_loss, counts = True, self._counter.count(micro, is_split)
-                    for name, (term, counted) in losses.counted_terms(output, counts, counts | totals).items():
-                        term = term if term.is_mps else term.double()
-                        sums[name] = sums.get(name, 0) + (term if self._step.is_sum else term * counts[counted])
-                    totals = losses.add_up([totals, counts])
-                for metric in self._metrics.values():
-                    metric.observe(output)
-            if saw_loss and not sums:
-                raise DataError(
-                    "The evaluation data has no targets: the count of every batch is 0. "
-                    "Check that its labels are not all ignored, and what count_fn returns."
-                )
-            means = dict(zip(sums, losses.to_floats(list(sums.values())), strict=True))
-            if not self._step.is_sum:
-                means = {name: total / totals.get(name, totals[losses.UNNAMED]) for name, total in means.items()}
-            results: dict[str, Any] = losses.summarise(means)
-            for name, metric in self._metrics.items():
-                results.update(metric.report(name))
-        return results
+            if losses.has_loss(output):
+                counts = self._counter.count(micro, is_split)
+                for name, (term, counted) in losses.counted_terms(output, counts, counts | totals).items():
+                    term = term.to(widest(term.device))
+                    sums[name] = sums.get(name, 0) + (term if self._step.is_sum else term * counts[counted])
+                totals = losses.add_up([totals, counts])
+            self._metrics.observe([Seen(output, micro.data, micro.size, number, layout.device)])
+        if totals and not sums:
+            raise DataError(
+                "The evaluation data has no targets: the count of every batch is 0. "
+                "Check that its labels are not all ignored, and what count_fn returns."
+            )
+        means = dict(zip(sums, to_floats(list(sums.values())), strict=True))
+        if not self._step.is_sum:
+            means = {name: total / totals.get(name, totals[losses.UNNAMED]) for name, total in means.items()}
+        for metric in self._metrics.sources():
+            metric.synchronize(layout)
+        logged = {name.removeprefix("train/").removeprefix("valid/"): value for name, value in notes.take().items()}
+        results = losses.summarise(means) | self._metrics.report()
+        return results | {name: value for name, value in logged.items() if name not in results}
 
-    def predict(self, source: Source, step_fn: Callable[[Any, Any], Any] | None) -> Any:
-        outputs, sizes = [], []
-        with self._micro_batches(source) as micro_batches:
-            for micro, _ in micro_batches:
-                output = self._executor.run(step_fn or self._step.predict, micro)
-                outputs.append(nested.map_leaves(_kept, output))
-                sizes.append(micro.size)
-        return nested.concatenate(outputs, sizes)
+    def _over(self, source: Source, consume: Callable[[MicroBatches], T]) -> T:
+        runtime, fitted, sizes = self._executor.runtime, self._standing.fitted_sizes, [1]
+
+        def noting_sizes(micro_batches: MicroBatches) -> MicroBatches:
+            for micro, is_split in micro_batches:
+                sizes[0] = micro.size
+                yield micro, is_split
+
+        def attempt() -> T:
+            with self._micro_batches(source, fitted.get("evaluation")) as micro_batches:
+                return consume(noting_sizes(micro_batches))
+
+        if runtime.micro_batch_size != "auto" or runtime.eval_batch_size or is_plain_iterator(source.dataset):
+            return attempt()
+        return memory.until_it_fits(
+            attempt, lambda: sizes[0], lambda size: fitted.update(evaluation=size), "evaluation"
+        )
 
     @contextmanager
-    def _micro_batches(self, source: Source) -> Iterator[Iterator[tuple[MicroBatch, bool]]]:
-        """Each micro-batch, and whether there are others."""
+    def _micro_batches(self, source: Source, most: int | None) -> Iterator[MicroBatches]:
         layout, runtime = self._executor.layout, self._executor.runtime
-        width = (runtime.eval_batch_size or runtime.micro_batch_size) if source.items_are_batches else None
-        feed = Feed(source, layout, self._seed, training=False, micro_batch_size=width)
+        if source.items_are_batches:
+            most = most or runtime.eval_batch_size or runtime.fixed_micro_batch_size
+        elif most is not None:
+            source = dataclasses.replace(source, batch_size=min(most, source.batch_size or most))
+        feed = Feed(source, layout, self._seed, training=False, micro_batch_size=most)
         with (
             layout.activated(runtime.deterministic),
-            seeds.preserved(layout.device),
-            modes.evaluating(self._executor.model),
+            seeds.preserved(),
+            modes.evaluating(self._executor.modules()),
+            evaluation_weights(self._engine),
             closing(feed.batches(Position())) as batches,
         ):
-            yield (
-                (micro, batch.is_split or number > 0 or not batch.after.ends_sweep)
-                for number, batch in enumerate(batches)
-                for micro in batch.micro_batches
-            )
+            try:
+                yield (
+                    (micro, batch.is_split or number > 0 or not batch.after.ends_sweep)
+                    for number, batch in enumerate(batches)
+                    for micro in batch.micro_batches
+                )
+            except Exception as error:
+                memory.mark_if_repeatable(error)
+                raise
 
 
 def _kept(leaf: Any) -> Any:

@@ -21,6 +21,11 @@ class Executor:
     model: nn.Module
     layout: Layout
     runtime: Runtime
+    loss_module: nn.Module | None = None
+
+    def modules(self) -> nn.Module:
+        """All that a step runs, and that has modes and buffers."""
+        return self.model if self.loss_module is None else nn.ModuleList([self.model, self.loss_module])
 
     def run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
         device, precision = self.layout.device, self.runtime.mixed_precision

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -69,15 +69,6 @@ def summarise(values: Mapping[str, float]) -> dict[str, float]:
     """`loss`, and `loss/NAME` for each named term."""
     named = {f"loss/{name}": values[name] for name in sorted(values) if name != UNNAMED}
     return {"loss": sum(values.values()), **named} if values else {}
-
-
-def to_floats(scalars: Sequence[torch.Tensor]) -> list[float]:
-    """Waits for the device once, however many there are."""
-    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
-    if device is None:
-        return [scalar.item() for scalar in scalars]
-    widest = torch.float32 if device.type == "mps" else torch.float64
-    return torch.stack([scalar.to(device, widest) for scalar in scalars]).tolist()
 
 
 def _terms(output: Any) -> dict[str, torch.Tensor]:

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from samerun.checkpoint.weights import is_pretrained, own_name, unwrap
+from samerun.base.scalars import to_floats
+from samerun.checkpoint.weights import is_expanded, is_pretrained, own_name, unwrap
 
 
 def enter_training(model: nn.Module) -> None:
@@ -33,6 +34,12 @@ def enter_training(model: nn.Module) -> None:
     model.train()
     for module in resting:
         module.training = False
+
+
+def non_finite_parameters(model: nn.Module) -> list[str]:
+    named = {own_name(name): p.detach() for name, p in unwrap(model).named_parameters() if not is_lazy(p)}
+    are_finite = to_floats([parameter.isfinite().all() for parameter in named.values()])
+    return [name for name, is_finite in zip(named, are_finite, strict=True) if not is_finite]
 
 
 def frozen_parts(model: nn.Module) -> dict[str, list[str]]:
@@ -67,6 +74,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         buffers.restore()
 
 
+def _can_change(buffer: torch.Tensor) -> bool:
+    return not is_lazy(buffer) and buffer.layout == torch.strided and not is_expanded(buffer)
+
+
 class Buffers:
     """A copy of the buffers that belong to a model's state, such as BatchNorm's statistics."""
 
@@ -82,7 +93,7 @@ class Buffers:
 
     def remember(self) -> None:
         slots = ((buffers, name, buffers[name]) for buffers, name in self._slots)
-        self._held = [(buffers, name, b) for buffers, name, b in slots if b is not None and not is_lazy(b)]
+        self._held = [(buffers, name, b) for buffers, name, b in slots if b is not None and _can_change(b)]
         live = [buffer.detach() for _, _, buffer in self._held]
         if [buffer.shape for buffer in live] != [copy.shape for copy in self._copies]:
             self._copies = [buffer.clone() for buffer in live]

@@ -14,7 +14,7 @@ from samerun.training.schedule import Schedule
 class Runtime:
     """How the run executes. Any of this may change between two starts."""
 
-    micro_batch_size: int | None = None
+    micro_batch_size: int | Literal["auto"] | None = None
     eval_batch_size: int | None = None
     device: str | torch.device = "auto"
     mixed_precision: Literal["bf16", "fp16"] | None = None
@@ -24,10 +24,15 @@ class Runtime:
     log_level: str = "info"
 
     def __post_init__(self) -> None:
-        require_count("micro_batch_size", self.micro_batch_size)
+        if self.micro_batch_size != "auto":
+            require_count('micro_batch_size, unless it is "auto",', self.micro_batch_size)
         require_count("eval_batch_size", self.eval_batch_size)
         require_choice("mixed_precision", self.mixed_precision, (None, "bf16", "fp16"))
         require_choice("log_level", str(self.log_level).lower(), ("debug", "info", "warning", "error"))
+
+    @property
+    def fixed_micro_batch_size(self) -> int | None:
+        return None if isinstance(self.micro_batch_size, str) else self.micro_batch_size
 
 
 @dataclass(frozen=True, kw_only=True)

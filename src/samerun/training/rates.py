@@ -1,48 +1,63 @@
 """Putting a schedule's rate into the optimizer for one step, and taking it out again."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from samerun.engine.engine import Engine
+from samerun.training.handler import Handler
 from samerun.training.schedule import Schedule
 from samerun.training.watch import Watch
 
 
 class Rates:
-    """Between steps the optimizer holds its own rate, which only a torch scheduler or a handler changes."""
+    """Between steps the optimizer holds its own rate, which only a torch scheduler or the user changes."""
 
     def __init__(
-        self, optimizer: Optimizer, schedule: Schedule, warmup_steps: int, factor: Callable[[int], float]
+        self,
+        engine: Engine,
+        optimizer: Optimizer,
+        schedule: Schedule,
+        warmup_steps: int,
+        factor: Callable[[int], float],
     ) -> None:
+        self._parts = engine.parts
         self._optimizer = optimizer
         self._scheduler = schedule.scheduler
         self._per_epoch = schedule.interval == "epoch"
         self._warmup_steps = warmup_steps
-        self.factor = factor
+        self._factor = factor
+        self._held: list[tuple[dict[str, Any], Any, Any, float]] = []
 
-    @contextmanager
-    def applied(self, step: int) -> Iterator[None]:
-        factor = self.factor(step)
-        groups = [group for group in self._optimizer.param_groups if factor != 1 and group.get("lr") is not None]
-        held = [(group, group["lr"], group["lr"] * factor) for group in groups]
-        for group, _, scaled in held:
-            group["lr"] = scaled
-        try:
-            yield
-        finally:
-            for group, own, scaled in held:
-                group["lr"] = own if group["lr"] == scaled else group["lr"] / factor  # a handler's change lasts
+    def apply(self, step: int) -> None:
+        self.release()
+        factor = self._factor(step) * math.prod(sorted(each.rate_factor for each in self._parts.of_kind(Handler)))
+        for group in self._optimizer.param_groups:
+            if factor != 1 and (own := group.get("lr")) is not None:
+                group["lr"] = own * factor
+                self._held.append((group, own, group["lr"], factor))
 
-    def current(self) -> float | None:
-        rate = self._optimizer.param_groups[0].get("lr")
-        return None if rate is None else float(rate)
+    def release(self) -> None:
+        while self._held:
+            group, own, scaled, factor = self._held.pop()
+            group["lr"] = own if group["lr"] == scaled else group["lr"] / factor  # a handler's change lasts
 
-    def advance(self, step: int, epoch_ended: bool) -> None:
-        """Step a torch scheduler if it is due. One that goes by steps waits for the warm-up to end."""
-        if epoch_ended if self._per_epoch else step > self._warmup_steps:
+    def current(self) -> dict[str, Any]:
+        """`lr` of the first group and, if there are several, `lr/N` of each."""
+        rates = [None if group.get("lr") is None else float(group["lr"]) for group in self._optimizer.param_groups]
+        return {"lr": rates[0]} | {f"lr/{number}": rate for number, rate in enumerate(rates) if len(rates) > 1}
+
+    def after_step(self, step: int) -> None:
+        """A torch scheduler that goes by steps waits for the warm-up to end."""
+        self.release()
+        if not self._per_epoch and step > self._warmup_steps:
+            self._step_scheduler()
+
+    def after_epoch(self) -> None:
+        if self._per_epoch:
             self._step_scheduler()
 
     def catch_up(self, steps: int, epochs: int) -> None:
@@ -51,6 +66,7 @@ class Rates:
             self._step_scheduler()
 
     def decide(self, metrics: Mapping[str, Any], watch: Watch | None) -> None:
+        self.release()
         if isinstance(self._scheduler, ReduceLROnPlateau) and watch is not None:
             self._scheduler.step(watch.read(metrics))
 

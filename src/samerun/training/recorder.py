@@ -5,65 +5,77 @@ from collections.abc import Mapping
 from typing import Any
 
 from samerun.base.durations import Cadence
-from samerun.base.errors import NonFiniteError
+from samerun.base.errors import NonFiniteError, listing
 from samerun.data.batches import GlobalBatch
 from samerun.engine.state import Status
 from samerun.tracking.history import Line
 from samerun.tracking.journal import Journal
 from samerun.tracking.progress import Progress
 from samerun.tracking.provenance import this_start
+from samerun.tracking.timing import summarise_time
+from samerun.tracking.tracker import Tracker
 from samerun.training.archive import Archive
 from samerun.training.contents import Contents
+from samerun.training.modes import non_finite_parameters
 from samerun.training.setup import Job
 from samerun.training.update import Update
 
 logger = logging.getLogger(__name__)
 
+_MOST_SHOWN = 8
+
 
 class Recorder:
-    """With no archive, nothing is written."""
+    """With no archive, only the terminal and the trackers hear of the run."""
 
     def __init__(self, job: Job, contents: Contents, archive: Archive | None, saved_at: int | None) -> None:
-        state, standing, options = contents.engine.state, contents.standing, job.setup.checkpoints
-        self.progress = Progress(state.iteration, standing.total_steps, enabled=job.setup.executor.runtime.progress)
+        engine, standing, options = contents.engine, contents.standing, job.setup.checkpoints
+        state, enabled = engine.state, job.setup.executor.runtime.progress
+        running = [f"train/{name}" for name, metric in engine.attached_metrics.items() if metric.is_running]
+        self.progress = Progress(state.iteration, standing.total_steps, enabled=enabled, names=["train/loss", *running])
         self._state = state
+        self._timers = engine.notes.timers
         self._standing = standing
         self._best = job.best
         self._contents = contents
         self._archive = archive
-        self._journal: Journal | None = None
         self._saving = Cadence(options.interval, state.epoch_length, standing.total_steps)
         self._keeping = Cadence(options.keep_interval, state.epoch_length, standing.total_steps)
         self._saved_at = saved_at
         self._permanent_at: int | None = None
         self._last_words: Line | None = None
+        self._infinite_by_design = set(non_finite_parameters(contents.model))
 
     def open(self, has_work: bool) -> None:
-        """Cut the folder's history back to where the run stands, and repair its exports."""
-        if self._archive is None:
+        """Cut the history back to where the run stands, and repair the exports."""
+        standing, step, archive = self._standing, self._state.iteration, self._archive
+        trackers = self._contents.engine.parts.of_kind(Tracker)
+        self._journal = Journal(archive.folder if archive else None, trackers, standing.history_lines, step, has_work)
+        standing.history_lines = self._journal.length
+        if archive is None:
             return
-        standing, folder = self._standing, self._archive.folder
-        self._journal = Journal(folder, standing.history_lines)
-        if not self._archive.repair(standing.best_step, None if has_work else self._saved_at):
+        if not archive.repair(standing.best_step, None if has_work else self._saved_at):
             standing.best_step = standing.best_value = None
         if has_work:
-            start = {**this_start(), "step": self._state.iteration, "layout": standing.conditions}
-            starts = [*folder.read_record().get("starts", []), start]
+            start = {**this_start(), "step": step, "layout": standing.conditions}
+            starts = [*archive.folder.read_record().get("starts", []), start]
             latest = {name: start[name] for name in ("versions", "git_commit")}
             self.record("running", total_steps=standing.total_steps, **latest, starts=starts)
 
     def log(self, line: Line) -> None:
-        if self._journal is not None:
-            self._journal.write(line)
-            self._standing.history_lines = self._journal.length
+        self._journal.write(line)
+        self._standing.history_lines = self._journal.length
 
     def log_update(self, line: Line, samples: int) -> None:
         self.log(line)
-        self.progress.advance(line, samples)
+        self.progress.advance(self._state.iteration, samples, lambda: line)
 
     def show_evaluation(self, results: Mapping[str, Any]) -> None:
         state = self._state
-        values = "  ".join(f"{name} {value:.4g}" for name, value in results.items() if isinstance(value, int | float))
+        numbers = sorted(
+            (name for name in results if isinstance(results[name], int | float)), key=lambda n: n.count("/")
+        )
+        values = "  ".join(f"{name} {results[name]:.4g}" for name in numbers[:_MOST_SHOWN])
         mark = "  (best)" if self._standing.best_step == state.iteration else ""
         logger.info("step %d  epoch %d  %s%s", state.iteration, state.epoch, values, mark)
 
@@ -77,19 +89,22 @@ class Recorder:
         return step in (self._permanent_at, self._standing.best_step) or (step > 0 and self._saving.is_due(step, epoch))
 
     def save(self) -> None:
-        if self._archive is None or self._journal is None:
+        if self._archive is None:
             return
-        step, standing = self._state.iteration, self._standing
-        self._journal.flush()
-        permanent = step == self._permanent_at
-        self._archive.save(
-            self._contents.gather(),
-            step,
-            standing.best_step,
-            permanent=permanent,
-            final=standing.finished,
-            facts=self._facts(),
-        )
+        archive, standing, step = self._archive, self._standing, self._state.iteration
+        facts, lines = self._facts(), standing.history_lines
+
+        def on_saved() -> None:
+            archive.folder.record(checkpoint=step, **facts)
+            self._journal.trackers.saved(lines)
+
+        with self._timers.on_host("checkpoint"):
+            self._require_finite_weights()
+            self._journal.flush()
+            state, permanent = self._contents.gather(), step == self._permanent_at
+            archive.save(
+                state, step, standing.best_step, permanent=permanent, final=standing.finished, on_saved=on_saved
+            )
         self._saved_at = step
         self._saving.restart_clock()
 
@@ -98,30 +113,57 @@ class Recorder:
         if self._saved_at != self._state.iteration or self._standing.finished or self._standing.terminated:
             self.save()
         if self._archive is not None:
-            self._archive.background.wait()
+            with self._timers.on_host("checkpoint"):
+                self._archive.background.wait()
 
     def report_non_finite(self, update: Update, batch: GlobalBatch, line: Line) -> NonFiniteError:
         self._last_words, step = line, self._state.iteration
+        self._require_finite_weights()
         saved = "" if self._archive is None else f"The run is saved as it was at step {step - 1}. "
         return update.error(
             step,
             batch,
             f"{saved}Look at those samples for NaN or extreme values, or lower the learning rate or set "
-            "max_grad_norm, and start it again with accept_changes=[...] (--accept-changes).",
+            "max_grad_norm, and start it again with accept_changes=[...] (--accept-changes). "
+            "To pass over such updates, add the handler SkipNonFinite.",
         )
 
-    def close(self, status: Status, error: BaseException | None = None) -> None:
-        self._state.status = status
-        if self._archive is None or self._journal is None:
-            return
-        if self._last_words is not None:  # after the checkpoint, which does not count it
-            self._journal.write(self._last_words)
-        self._journal.flush()
-        self.record(status, error=None if error is None else f"{type(error).__name__}: {error}")
+    def show_time(self) -> None:
+        self._timers.take()
+        for line in summarise_time(self._timers.totals):
+            logger.info("%s", line)
+        if self._archive is not None:
+            self._archive.folder.record(seconds={name: round(each, 3) for name, each in self._timers.totals.items()})
 
     def record(self, status: Status, **facts: Any) -> None:
+        self._state.status = status
         if self._archive is not None:
             self._archive.folder.record(**{"error": None, **self._facts(), **facts}, status=status)
+
+    def close(self) -> None:
+        """What is written here comes after the last checkpoint, so the next start cuts it off again."""
+        try:
+            if self._last_words is not None:
+                self._journal.write(self._last_words)
+            self._journal.flush()
+            if self._state.status == "finished":
+                self._journal.trackers.saved(self._journal.length)
+        finally:
+            self._journal.trackers.close()
+
+    def _require_finite_weights(self) -> None:
+        """An optimizer can make NaN from finite gradients. Saving that would prune a good checkpoint for it."""
+        if spoiled := [
+            name for name in non_finite_parameters(self._contents.model) if name not in self._infinite_by_design
+        ]:
+            self._standing.mid_step = True
+            raise NonFiniteError(
+                f"By step {self._state.iteration} the optimizer has made {listing(spoiled, most=3)} NaN or infinite, "
+                "although the gradients were finite. These weights are not saved, and the checkpoints are intact. "
+                "Lower the learning rate or, if the weights are in half precision, keep them in float32 and use "
+                "Runtime(mixed_precision=...).",
+                self._state.iteration,
+            )
 
     def _facts(self) -> dict[str, Any]:
         standing = self._standing

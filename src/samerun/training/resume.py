@@ -72,12 +72,16 @@ def announce(job: Job, contents: Contents, checkpoint: Checkpoint | None, start:
     for name, (old, new) in settings.differences(standing.conditions, conditions).items():
         logger.warning("%s. The run goes on, but its last bits may differ.", settings.describe(name, old, new))
     standing.conditions = conditions
+    if conditions["micro_batch_size"] != "auto":
+        standing.fitted_sizes.clear()
     if not job.train.is_stream:
         return
     if reason := why_replayed(job.train.dataset):
         read_again = 0 if standing.position.ends_sweep else standing.position.offset
         now = f": {read_again:,} samples now" if read_again else ""
         logger.info("The training stream resumes by replay from its start, since %s%s.", reason, now)
+        if standing.position.needs_earlier_sweeps:
+            logger.info("Each pass changes the stream's own attributes, so the earlier passes are replayed too.")
     else:
         logger.info("The training stream resumes through its state_dict.")
     if job.train.loader_options.get("num_workers", 0) > 1:
@@ -126,7 +130,7 @@ def _plan(job: Job, contents: Contents, changes: settings.Changes) -> Rates:
     if is_new or "schedule" in changes:
         standing.warmup_steps = plan.schedule.warmup.in_steps(state.epoch_length, standing.total_steps)
     factor = plan.schedule.factors(standing.warmup_steps, state.epoch_length, standing.total_steps)
-    rates = Rates(job.optimizer, plan.schedule, standing.warmup_steps, factor)
+    rates = Rates(contents.engine, job.optimizer, plan.schedule, standing.warmup_steps, factor)
 
     is_resized = not is_new and standing.total_steps != before[1] and not standing.terminated
     if is_resized and before[1] is not None and state.iteration < (standing.total_steps or 0):
@@ -136,7 +140,7 @@ def _plan(job: Job, contents: Contents, changes: settings.Changes) -> Rates:
             if "schedule" in changes
             else plan.schedule.factors(standing.warmup_steps, *before)(old_step)
         )
-        rate = rates.current() or 0.0
+        rate = rates.current().get("lr") or 0.0
         logger.info(
             "The run is now %d steps long instead of %d. The learning rate goes from %.3g to %.3g.",
             *(standing.total_steps, before[1], rate * old_factor, rate * factor(state.iteration + 1)),

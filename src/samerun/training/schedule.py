@@ -3,9 +3,11 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from samerun.base.durations import Duration
@@ -49,6 +51,14 @@ class Schedule:
             raise ConfigError('final is where a "linear" or "cosine" decay ends, and this schedule is neither.')
         if interval == "epoch" and self.scheduler is None:
             raise ConfigError('interval="epoch" says when to step a torch scheduler, and this schedule has none.')
+
+    @classmethod
+    def of(cls, schedule: "Schedule | LRScheduler | None") -> "Schedule":
+        return schedule if isinstance(schedule, Schedule) else cls(schedule or "constant")
+
+    def require_for(self, optimizer: Optimizer) -> None:
+        if self.scheduler is not None and self.scheduler.optimizer is not optimizer:
+            raise ConfigError("The scheduler belongs to another optimizer. Build it on the one that trains.")
 
     def factors(self, warmup_steps: int, epoch_length: int | None, total_steps: int | None) -> Callable[[int], float]:
         """From the number of an update, counted from 1, to its factor. A torch scheduler is not part of it."""
@@ -132,6 +142,17 @@ def _describe_scheduler(scheduler: LRScheduler) -> str:
     options = [_describe_scheduler(inner) for inner in getattr(scheduler, "_schedulers", ())]
     for name, value in sorted(vars(scheduler).items()):
         is_setting = name in ("_milestones", "_schedule_phases") or not name.startswith("_")
-        if is_setting and name not in _SCHEDULER_PROGRESS and " at 0x" not in repr(value) and name != "optimizer":
+        if name == "lr_lambdas":
+            options.append(f"factors={[_probed(function) for function in value]}")
+        elif is_setting and name not in _SCHEDULER_PROGRESS and " at 0x" not in repr(value) and name != "optimizer":
             options.append(f"{name.lstrip('_')}={dict(value) if isinstance(value, dict) else value}")
     return f"{type(scheduler).__name__}({', '.join(options)})"
+
+
+def _probed(function: Callable[[int], float]) -> dict[int, float]:
+    """A function cannot be compared with an earlier one, but some of its values can."""
+    values = {}
+    for step in (0, 1, 3, 10, 30, 100, 1000, 10_000, 100_000):
+        with suppress(ArithmeticError, LookupError, ValueError):  # it need not be defined past the run's end
+            values[step] = float(f"{function(step):.6g}")
+    return values

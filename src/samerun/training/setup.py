@@ -1,26 +1,30 @@
 """Everything a trainer was given, checked and in one place."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from samerun.base.errors import ConfigError
-from samerun.data.source import Source, for_training
+from samerun.data.source import Source, for_training, is_plain_iterator
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events
-from samerun.metrics.metric import Metric
+from samerun.engine.measures import Measures
 from samerun.tracking.folder import RunFolder
 from samerun.training import settings
 from samerun.training.evaluation import Evaluator
 from samerun.training.executor import Executor
+from samerun.training.handler import Handler
 from samerun.training.options import Checkpoints, Plan
 from samerun.training.state import Standing
 from samerun.training.steps import Step
-from samerun.training.watch import Watch
+from samerun.training.watch import Mode, Watch, Watched
+
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 @dataclass
@@ -32,12 +36,12 @@ class Setup:
     step: Step
     plan: Plan
     checkpoints: Checkpoints
-    metrics: dict[str, Metric]
+    metrics: Measures
     evaluator: Evaluator
     scaler: torch.GradScaler
     folder: RunFolder | None
-    parts: dict[str, Any] = field(default_factory=dict)
-    standing: Standing = field(default_factory=Standing)
+    standing: Standing
+    spent_iterator: Any = None
     _declared: dict[str, Any] = field(default_factory=dict)
     _left: dict[str, Any] = field(default_factory=dict)
 
@@ -59,16 +63,38 @@ class Job:
         if plan.epochs is None and plan.steps is None:
             raise ConfigError("The run has no length. Give the Trainer epochs or steps.")
         self.setup = setup
-        self.optimizer = _checked_optimizer(setup)
+        self._engine = engine
+        self.optimizer = checked_optimizer(setup)
         self.train = for_training(train, plan.batch_size)
         self.valid: dict[str, Source] = {}
         for prefix, data in named_sets(train, valid).items() if plan.evaluate_every else ():
             self.valid[prefix] = setup.evaluator.source(data, self.train.batch_size)
         self._refuse_what_runs_out()
-        self.best = self._watch_for_best(engine)
+        self.best = self._watch_for_best()
         self.plateau = self._watch_for_plateau()
-        if shared := [name for name, metric in setup.metrics.items() if metric in engine.attached_metrics.values()]:
-            raise ConfigError(f"The metric {shared[0]!r} measures both training and evaluation. Make one for each.")
+        if not set(map(id, setup.metrics.sources())).isdisjoint(map(id, engine.attached_metrics.sources())):
+            raise ConfigError("One metric object measures both training and evaluation. Make one for each.")
+        for handler in engine.parts.of_kind(Handler):
+            handler.prepare(self)
+
+    def watch(self, metric: Watched, mode: Mode | None, watcher: str) -> Watch:
+        """Follow a metric from one evaluation to the next. A name that cannot come up is refused now."""
+        if not self.valid:
+            raise ConfigError(
+                f"{watcher} needs evaluations, and this run has none. "
+                'Give fit() validation data and an evaluate_every other than "never", or leave it out.'
+            )
+        engine = self._engine
+        known = [prefix + name for prefix in self.valid for name in ("loss", *self.setup.metrics)]
+        known += [f"train/{name}" for name in ("loss", "epoch_loss", *engine.attached_metrics)]
+        watch = Watch.of(metric, mode, {**engine.attached_metrics, **self.setup.metrics})
+        is_possible = any(f"{watch.name}/".startswith(f"{name}/") for name in known)
+        could_be_added = (
+            self.setup.step.is_users or "" in self.setup.metrics or engine.is_watched(Events.EVALUATION_COMPLETED)
+        )
+        if isinstance(metric, str) and not is_possible and not could_be_added:  # else the first evaluation tells
+            raise watch.unknown(known)
+        return watch
 
     def settings(self) -> dict[str, Any]:
         """What the result depends on."""
@@ -87,7 +113,7 @@ class Job:
             "best": str(self.best),
             **self.setup.declared(self.optimizer),
         }
-        for part in self.setup.parts.values():
+        for part in self._engine.parts.values():
             if callable(getattr(part, "resume_settings", None)):
                 found |= part.resume_settings()
         return found
@@ -112,30 +138,25 @@ class Job:
         plan = self.setup.plan
         needs_more = (plan.epochs or 0) > 1 and plan.epoch_length is None
         for role, sources in (("training", [self.train] * needs_more), ("validation", self.valid.values())):
-            if any(_is_plain_iterator(source.dataset) for source in sources):
+            if any(is_plain_iterator(source.dataset) for source in sources):
                 raise ConfigError(
                     f"The {role} data is an iterator, which can be read only once, and the run needs it again. "
                     "Pass a list, or an object whose __iter__ starts from the beginning."
                 )
+        if is_plain_iterator(self.train.dataset):
+            if self.train.dataset is self.setup.spent_iterator:
+                raise ConfigError("An earlier fit() has read part of this iterator. Pass a new one, from its start.")
+            self.setup.spent_iterator = self.train.dataset
         if any(source.length == 0 for source in self.valid.values()):
             raise ConfigError("The validation data has no samples. To train without evaluating, leave it out.")
 
-    def _watch_for_best(self, engine: Engine) -> Watch | None:
+    def _watch_for_best(self) -> Watch | None:
         options = self.setup.checkpoints
-        if options.best is None:
-            return None
-        if not self.valid:
-            raise ConfigError(
-                f"Checkpoints(best={options.best!r}) chooses between evaluations, and this run has none. "
-                'Give fit() validation data and an evaluate_every other than "never", or leave best out.'
-            )
-        known = [prefix + name for prefix in self.valid for name in ("loss", *self.setup.metrics)]
-        known += [f"train/{name}" for name in ("loss", *engine.attached_metrics)]
-        watch = Watch.of(options.best, options.mode, self.setup.metrics)
-        is_possible = any(f"{watch.name}/".startswith(f"{name}/") for name in known)
-        if not is_possible and not engine.is_watched(Events.EVALUATION_COMPLETED):  # a handler could add it
-            raise watch.unknown(known)
-        return watch
+        return (
+            None
+            if options.best is None
+            else self.watch(options.best, options.mode, f"Checkpoints(best={options.best!r})")
+        )
 
     def _watch_for_plateau(self) -> Watch | None:
         scheduler = self.setup.plan.schedule.scheduler
@@ -151,14 +172,13 @@ class Job:
         return watch
 
 
-def _checked_optimizer(setup: Setup) -> Optimizer:
-    optimizer, scheduler = setup.optimizer, setup.plan.schedule.scheduler
+def checked_optimizer(setup: Setup) -> Optimizer:
+    optimizer = setup.optimizer
     if optimizer is None:
         raise ConfigError("This Trainer has no optimizer, so it can evaluate and predict but not fit.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ConfigError("LBFGS runs the step again by itself, which the Trainer cannot allow. Use an sr.Engine.")
-    if scheduler is not None and scheduler.optimizer is not optimizer:
-        raise ConfigError("The scheduler belongs to another optimizer than the Trainer's. Build it on the same one.")
+    setup.plan.schedule.require_for(optimizer)
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     trainable = {id(parameter) for parameter in setup.executor.model.parameters() if parameter.requires_grad}
     if setup.scaler.is_enabled() and any(p.dtype == torch.float16 and p.requires_grad for p in held):
@@ -174,12 +194,10 @@ def named_sets(train: Any, valid: Any) -> dict[str, Any]:
     """Each validation set under the prefix of its metrics."""
     if valid is None:
         return {}
-    is_columns_like_train = isinstance(train, Mapping) and isinstance(valid, Mapping) and train.keys() == valid.keys()
-    if isinstance(valid, Mapping) and not is_columns_like_train:
+    # A dict of bare tensors is one set's columns, unless the training data is a bare tensor too.
+    are_sets = isinstance(valid, Mapping) and (
+        isinstance(train, _ARRAYS) or not any(isinstance(each, _ARRAYS) for each in valid.values())
+    )
+    if are_sets:
         return {f"valid/{name}/": data for name, data in valid.items()}
     return {"valid/": valid}
-
-
-def _is_plain_iterator(data: Any) -> bool:
-    """A class of the user's own with `__next__` may well start over in `__iter__`. Python's do not."""
-    return isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")

@@ -26,10 +26,14 @@ class Results(dict[str, Any]):
 
 
 class TrainerState(State):
-    def __init__(self) -> None:
+    def __init__(self, standing: "Standing") -> None:
+        self._standing = standing
         self.global_batch: GlobalBatch | None = None
         super().__init__()
         self.metrics = Results()
+
+    def planned_steps(self) -> int | None:
+        return self._standing.total_steps
 
     @property
     def batch(self) -> Any:
@@ -57,6 +61,8 @@ class Standing:
     best_value: float | None = None
     skipped_updates: int = 0
     has_learned: bool = False
+    epoch_losses: dict[str, tuple[float, float]] = field(default_factory=dict)  # by term: weighted sum, weight
+    fitted_sizes: dict[str, int] = field(default_factory=dict)  # what micro_batch_size="auto" has come down to
     history_lines: int = 0
     terminated: bool = False
     finished: bool = False

@@ -31,12 +31,15 @@ class Step:
         if hasattr(model, "predict_step"):
             return model.predict_step(batch)
         try:
-            if isinstance(batch, tuple | list):
-                return model(batch[0])
             if nested.children(batch) is None:
                 return model(batch)
-            if self.is_users:
-                return _prediction_in(self.evaluate(model, batch))
+            is_sequence = isinstance(batch, tuple | list)
+            if self.is_users and not (is_sequence and len(batch) == 1):
+                prediction = _prediction_in(self.evaluate(model, batch))
+                if prediction is not None:
+                    return prediction
+            if is_sequence:
+                return model(batch[0])
             inputs = {key: value for key, value in _inputs(model, batch).items() if key != "labels"}
             return _prediction_in(model(**inputs))
         except (KeyError, TypeError, NotImplementedError) as error:
@@ -127,10 +130,11 @@ def _inputs(model: nn.Module, batch: Any) -> dict[str, Any]:
 
 
 def _prediction_in(output: Any) -> Any:
+    """`None` if there is only a loss."""
     if isinstance(output, Mapping):
         chosen = next((key for key in ("y_pred", "logits") if key in output), None)
-        return output[chosen] if chosen else {key: value for key, value in output.items() if key != "loss"}
+        return output[chosen] if chosen else {key: value for key, value in output.items() if key != "loss"} or None
     if isinstance(output, torch.Tensor) and output.ndim == 0:
-        raise TypeError("the step returns only a loss")
+        return None
     starts_with_loss = isinstance(output, tuple) and len(output) > 1 and getattr(output[0], "ndim", None) == 0
     return output[1] if starts_with_loss else output

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,21 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError, require_count
 from samerun.engine.engine import Engine
-from samerun.metrics.metric import Metric
+from samerun.metrics.adapters import as_measures
 from samerun.parallel.layout import Layout
 from samerun.tracking.folder import RunFolder
 from samerun.training.evaluation import Evaluator
 from samerun.training.executor import Executor
 from samerun.training.fit import Fit
 from samerun.training.options import Checkpoints, Plan, Runtime, cadence
+from samerun.training.rate_finder import RateSweep, find_rate
 from samerun.training.resume import Start
 from samerun.training.schedule import Schedule
 from samerun.training.setup import Job, Setup
-from samerun.training.state import TrainerState
+from samerun.training.state import Standing, TrainerState
 from samerun.training.steps import CountFn, StepFn, choose_step
 
 PathLike = str | os.PathLike[str]
@@ -38,6 +40,7 @@ class Trainer(Engine):
     """
 
     state: TrainerState
+    keeps_history = True
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Trainer(Engine):
         seed: int = 0,
         max_grad_norm: float | None = None,
         schedule: Schedule | LRScheduler | None = None,
-        metrics: Mapping[str, Metric] | None = None,
+        metrics: Mapping[str, Any] | Callable[[Any, Any], Any] | None = None,
         evaluate_every: str | int = "1 epoch",
         evaluate_first: bool = False,
         checkpoints: Checkpoints | None = None,
@@ -69,9 +72,11 @@ class Trainer(Engine):
         require_count("seed", seed, least=0)
         step = choose_step(model, step_fn, loss_fn, count_fn)
         super().__init__(step.train)
-        self.state = TrainerState()
+        standing = Standing()
+        self.state = TrainerState(standing)
         self.model = model
         self.optimizer = optimizer
+        self.run_dir = _path(run_dir)
         plan = Plan(
             batch_size=batch_size,
             epochs=epochs,
@@ -79,29 +84,30 @@ class Trainer(Engine):
             epoch_length=epoch_length,
             seed=int(seed),
             max_grad_norm=max_grad_norm,
-            schedule=schedule if isinstance(schedule, Schedule) else Schedule(schedule or "constant"),
+            schedule=Schedule.of(schedule),
             evaluate_every=cadence(evaluate_every, "evaluate_every"),
             evaluate_first=evaluate_first,
         )
-        runtime, named_metrics = runtime or Runtime(), _checked_metrics(metrics)
+        runtime, measures = runtime or Runtime(), as_measures(metrics)
         layout = Layout.of_this_process(runtime.device)
-        executor = Executor(model.to(layout.device), layout, runtime)
+        loss_module = loss_fn.to(layout.device) if isinstance(loss_fn, nn.Module) else None
+        executor = Executor(model.to(layout.device), layout, runtime, loss_module)
         self._setup = Setup(
             executor,
             optimizer,
             step,
             plan,
             checkpoints or Checkpoints(),
-            named_metrics,
-            Evaluator(executor, step, named_metrics, plan.seed),
+            measures,
+            Evaluator(self, executor, step, measures, plan.seed, standing),
             torch.GradScaler(layout.device.type, enabled=runtime.mixed_precision == "fp16"),
             None if run_dir is None else RunFolder(run_dir),
+            standing,
         )
-        self._fit: Fit | None = None
-        if isinstance(loss_fn, nn.Module):
-            loss_fn.to(layout.device)
-            if list(loss_fn.parameters()):
-                self.register("loss_fn", loss_fn)
+        self._is_fitting = False
+        # The class weights in one of torch's own losses are a setting, and no state.
+        if loss_module is not None and loss_module.state_dict() and denominator_of(loss_module).count is None:
+            self.register("loss_fn", loss_module)
         for handler in handlers:
             self._add_handler(handler)
 
@@ -120,14 +126,15 @@ class Trainer(Engine):
         `init_from` weights to start a new run with. `accept_changes` names the settings that may differ
         from the checkpoint's; `True` accepts them all.
         """
-        if self._fit is not None:
+        if self._is_fitting:
             raise ConfigError("fit() was called from inside fit(). Use a second Trainer.")
         start = Start(_path(resume_from), _path(init_from), accept_changes)
-        self._fit = Fit(self, self.state, Job(self, self._setup, train, valid))
+        fit = Fit(self, self.state, Job(self, self._setup, train, valid))
+        self._is_fitting = True
         try:
-            self._fit.run(start)
+            fit.run(start)
         finally:
-            self._fit = None
+            self._is_fitting = False
         return self.state
 
     def evaluate(self, data: Any) -> dict[str, Any]:
@@ -140,16 +147,12 @@ class Trainer(Engine):
         evaluator = self._setup.evaluator
         return evaluator.predict(evaluator.source(data, self._setup.plan.batch_size), step_fn)
 
-    def register(self, name: str, obj: Any) -> None:
-        """Save `obj` in every checkpoint and restore it on resume, by `state_dict` and `load_state_dict`."""
-        if not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
-            raise ConfigError(
-                f"Cannot register {name!r}: a {type(obj).__name__} has no state_dict and load_state_dict."
-            )
-        if self._setup.parts.setdefault(name, obj) is not obj:
-            raise ConfigError(f"Something else is registered as {name!r} already. Choose another name.")
-        if self._fit is not None:
-            self._fit.contents.claim(name)
+    def find_lr(self, data: Any, *, start: float = 1e-6, end: float = 1.0, steps: int = 100) -> RateSweep:
+        """Train briefly at ever higher rates, suggest the one where the loss falls fastest, and undo it all."""
+        return find_rate(self._setup, data, start, end, steps)
+
+    def terminate_epoch(self) -> None:
+        raise ConfigError("A Trainer's epochs have a fixed length. To shorten them, give it epoch_length.")
 
     def run(self, data: Any = None, max_epochs: int | None = None, epoch_length: int | None = None) -> TrainerState:
         """`fit`, in an engine's words."""
@@ -165,10 +168,8 @@ class Trainer(Engine):
                 f"handlers takes objects with an attach(trainer) method, and {handler!r} is not one. "
                 "Attach a plain function with trainer.add_event_handler(event, function)."
             )
-        parts, kind = self._setup.parts, f"handlers/{type(handler).__name__}"
-        earlier = sum(name.partition("#")[0] == kind for name in parts)
-        parts[f"{kind}#{earlier + 1}" if earlier else kind] = handler
         handler.attach(self)
+        self.parts.add_handler(handler)
 
 
 def _path(path: PathLike | None) -> Path | None:
@@ -178,11 +179,3 @@ def _path(path: PathLike | None) -> Path | None:
 def _require_kind(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind) and (value is not None or kind is nn.Module):
         raise ConfigError(f"{name} must be an instance of {kind.__name__}, not {value!r}.")
-
-
-def _checked_metrics(metrics: Mapping[str, Metric] | None) -> dict[str, Metric]:
-    if not isinstance(metrics, Mapping | None):
-        raise ConfigError('metrics must be a dict by name, such as {"accuracy": sr.metrics.Accuracy()}.')
-    for name, metric in (metrics or {}).items():
-        _require_kind(f"The metric {name!r}", metric, Metric)
-    return dict(metrics or {})

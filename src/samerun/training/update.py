@@ -10,8 +10,11 @@ from torch.optim import Optimizer
 
 from samerun.base import nested, seeds
 from samerun.base.errors import NonFiniteError, listing
+from samerun.base.notes import Notes
+from samerun.base.scalars import to_floats
 from samerun.data.batches import GlobalBatch
-from samerun.training import losses
+from samerun.engine.measures import Seen
+from samerun.training import losses, memory
 from samerun.training.executor import Executor
 from samerun.training.modes import Buffers
 from samerun.training.steps import Step
@@ -26,8 +29,9 @@ _LOWEST_SCALE = 2.0**-8
 class Update:
     verdict: Verdict
     losses: dict[str, float]
+    terms: dict[str, tuple[float, float]]  # each term's value, and its count
     grad_norm: float | None
-    outputs: list[Any]  # of each micro-batch, if they were asked for
+    seen: list[Seen]  # each micro-batch's output, if they were asked for
     suspects: list[Any]  # the samples of the micro-batches whose loss was not finite
 
     def error(self, step: int, batch: GlobalBatch, way_on: str) -> NonFiniteError:
@@ -58,23 +62,24 @@ class Updater:
         self._counter = losses.Counter(step)
         self._max_grad_norm = max_grad_norm
         self._model_parameters = list(executor.model.parameters())
-        self._buffers = Buffers(executor.model)
+        self._buffers = Buffers(executor.modules())
         self._scaler = scaler
 
-    def update(self, batch: GlobalBatch, key: seeds.Key, *, keep_outputs: bool) -> Update:
+    def update(self, batch: GlobalBatch, key: seeds.Key, notes: Notes, *, keep_outputs: bool) -> Update:
         """Unless the verdict is "applied", weights, buffers and optimizer are as they were."""
         layout, parameters = self._executor.layout, self._parameters()
         counts = [self._counter.count(micro, batch.is_split) for micro in batch.micro_batches]
         totals = losses.add_up(layout.gather(counts))
-        for parameter in (*self._model_parameters, *parameters):
-            parameter.grad = None
+        self._forget_gradients()
         self._buffers.remember()
 
         # Forward and backward. Each term is weighted by its share of the global count.
-        terms, shares, outputs = [], [], []
+        terms, shares, seen, timers = [], [], [], notes.timers
         try:
             for micro, count in zip(batch.micro_batches, counts, strict=True):
-                output = self._executor.run(self._step_fn, micro)
+                notes.weight = micro.size
+                with timers.on_device("forward"):
+                    output = self._executor.run(self._step_fn, micro)
                 loss = None
                 for name, (term, counted) in losses.counted_terms(output, count, totals).items():
                     share = 1.0 if self._is_sum else count[counted] / totals[counted]
@@ -83,35 +88,49 @@ class Updater:
                     terms.append(term.detach())
                     shares.append((name, share, micro.samples))
                 if loss is not None and loss.requires_grad:
-                    self._scaler.scale(loss).backward()
+                    with timers.on_device("backward"):
+                        self._scaler.scale(loss).backward()
                 if keep_outputs:
-                    outputs.append(nested.detach(output))
+                    seen.append(Seen(nested.detach(output), micro.data, micro.size, device=layout.device))
                 del output, loss  # or they would stay in memory through the next forward
-        except BaseException:
+        except BaseException as error:
             self._buffers.restore()
+            self._forget_gradients()
+            memory.mark_if_repeatable(error)
             raise
+        finally:
+            notes.weight = 1
 
         # The one wait for the device: the losses and the gradient norm together.
         reached = [parameter for parameter in parameters if parameter.grad is not None]
         if reached:
             self._scaler.unscale_(self._optimizer)
         norm = torch.nn.utils.get_total_norm([_dense_values(parameter.grad) for parameter in reached])
-        *values, grad_norm = losses.to_floats([*terms, norm])
+        *values, grad_norm = to_floats([*terms, norm])
         parts = layout.gather([(*share, value) for share, value in zip(shares, values, strict=True)])
-        means = losses.summarise(losses.add_up({name: share * value} for name, share, _, value in parts))
+        by_term = losses.add_up({name: share * value} for name, share, _, value in parts)
+        means = losses.summarise(by_term)
         suspects = [sample for _, _, samples, value in parts if not math.isfinite(value) for sample in samples]
 
         verdict = self._judge(means.get("loss"), grad_norm if reached else None)
         if verdict == "applied":
-            if self._max_grad_norm is not None and grad_norm + 1e-6 > self._max_grad_norm:
-                _clip(reached, self._max_grad_norm, norm)
-            seeds.reseed(key)  # some optimizers draw noise
-            self._optimizer.step()
+            with timers.on_device("optimizer"):
+                if self._max_grad_norm is not None and grad_norm + 1e-6 > self._max_grad_norm:
+                    _clip(reached, self._max_grad_norm, norm)
+                seeds.reseed(key)  # some optimizers draw noise
+                self._optimizer.step()
         else:
             self._buffers.restore()
         if reached:
             self._scaler.update(self._scaler.get_scale() if verdict == "non-finite" else None)
-        return Update(verdict, means, grad_norm if reached else None, outputs, list(dict.fromkeys(suspects)))
+        counted_terms = {name: (value, totals.get(name, totals[losses.UNNAMED])) for name, value in by_term.items()}
+        return Update(
+            verdict, means, counted_terms, grad_norm if reached else None, seen, list(dict.fromkeys(suspects))
+        )
+
+    def _forget_gradients(self) -> None:
+        for parameter in (*self._model_parameters, *self._parameters()):
+            parameter.grad = None
 
     def _judge(self, loss: float | None, grad_norm: float | None) -> Verdict:
         if loss is None:

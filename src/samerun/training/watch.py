@@ -1,50 +1,70 @@
-"""Naming a metric, and saying which way is better."""
+"""Following a metric: its name or a function of the metrics, and which way is better."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
-from samerun.base.errors import ConfigError, suggestion
-from samerun.metrics.metric import Metric
+from samerun.base.errors import ConfigError, require_choice, suggestion
+from samerun.base.scalars import is_scalar
 
-
-def full_name(name: str) -> str:
-    """A bare name means the validation metric."""
-    return name if name.startswith(("train/", "valid/")) else f"valid/{name}"
+Mode = Literal["min", "max"]
+Watched = str | Callable[[Mapping[str, Any]], float]
 
 
 @dataclass(frozen=True)
 class Watch:
-    name: str
-    mode: Literal["min", "max"]
+    metric: Watched
+    mode: Mode
 
     @classmethod
-    def of(cls, name: str, mode: Literal["min", "max"] | None, metrics: Mapping[str, Metric]) -> "Watch":
+    def of(cls, metric: Watched, mode: Mode | None, metrics: Mapping[str, Any]) -> "Watch":
+        """Without `mode`, the metric of that name in `metrics` says which way is better."""
+        require_choice("mode", mode, (None, "min", "max"))
         if mode is not None:
-            return cls(full_name(name), mode)
-        known = {"loss": False} | {key: metric.higher_is_better for key, metric in metrics.items()}
-        higher = next((value for key, value in known.items() if f"/{key}/" in f"/{name}/"), None)
+            return cls(metric, mode)
+        known = {"loss": False, "epoch_loss": False} | {key: each.higher_is_better for key, each in metrics.items()}
+        higher = next((value for key, value in known.items() if f"/{key}/" in f"/{metric}/"), None)
         if higher is None:
-            hint = "" if name in known else f" If the name is wrong: {suggestion(name, known)}"
-            raise ConfigError(f'Say which way {name!r} is better, with mode="min" or mode="max".{hint}')
-        return cls(full_name(name), "max" if higher else "min")
+            is_unknown = isinstance(metric, str) and metric not in known
+            hint = f" If the name is wrong: {suggestion(str(metric), known)}" if is_unknown else ""
+            raise ConfigError(f'Say which way {label(metric)!r} is better, with mode="min" or mode="max".{hint}')
+        return cls(metric, "max" if higher else "min")
+
+    @property
+    def name(self) -> str:
+        """A bare name means the validation metric."""
+        name = label(self.metric)
+        return name if name.startswith(("train/", "valid/")) or callable(self.metric) else f"valid/{name}"
 
     def read(self, metrics: Mapping[str, Any]) -> float:
-        if self.name not in metrics:
-            raise self.unknown(list(metrics))
-        return float(metrics[self.name])
+        numbers = [name for name, value in metrics.items() if isinstance(value, Real)]
+        if callable(self.metric):
+            try:
+                return float(self.metric(metrics))
+            except KeyError as error:
+                raise Watch(str(error.args[0]), self.mode).unknown(numbers) from error
+        # What a handler logs has no prefix, and nor has anything on a plain engine.
+        name = next((name for name in (self.name, self.metric) if name in set(metrics)), None)
+        if name is None or not is_scalar(metrics[name]):
+            raise self.unknown(numbers)
+        return float(metrics[name])
 
-    def improves(self, value: float, best: float | None) -> bool:
+    def improves(self, value: float, best: float | None, margin: float = 0.0) -> bool:
         """NaN is never best, and a tie keeps the earlier."""
         if best is None:
             return not math.isnan(value)
-        return value < best if self.mode == "min" else value > best
+        return value < best - margin if self.mode == "min" else value > best + margin
 
     def unknown(self, names: list[str]) -> ConfigError:
         bare = [name.removeprefix("valid/") for name in names]
         wanted = self.name.removeprefix("valid/")
-        return ConfigError(f"There is no metric {wanted!r} to watch. {suggestion(wanted, bare)}")
+        return ConfigError(f"There is no metric {wanted!r} that is a single number. {suggestion(wanted, bare)}")
 
     def __str__(self) -> str:
         return f"{'lowest' if self.mode == 'min' else 'highest'} {self.name}"
+
+
+def label(metric: Watched) -> str:
+    return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from samerun.recipes.config import Config, Count, InputPath, Names, Section, Train
+from samerun.recipes.config import Config, Train
+from samerun.recipes.section import Count, InputPath, Names, Section
 
 
 class Data(Section):

@@ -37,6 +37,7 @@ def _model_parts(config: ClassifyConfig, fitted: Preprocessing) -> Parts:
         loss_fn=nn.CrossEntropyLoss(),
         metrics={"accuracy": Accuracy()},
         preprocessing=fitted,
+        render_fn=functools.partial(_render, fitted["classes"]),
         predict_fn=functools.partial(_predict, config, fitted),
     )
 
@@ -51,6 +52,12 @@ def _mlp(options: Model, inputs: int, classes: int) -> nn.Module:
         layers += [nn.Linear(inputs, width), nn.ReLU(), nn.Dropout(options.dropout)]
         inputs = width
     return nn.Sequential(*layers, nn.Linear(inputs, classes))
+
+
+def _render(classes: list[str], model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor]) -> list[str]:
+    shares, guesses = model(batch[0]).softmax(dim=1).max(dim=1)
+    rows = zip(batch[1].tolist(), guesses.tolist(), shares.tolist(), strict=True)
+    return [f"{classes[label]}: predicted {classes[guess]} at {share:.0%}" for label, guess, share in rows]
 
 
 def _predict(config: ClassifyConfig, fitted: Preprocessing, trainer: Trainer, path: Path, out: Path) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Collection
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _LIMIT = 5.0
 
 class Numeric(TypedDict):
     unit: str
+    decimal: str | None
     mean: float
     scale: float
     flags_missing: bool
@@ -40,11 +41,11 @@ def fit_features(table: Table, columns: Collection[str], stated: dict[str, Kind]
         kind = stated.get(column) or kind_of(table, column)
         if kind == "numeric":
             unit = unit_of(table, column)
-            values = _numbers(table, column, unit)
+            values, decimal = _numbers(table, column, unit, None)
             known = values[~np.isnan(values)]
             mean, scale = (float(known.mean()), float(known.std())) if known.size else (0.0, 1.0)
             features["numeric"][column] = Numeric(
-                unit=unit, mean=mean, scale=scale or 1.0, flags_missing=known.size < values.size
+                unit=unit, decimal=decimal, mean=mean, scale=scale or 1.0, flags_missing=known.size < values.size
             )
         elif kind == "categorical":
             counts = categories.distinct_values(_blanked(table.columns[column]), column)
@@ -65,7 +66,7 @@ def encode(table: Table, features: Features) -> np.ndarray:
     """Numbers are standardised, with the mean for a missing one. Categories are one-hot."""
     matrix, at = np.zeros((len(table), width_of(features)), dtype=np.float32), 0
     for name, fitted in features["numeric"].items():
-        values = _numbers(table, table.require(name, "the model needs"), fitted["unit"])
+        values, _ = _numbers(table, table.require(name, "the model needs"), fitted["unit"], fitted["decimal"])
         matrix[:, at] = np.nan_to_num((values - fitted["mean"]) / fitted["scale"]).clip(-_LIMIT, _LIMIT)
         if fitted["flags_missing"]:
             matrix[:, at + 1] = np.isnan(values)
@@ -90,8 +91,8 @@ def _blanked(cells: list[str]) -> list[str]:
     return ["" if cell in absent else cell for cell in cells]
 
 
-def _numbers(table: Table, column: str, unit: str) -> Any:
-    values = numbers.read_numbers(table, column, unit)
+def _numbers(table: Table, column: str, unit: str, usual: str | None) -> tuple[np.ndarray, str | None]:
+    values, decimal = numbers.read_numbers(table, column, unit, usual)
     for cell, value in values.items():
         if value is None or not abs(value) < 1e100:
             what = "is not a number, in a column of numbers" if value is None else "is too large to learn from"
@@ -99,4 +100,4 @@ def _numbers(table: Table, column: str, unit: str) -> Any:
                 f"{table.place(column, cell)}: {cell!r} {what}. Correct or empty the cell, or remove the line if "
                 f"it is not data. If the column holds categories, train with data.categorical={column}."
             )
-    return np.array([values.get(cell, math.nan) for cell in table.columns[column]], dtype=np.float64)
+    return np.array([values.get(cell, math.nan) for cell in table.columns[column]], dtype=np.float64), decimal

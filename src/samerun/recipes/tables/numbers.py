@@ -80,12 +80,18 @@ def common_unit(cells: Iterable[str]) -> str:
     return units.most_common(1)[0][0] if units else ""
 
 
-def read_numbers(table: Table, column: str, unit: str) -> dict[str, float | None]:
-    """Each distinct cell that is not blank, with its value; `None` for one that is no number."""
+def read_numbers(
+    table: Table, column: str, unit: str, usual: str | None = None
+) -> tuple[dict[str, float | None], str | None]:
+    """Each distinct cell that is not blank with its value (`None` for no number), and the decimal mark if any shows.
+
+    `usual` is the mark that the column had in training.
+    """
     cells = [cell for cell in dict.fromkeys(table.columns[column]) if not is_no_number(cell)]
     bare = {cell: _without(unit, cell) if unit else cell for cell in cells}
-    decimal = table.decimal or _decimal_mark(table, column, bare)
-    return {cell: parse(text, decimal) for cell, text in bare.items()}
+    decimal = table.decimal or _decimal_mark(table, column, bare, usual)
+    shows = any("." in text or "," in text for text in bare.values())
+    return {cell: parse(text, decimal) for cell, text in bare.items()}, decimal if shows else None
 
 
 def _without(unit: str, cell: str) -> str:
@@ -93,8 +99,8 @@ def _without(unit: str, cell: str) -> str:
     return text if own == unit else cell
 
 
-def _decimal_mark(table: Table, column: str, bare: dict[str, str]) -> str:
-    """The column's own numbers decide, else those of the whole table, else the kind of file."""
+def _decimal_mark(table: Table, column: str, bare: dict[str, str], usual: str | None) -> str:
+    """The column's own numbers decide, else those of the whole table, else training, else the kind of file."""
     has_comma = any("," in text for text in bare.values())
     if not has_comma and table.separator in (None, ","):
         return "."
@@ -106,6 +112,8 @@ def _decimal_mark(table: Table, column: str, bare: dict[str, str]) -> str:
     marks = _telling_marks(cell for cells in table.columns.values() for cell in cells[:_CELLS_OF_EVIDENCE])
     if len(marks) == 1:
         return next(iter(marks))
+    if usual is not None:
+        return usual
     if table.separator == "," or not (has_comma or table.separator == ";"):
         return "."
     as_point, as_comma = (parse(bare[unclear], mark) for mark in ".,")

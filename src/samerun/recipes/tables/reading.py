@@ -37,7 +37,10 @@ def read_table(
     else:
         decoded = text.decode(content, path, encoding)
         rows, separator = formats.delimited(decoded, path, lambda head: _most_matches(head, wanted) > 0)
+        empty = [line for line, cells in rows if len(cells) > 1 and not "".join(cells).strip()]
         rows = _from_header_on(_cleaned(rows), wanted, path)
+        if within := [line for line in empty if rows and rows[0][0] < line < rows[-1][0]]:
+            logger.warning("%s has only empty cells in line %s, which is left out.", path.name, listing(within))
     if len(rows) < 2:
         raise DataError(f"{path} has {'a header but no rows' if rows else 'nothing in it'}. Export the table again.")
     (_, header), *body = rows
@@ -83,8 +86,10 @@ def _from_header_on(rows: list[Row], wanted: set[str], path: Path) -> list[Row]:
     if not head:
         return rows
     filled = [len(set(cells) - {""}) for cells in head]
-    if _most_matches(rows, wanted):
-        start = max(range(len(head)), key=lambda index: (_matches(head[index], wanted), filled[index]))
+    if most := _most_matches(rows, wanted):
+        # The first that is about as full as any: a title can be the target's name, and so can a label.
+        named = [index for index, cells in enumerate(head) if _matches(cells, wanted) == most]
+        start = next(index for index in named if filled[index] > 0.6 * max(filled[each] for each in named))
     else:
         start = next(index for index, count in enumerate(filled) if count > 0.6 * max(filled))
         if all(is_number(cell) for cell in head[0] if cell) and head[0] != [str(n) for n in range(len(head[0]))]:

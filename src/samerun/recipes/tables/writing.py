@@ -1,6 +1,7 @@
 """Writing a table in the format that its file name asks for. Text stays text in a spreadsheet."""
 
 import csv
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from samerun.base.errors import ConfigError, listing
 from samerun.base.files import replacing, writing
 from samerun.recipes.tables.numbers import is_number
+
+logger = logging.getLogger(__name__)
 
 Columns = Mapping[str, Sequence[str] | Sequence[float]]
 
@@ -35,6 +38,12 @@ def write_table(path: Path, columns: Columns) -> None:
             with scratch.open("w", encoding="utf-8", newline="") as file:
                 writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
                 writer.writerows([_inert(cell) for cell in row] for row in rows)
+            if changed := next((cell for row in rows for cell in row if _inert(cell) is not cell), None):
+                logger.warning(
+                    "Text such as %r is written with an apostrophe before it, or a spreadsheet would take it for "
+                    "a formula. In .xlsx and .parquet files it is written as it is.",
+                    changed,
+                )
 
 
 def _inert(cell: object) -> object:

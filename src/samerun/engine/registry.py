@@ -1,0 +1,39 @@
+"""The named objects whose state goes into an engine's checkpoints."""
+
+from typing import Any, TypeVar
+
+from samerun.base.errors import ConfigError
+
+T = TypeVar("T")
+
+
+class Registry(dict[str, Any]):
+    def __init__(self) -> None:
+        self.unclaimed: dict[str, Any] = {}  # saved for a part that is not registered yet
+
+    def add(self, name: str, part: Any) -> None:
+        if self.setdefault(name, part) is not part:
+            raise ConfigError(f"Something else is registered as {name!r} already. Choose another name.")
+        self._claim(name)
+
+    def add_handler(self, handler: Any, detail: str = "") -> None:
+        """Name it after its class, so that the order in which different handlers come does not matter."""
+        if not any(part is handler for part in self.values()):
+            kind = f"handlers/{type(handler).__name__}" + (detail and f"({detail})")
+            earlier = sum(name.partition("#")[0] == kind for name in self)
+            self.add(f"{kind}#{earlier + 1}" if earlier else kind, handler)
+
+    def of_kind(self, kind: type[T]) -> list[T]:
+        return [part for part in self.values() if isinstance(part, kind)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in sorted(self.items()) if hasattr(part, "state_dict")}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.unclaimed = dict(saved)
+        for name in list(self):
+            self._claim(name)
+
+    def _claim(self, name: str) -> None:
+        if name in self.unclaimed and hasattr(self[name], "load_state_dict"):
+            self[name].load_state_dict(self.unclaimed.pop(name))

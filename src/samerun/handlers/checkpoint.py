@@ -1,0 +1,165 @@
+"""The trainer's checkpoints, for a plain engine."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from samerun.base import seeds
+from samerun.base.durations import Cadence, Duration
+from samerun.base.errors import ConfigError, ResumeError, listing, require_count
+from samerun.checkpoint import weights
+from samerun.checkpoint.background import Background
+from samerun.checkpoint.codec import Snapshot, is_saveable
+from samerun.checkpoint.format import Checkpoint as Saved
+from samerun.engine.engine import Engine
+from samerun.engine.events import Events, Phase, Sweep
+from samerun.tracking.folder import RunFolder
+from samerun.tracking.tracker import Tracker
+from samerun.training.archive import store_of
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    """Saves `objects` under `folder`, and resumes from there when the engine starts.
+
+    With them go the engine's position, its metrics and handlers, and the global random generators.
+    """
+
+    saves_checkpoints = True
+
+    def __init__(
+        self, objects: Mapping[str, Any], folder: str | os.PathLike[str], *, every: str | int = "1 epoch", keep: int = 3
+    ) -> None:
+        require_count("keep", keep)
+        for name, each in objects.items():
+            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+                raise ConfigError(
+                    f"Cannot save {name!r}: a {type(each).__name__} has no state_dict and load_state_dict."
+                )
+        self._objects = dict(objects)
+        self._folder = RunFolder(folder)
+        self._store = store_of(self._folder)
+        self._every = Duration.parse(every, "Checkpoint's every", clock=True)
+        self._keep = keep
+        self._background = Background()
+        self._at_sweep: dict[str, Any] | None = None  # the generators when this pass over the data began
+        self._restored_generators: dict[str, Any] | None = None
+        self._set_aside: dict[str, Any] | None = None
+        self._saved_at: tuple[Any, ...] | None = None
+
+    def attach(self, engine: Engine) -> None:
+        if engine.keeps_history:
+            raise ConfigError("A Trainer saves by itself. Give it run_dir and checkpoints=sr.Checkpoints(...).")
+        self._objects = {name: each for name, each in self._objects.items() if each is not engine}
+        engine.parts.add_handler(self)
+        engine.add_phase(Events.STARTED, Phase.RESTORE, self._resume)
+        engine.add_phase(Sweep.STARTED, Phase.RESTORE, self._start_sweep)
+        engine.add_phase(Sweep.CAUGHT_UP, Phase.RESTORE, self._catch_up)
+        engine.add_phase(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, Phase.CHECKPOINT, self._save_if_due)
+        engine.add_phase(Events.STARTED | Events.INTERRUPT | Events.COMPLETED, Phase.CHECKPOINT, self._save_and_wait)
+
+    def _resume(self, engine: Engine) -> None:
+        engine.scope.enter_context(self._folder.owned())
+        engine.scope.callback(self._background.wait)
+        self._store.clear_interrupted()
+        checkpoint = self._store.resume_point(ever_completed="checkpoint" in self._folder.read_record())
+        if checkpoint is not None:
+            self._restore(engine, checkpoint)
+            logger.info("Resuming from iteration %d (%s).", checkpoint.step, checkpoint.path)
+        self._cadence = Cadence(self._every, engine.state.epoch_length, engine.state.planned_steps())
+
+    def _restore(self, engine: Engine, checkpoint: Saved) -> None:
+        state, objects, counters = engine.state, checkpoint.section("objects"), checkpoint.section("engine")
+        if state.epoch_length not in (None, counters["epoch_length"]) and counters["epoch_length"] is not None:
+            raise ResumeError(
+                f"The run in {self._folder.path} has epochs of {counters['epoch_length']} iterations, and this one "
+                f"of {state.epoch_length}. Use the same data and batch size, or another folder."
+            )
+        for name, each in self._objects.items():
+            unfit = weights.mismatches(each, objects[name]) if name in objects and isinstance(each, nn.Module) else {}
+            if name not in objects or unfit:
+                problem = f"differs in {listing(unfit, most=3)}" if unfit else "is not in it"
+                raise ResumeError(f"Cannot resume from {checkpoint.path}: {name!r} {problem}. Use another folder.")
+        for name, each in self._objects.items():
+            if isinstance(each, nn.Module):
+                weights.load_model_state(each, objects[name])
+            else:
+                each.load_state_dict(objects[name])
+        engine.load_state_dict(counters | {"max_epochs": state.max_epochs})
+        state.status = "running"
+        state.metrics.update(checkpoint.section("results"))
+        engine.attached_metrics.load_state_dict(checkpoint.section("metrics"))
+        engine.parts.load_state_dict(checkpoint.section("parts"))
+        generators = checkpoint.section("generators")
+        self._at_sweep = generators["at_sweep"]
+        self._restored_generators = generators["now"]
+        if checkpoint.section("terminated"):
+            engine.terminate()
+        self._saved_at = self._moment(engine)
+
+    def _start_sweep(self, is_resumed: bool) -> None:
+        if is_resumed and self._at_sweep is not None:  # draw the same shuffle again, then go on as saved
+            self._set_aside = seeds.capture()
+            seeds.restore(self._at_sweep)
+        else:
+            self._at_sweep = seeds.capture()
+
+    def _catch_up(self) -> None:
+        if self._set_aside is not None:
+            seeds.restore(self._set_aside)
+            self._set_aside = None
+
+    def _save_if_due(self, engine: Engine) -> None:
+        state = engine.state
+        self._background.check()
+        is_last_in_epoch = state.in_epoch and state.epoch_iteration == state.epoch_length  # wait for the epoch's end
+        if not is_last_in_epoch and self._cadence.is_due(state.iteration, None if state.in_epoch else state.epoch):
+            self._save(engine)
+
+    def _save_and_wait(self, engine: Engine) -> None:
+        if self._restored_generators is not None:  # now, since other handlers of STARTED may have drawn
+            seeds.restore(self._restored_generators)
+            self._restored_generators = None
+        self._save(engine)
+        self._background.wait()
+        self._folder.record(status=engine.state.status, total_steps=engine.state.planned_steps())
+
+    def _save(self, engine: Engine) -> None:
+        step = engine.state.iteration
+        if self._saved_at == self._moment(engine) or engine.state.is_spoiled:
+            return
+        self._background.wait()
+        snapshot = Snapshot.of(
+            {
+                "objects": {name: _state_of(each) for name, each in self._objects.items()},
+                "engine": engine.state_dict(),
+                "terminated": engine.should_terminate,
+                "results": {name: value for name, value in sorted(engine.state.metrics.items()) if is_saveable(value)},
+                "metrics": engine.attached_metrics.state_dict(),
+                "parts": engine.parts.state_dict(),
+                "generators": {"now": seeds.capture(), "at_sweep": self._at_sweep},
+            }
+        )
+        confirmations = [tracker.confirmation() for tracker in engine.parts.of_kind(Tracker)]
+
+        def write() -> None:
+            self._store.write(snapshot, step, None, permanent=False)
+            self._folder.record(checkpoint=step, step=step)
+            for confirm in confirmations:
+                confirm()
+            self._store.prune(self._keep)
+
+        self._background.start(write)
+        self._saved_at = self._moment(engine)
+        self._cadence.restart_clock()
+
+    def _moment(self, engine: Engine) -> tuple[Any, ...]:
+        return engine.state.iteration, engine.state.epoch, engine.state.in_epoch, engine.should_terminate
+
+
+def _state_of(each: Any) -> Any:
+    return weights.model_state(each) if isinstance(each, nn.Module) else each.state_dict()

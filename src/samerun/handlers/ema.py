@@ -1,0 +1,69 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from samerun.base.errors import ConfigError
+from samerun.checkpoint.weights import own_name, unwrap
+from samerun.engine.engine import Engine
+from samerun.training.handler import Handler
+
+
+class Ema(Handler):
+    """Evaluation, `best/` and `model/` use the average, with the model's own buffers. Training does not.
+
+    It starts from the first weights, and moves `1 - decay` of the way to the live ones after each update.
+    """
+
+    def __init__(self, decay: float = 0.999) -> None:
+        if not 0 <= decay < 1:
+            raise ConfigError(f"decay must be at least 0 and below 1, not {decay!r}.")
+        self._decay = decay
+        self._averages: dict[str, torch.Tensor] = {}
+
+    def attach(self, engine: Any) -> None:
+        if engine.parts.of_kind(Ema) not in ([], [self]):
+            raise ConfigError("This Trainer has an Ema already, and can evaluate only one average.")
+        super().attach(engine)
+        self._parameters = {own_name(name): parameter for name, parameter in unwrap(engine.model).named_parameters()}
+
+    def before_update(self, engine: Engine) -> None:
+        # A frozen parameter is its own average, and gets a copy only when it starts to train.
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and name not in self._averages and not is_lazy(parameter):
+                precise = torch.promote_types(parameter.dtype, torch.float32)  # small steps would vanish in half
+                self._averages[name] = parameter.detach().to(precise, copy=True)
+
+    def after_update(self, engine: Engine) -> None:
+        with engine.notes.timers.on_device("ema"):
+            live = [self._parameters[name].detach().to(average.dtype) for name, average in self._averages.items()]
+            if live:
+                torch._foreach_lerp_(list(self._averages.values()), live, 1 - self._decay)
+
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        live = {name: self._parameters[name].data for name in self._averages}
+        try:
+            for name, average in self._averages.items():
+                self._parameters[name].data = average.to(live[name].dtype)
+            yield
+        finally:
+            for name, data in live.items():
+                self._parameters[name].data = data
+
+    def resume_settings(self) -> dict[str, Any]:
+        return {"Ema.decay": self._decay}
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._averages)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._averages = {
+            name: torch.empty_like(parameter, dtype=saved[name].dtype).copy_(saved[name])
+            for name, parameter in self._parameters.items()
+            if name in saved and saved[name].shape == parameter.shape
+        }

@@ -1,0 +1,95 @@
+"""Handlers that step in when numbers stop being finite, or when time is up."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samerun.base import nested
+from samerun.base.durations import Duration
+from samerun.base.errors import ConfigError, require_count
+from samerun.engine.engine import Engine
+from samerun.engine.events import Events, Phase
+from samerun.training.handler import Handler
+
+logger = logging.getLogger(__name__)
+
+
+class SkipNonFinite(Handler):
+    """Passes over up to `limit` updates in a row whose loss or gradient is not finite. One more is an error."""
+
+    def __init__(self, limit: int = 3) -> None:
+        require_count("limit", limit)
+        self._limit = limit
+        self._in_a_row = 0
+
+    def skips_non_finite(self) -> bool:
+        if self._in_a_row >= self._limit:
+            logger.warning("SkipNonFinite has skipped %d updates in a row, which is its limit.", self._in_a_row)
+            return False
+        self._in_a_row += 1
+        return True
+
+    def after_update(self, engine: Engine) -> None:
+        self._in_a_row = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_a_row": self._in_a_row}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._in_a_row = saved["in_a_row"]
+
+
+class TerminateOnNan:
+    """Terminates a plain engine whose output holds a NaN or an infinity. `Checkpoint` then saves nothing more."""
+
+    def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
+        self._output_transform = output_transform
+
+    def attach(self, engine: Engine) -> None:
+        if engine.keeps_history:
+            raise ConfigError("A Trainer stops on a NaN by itself. To go on instead, use SkipNonFinite.")
+        engine.add_phase(Events.ITERATION_COMPLETED, Phase.DECIDE, self)
+
+    def __call__(self, engine: Engine) -> None:
+        output = engine.state.output
+        for leaf in nested.leaves(output if self._output_transform is None else self._output_transform(output)):
+            is_finite = (
+                leaf.isfinite().all()
+                if isinstance(leaf, torch.Tensor)
+                else not isinstance(leaf, float) or math.isfinite(leaf)
+            )
+            if not is_finite:
+                logger.warning("The output of iteration %d is not finite, so the run ends.", engine.state.iteration)
+                engine.state.is_spoiled = True
+                engine.terminate()
+                return
+
+
+class TimeLimit:
+    """Pauses the run, ready to resume, at the first step that ends after `limit`, such as `"4 hours"`.
+
+    Each start has the whole limit. A number is seconds.
+    """
+
+    def __init__(self, limit: str | float) -> None:
+        duration = Duration.parse(limit if isinstance(limit, str) else f"{limit:f} seconds", "TimeLimit", clock=True)
+        if duration.unit != "seconds":
+            raise ConfigError(f'TimeLimit is {limit!r}, and must be a time on the clock, such as "30 minutes".')
+        self._limit = limit
+        self._seconds = float(duration.amount)
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_phase(Events.STARTED, Phase.PREPARE, self._start)
+        engine.add_phase(Events.ITERATION_COMPLETED, Phase.DECIDE, self._check)
+
+    def _start(self) -> None:
+        self._deadline = time.monotonic() + self._seconds
+
+    def _check(self, engine: Engine) -> None:
+        if time.monotonic() >= self._deadline:
+            logger.info("The time limit of %s is reached.", self._limit)
+            engine.interrupt()

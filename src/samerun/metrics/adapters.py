@@ -1,0 +1,124 @@
+"""Metrics from elsewhere: those of torchmetrics, and plain functions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from samerun.base import nested
+from samerun.base.errors import ConfigError
+from samerun.base.scalars import to_floats
+from samerun.engine.measures import Measures, Seen
+from samerun.metrics.merging import Rule
+from samerun.metrics.metric import Metric, Transform, pair_if_any
+from samerun.parallel.layout import Layout
+
+
+def as_metric(metric: Any, output_transform: Transform = None) -> Metric:
+    """One of our metrics as it is, or a torchmetrics metric or a function `(batch, output)` made into one."""
+    if isinstance(metric, Metric) and output_transform is None:
+        return metric
+    if any(cls.__module__.startswith("torchmetrics.") for cls in type(metric).__mro__):
+        return _TorchMetric(metric, output_transform)
+    if callable(metric) and not isinstance(metric, type):
+        return _Function(metric, output_transform)
+    raise ConfigError(
+        f"{metric!r} cannot be used as a metric. Give an instance of Metric, as in sr.metrics.Accuracy(), "
+        "a torchmetrics metric, or a function (batch, output) that returns a dict of means."
+    )
+
+
+def as_measures(metrics: Any) -> Measures:
+    """From a dict by name, or from one function or collection whose own names are then used."""
+    if isinstance(metrics, Metric | list | tuple):
+        raise ConfigError('metrics must be a dict by name, such as {"accuracy": sr.metrics.Accuracy()}.')
+    named = metrics if isinstance(metrics, Mapping) else {} if metrics is None else {"": metrics}
+    return Measures({name: as_metric(metric) for name, metric in named.items()})
+
+
+class _Function(Metric):
+    """Each batch's means, weighted by its samples."""
+
+    merge: ClassVar[Mapping[str, Rule]] = {"_sums": lambda one, other: _added(one, other)}
+
+    def __init__(self, function: Callable[[Any, Any], Any], output_transform: Transform) -> None:
+        self._function = function
+        super().__init__(output_transform)
+
+    def reset(self) -> None:
+        self._sums: dict[str | None, tuple[Any, int]] = {}
+
+    def update(self, output: Any) -> None:
+        """Takes `(batch, output)`."""
+        self._take(Seen(output[1], output[0], nested.count_samples(output[0])))
+
+    def compute(self) -> Any:
+        if not self._sums:
+            raise self._not_computable()
+        totals = to_floats([total for total, _ in self._sums.values()])
+        means = {name: total / self._sums[name][1] for name, total in zip(self._sums, totals, strict=True)}
+        return means.get(None, means)
+
+    def _take(self, seen: Seen) -> None:
+        batch = seen.batch if seen.device is None else nested.to_device(seen.batch, seen.device)
+        result, size = self._function(batch, self._chosen(seen)), seen.size or 1
+        sums = {}
+        for name, value in (result if isinstance(result, Mapping) else {None: result}).items():
+            mean = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)
+            if mean.numel() != 1:
+                raise ConfigError(f"The metric function gave shape {tuple(mean.shape)} for {name!r}. Return its mean.")
+            sums[name] = ((mean if mean.is_mps else mean.double()).reshape(()) * size, size)
+        self._sums = _added(self._sums, sums)
+
+
+def _added(one: dict[Any, tuple[Any, int]], other: dict[Any, tuple[Any, int]]) -> dict[Any, tuple[Any, int]]:
+    both = {name: (one[name][0] + total, one[name][1] + size) for name, (total, size) in other.items() if name in one}
+    return one | other | both
+
+
+class _TorchMetric(Metric):
+    def __init__(self, metric: Any, output_transform: Transform) -> None:
+        self._metric = metric
+        self.higher_is_better = getattr(metric, "higher_is_better", None)
+        super().__init__(output_transform)
+
+    def reset(self) -> None:
+        self._metric.reset()
+        self._is_placed = self._has_samples = False
+
+    def update(self, output: Any) -> None:
+        arguments = pair_if_any(output)
+        if not self._is_placed:
+            tensors = (leaf for leaf in nested.leaves(arguments) if isinstance(leaf, torch.Tensor))
+            self._metric.to(next(tensors, torch.empty(0)).device)
+        if isinstance(arguments, Mapping):
+            self._metric.update(**arguments)
+        else:
+            self._metric.update(*(arguments if isinstance(arguments, tuple | list) else [arguments]))
+        self._is_placed = self._has_samples = True
+
+    def compute(self) -> Any:
+        if not self._has_samples:
+            raise self._not_computable()
+        return self._metric.compute()
+
+    def synchronize(self, layout: Layout) -> None:
+        """torchmetrics gathers by itself, in `compute`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its own `state_dict` leaves the running state out."""
+        states = {
+            name: {**part.metric_state, "_update_count": part._update_count} for name, part in self._parts().items()
+        }
+        return {"states": states, "has_samples": self._has_samples}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.reset()
+        self._has_samples = saved["has_samples"]
+        for name, part in self._parts().items():
+            for key, value in saved["states"].get(name, {}).items():
+                # Copied, because the metrics of a collection may have been saved sharing one tensor.
+                setattr(part, key, nested.copied(value))
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: part for name, part in self._metric.named_modules() if hasattr(part, "_defaults")}

@@ -1,0 +1,210 @@
+"""Metrics that only count, in constant memory and without waiting for the device."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from samerun.base.errors import ConfigError, require_count
+from samerun.metrics.merging import Rule
+from samerun.metrics.metric import Transform
+from samerun.metrics.per_class import Averaged, Classification
+
+
+class Counting(Classification):
+    """Scores that are not one per class need `threshold`: 0 for logits, 0.5 for probabilities.
+
+    Bad values are counted like everything else, and reported by `compute`.
+    """
+
+    merge: ClassVar[Mapping[str, Rule]] = {"_targets": "sum", "_not_labels": "sum", "_out_of_range": "sum"}
+    _targets: Any
+    _not_labels: Any
+    _out_of_range: Any
+
+    def __init__(
+        self,
+        output_transform: Transform = None,
+        *,
+        threshold: float | None = None,
+        num_classes: int | None = None,
+        **options: Any,
+    ) -> None:
+        require_count("num_classes", num_classes, least=2)
+        self._threshold = threshold
+        self._num_classes = num_classes
+        super().__init__(output_transform, **options)
+
+    def reset(self) -> None:
+        vars(self).update(dict.fromkeys(self.merge, 0))
+
+    def _labels(self, output: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int | None]:
+        """Predicted labels, true labels, which of them count, and the number of classes if the scores tell it."""
+        y_pred, y = self._rows(output)
+        counted, classes = self._counted(y), None
+        if y_pred.ndim > y.ndim:
+            y_pred, classes = y_pred.argmax(1), y_pred.shape[1]
+            if self._num_classes not in (None, classes):
+                raise ConfigError(f"y_pred has scores for {classes} classes, and num_classes is {self._num_classes}.")
+        elif self._threshold is not None:
+            y_pred = y_pred > self._threshold
+        for labels in (y_pred, y):
+            if labels.is_floating_point():
+                self._add(_not_labels=((labels != labels.round()) & counted).sum())
+        return y_pred.long(), y.long(), counted, classes
+
+    def _within(self, classes: int, counted: torch.Tensor, *labels: torch.Tensor) -> list[torch.Tensor]:
+        """The labels made safe to index with."""
+        safe = [each.clamp(0, classes - 1) for each in labels]
+        for before, after in zip(labels, safe, strict=True):
+            self._add(_out_of_range=((before != after) & counted).sum())
+        return safe
+
+    def _require_sound(self) -> None:
+        name = type(self).__name__
+        if self._not_labels:
+            raise ConfigError(
+                f"{name} got fractions where it needs labels. If they are predictions, say where to cut: "
+                "threshold=0 for logits, or threshold=0.5 for probabilities. If they are soft targets, "
+                "turn them into labels with output_transform."
+            )
+        if self._out_of_range:
+            raise ConfigError(
+                f"{name} got {int(self._out_of_range)} labels that are not among its classes. Set ignore_index to "
+                "the label that marks padding or, if y_pred holds labels of more than two classes, set num_classes."
+            )
+        if not self._targets:
+            raise self._not_computable()
+
+
+class Accuracy(Counting):
+    """The share of targets that were predicted exactly. For multi-label, of samples with every label right."""
+
+    merge: ClassVar[Mapping[str, Rule]] = {**Counting.merge, "_correct": "sum"}
+    _correct: Any
+
+    def update(self, output: Any) -> None:
+        y_pred, y, counted, classes = self._labels(output)
+        if classes is not None:
+            self._within(classes, counted, y)
+        right = y_pred == y
+        if self._is_multilabel:
+            right, counted = (right | ~counted).all(1), counted.any(1)
+        self._add(_correct=(right & counted).sum(), _targets=counted.sum())
+
+    def compute(self) -> float:
+        self._require_sound()
+        return int(self._correct) / int(self._targets)
+
+
+class TopKAccuracy(Accuracy):
+    """The share of targets that are among the `k` highest scores."""
+
+    def __init__(self, k: int = 5, output_transform: Transform = None, **options: Any) -> None:
+        require_count("k", k)
+        self._k = k
+        super().__init__(output_transform, **options)
+
+    def update(self, output: Any) -> None:
+        scores, y = self._rows(output)
+        if scores.ndim == y.ndim:
+            raise ConfigError("TopKAccuracy needs a score for every class, and one label for every target.")
+        counted = self._counted(y)
+        (y,) = self._within(scores.shape[1], counted, y.long())
+        found = (scores.topk(min(self._k, scores.shape[1])).indices == y[:, None]).any(1)
+        self._add(_correct=(found & counted).sum(), _targets=counted.sum())
+
+
+class ConfusionMatrix(Counting):
+    """Counts with the true class by row and the predicted class by column. For multi-label, (C, 2, 2)."""
+
+    merge: ClassVar[Mapping[str, Rule]] = {**Counting.merge, "_matrix": "sum"}
+    higher_is_better = None
+    _matrix: Any
+
+    def __init__(self, num_classes: int | None = None, output_transform: Transform = None, **options: Any) -> None:
+        super().__init__(output_transform, num_classes=num_classes, **options)
+
+    def update(self, output: Any) -> None:
+        y_pred, y, counted, classes = self._labels(output)
+        size = 2 if self._is_multilabel else classes or self._num_classes or 2
+        y_pred, y = self._within(size, counted, y_pred, y)
+        cells, shape = y * size + y_pred, [size, size]
+        if self._is_multilabel:
+            cells, shape = cells + 4 * torch.arange(y.shape[1], device=y.device), [y.shape[1], 2, 2]
+        self._add(_matrix=_tally(cells, counted, torch.Size(shape).numel()).reshape(shape), _targets=counted.sum())
+
+    def compute(self) -> torch.Tensor:
+        self._require_sound()
+        return torch.as_tensor(self._matrix).to("cpu", copy=True)
+
+
+class Overlap(Averaged, Counting):
+    """A ratio of, for each class, how often it was predicted, was true, and was both."""
+
+    merge: ClassVar[Mapping[str, Rule]] = {**Counting.merge, "_counts": "sum", "_binary_batches": "sum"}
+    undefined_when: ClassVar[str] = "it is neither predicted nor among the targets"
+    _counts: Any
+    _binary_batches: int
+
+    @staticmethod
+    @abstractmethod
+    def ratio(both: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor: ...
+
+    def update(self, output: Any) -> None:
+        y_pred, y, counted, classes = self._labels(output)
+        size = 2 if self._is_multilabel else classes or self._num_classes or 2
+        y_pred, y = self._within(size, counted, y_pred, y)
+        if self._is_multilabel:
+            counts = [(labels * counted).sum(0) for labels in (y_pred * y, y_pred, y)]
+        else:
+            counts = [_tally(y, counted & (y_pred == y), size), _tally(y_pred, counted, size), _tally(y, counted, size)]
+        is_binary = not self._is_multilabel and classes is None and self._num_classes is None
+        self._add(_counts=torch.stack(counts), _targets=counted.sum(), _binary_batches=int(is_binary))
+
+    def compute(self) -> Any:
+        self._require_sound()
+        averaging, counts = self._averaging(self._binary_batches > 0), self._counts.cpu().double()
+        if averaging == "micro":
+            counts = counts.sum(1, keepdim=True)
+        return self._combine(self.ratio(*counts), counts[2], averaging, self.undefined_when)
+
+
+class Precision(Overlap):
+    undefined_when = "it is never predicted"
+
+    @staticmethod
+    def ratio(both: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
+        return both / predicted
+
+
+class Recall(Overlap):
+    undefined_when = "it is not among the targets"
+
+    @staticmethod
+    def ratio(both: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
+        return both / true
+
+
+class IoU(Overlap):
+    @staticmethod
+    def ratio(both: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
+        return both / (predicted + true - both)
+
+
+class Dice(Overlap):
+    @staticmethod
+    def ratio(both: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
+        return 2 * both / (predicted + true)
+
+
+class F1(Dice):
+    """The same ratio as `Dice`, averaged over the classes unless asked otherwise."""
+
+    usual_average = "macro"
+
+
+def _tally(labels: torch.Tensor, counted: torch.Tensor, size: int) -> torch.Tensor:
+    """`bincount`, which would wait for the device to learn its size."""
+    return labels.new_zeros(size).index_add_(0, labels.flatten(), counted.flatten().long())

@@ -1,0 +1,178 @@
+"""Metrics that are a total over a count, and so do not depend on the batches."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+
+from samerun.base.denominators import denominator_of
+from samerun.base.errors import ConfigError, NotComputableError
+from samerun.base.scalars import widest
+from samerun.engine.measures import Seen
+from samerun.metrics.merging import Rule
+from samerun.metrics.metric import Device, Metric, Transform
+from samerun.metrics.per_class import Classification
+
+
+class Mean(Metric):
+    merge: ClassVar[Mapping[str, Rule]] = {"_total": "sum", "_count": "sum"}
+
+    def reset(self) -> None:
+        self._total: Any = 0.0
+        self._count: Any = 0.0
+
+    def compute(self) -> Any:
+        if not self._count:
+            raise self._not_computable()
+        mean = (self._total / self._count).cpu()
+        return mean if mean.ndim else mean.item()
+
+
+class Average(Mean):
+    """The mean of a value per sample, `(N,)` or `(N, K)`, or of one number per batch.
+
+    An engine weights that one number by the samples of its batch. By default it is the step's loss.
+    """
+
+    def update(self, output: Any, samples: int = 1) -> None:
+        if isinstance(output, Mapping) and "loss" in output:
+            output = sum(output["loss"].values()) if isinstance(output["loss"], Mapping) else output["loss"]
+        try:
+            values = _wide(output)
+        except (TypeError, ValueError, RuntimeError):
+            raise ConfigError(f"Average needs numbers, not a {type(output).__name__}. Set output_transform.") from None
+        if values.ndim:
+            self._add(_total=values.sum(0), _count=len(values))
+        else:
+            self._add(_total=values * samples, _count=samples)
+
+    def _take(self, seen: Seen) -> None:
+        self.update(self._chosen(seen), seen.size or 1)
+
+
+class Loss(Mean):
+    """What `loss_fn(y_pred, y)` would give for all the samples as one batch.
+
+    Each batch counts as much as the number that its loss is a mean over: `count_fn(y)`, or else the
+    true denominator of one of torch's losses, or else its samples.
+    """
+
+    higher_is_better = False
+
+    def __init__(
+        self,
+        loss_fn: Callable[[Any, Any], torch.Tensor],
+        output_transform: Transform = None,
+        *,
+        count_fn: Callable[[Any], Any] | None = None,
+        device: Device = None,
+    ) -> None:
+        denominator = denominator_of(loss_fn)
+        self._loss_fn = loss_fn
+        self._count_fn: Callable[[Any], Any] = count_fn or denominator.count or len
+        self._is_sum = denominator.is_sum
+        super().__init__(output_transform, device)
+
+    def update(self, output: Any) -> None:
+        y_pred, y = self._pair(output)
+        loss = _wide(self._loss_fn(y_pred, y))
+        if loss.ndim:
+            raise ConfigError(f"loss_fn gave shape {tuple(loss.shape)}. It must reduce the batch to one number.")
+        count = _wide(self._count_fn(y)).to(loss.device)
+        share = loss if self._is_sum else loss * count
+        self._add(_total=torch.where(count > 0, share, 0.0), _count=count)  # a mean over nothing is NaN
+
+    def compute(self) -> float:
+        mean: float = super().compute()
+        return float(self._total) if self._is_sum else mean
+
+
+class MeanSquaredError(Mean):
+    """Over every element."""
+
+    higher_is_better = False
+    power: ClassVar[int] = 2
+
+    def update(self, output: Any) -> None:
+        y_pred, y = (each.squeeze(1) if each.ndim == 2 else each for each in self._pair(output))
+        if y_pred.shape != y.shape:  # broadcasting would give a number, and a wrong one
+            raise ConfigError(
+                f"{type(self).__name__} got y_pred of shape {tuple(y_pred.shape)} and y of shape {tuple(y.shape)}."
+            )
+        self._add(_total=(_wide(y_pred) - _wide(y)).abs().pow(self.power).sum(), _count=y.numel())
+
+
+class MeanAbsoluteError(MeanSquaredError):
+    """Over every element."""
+
+    power = 1
+
+
+class Perplexity(Classification, Mean):
+    """The exponential of the cross-entropy per target. `y_pred` holds logits that line up with `y`."""
+
+    higher_is_better = False
+
+    def update(self, output: Any) -> None:
+        logits, y = self._rows(output)
+        if logits.ndim == y.ndim:
+            raise ConfigError("Perplexity needs a logit for every class, and one label for every target.")
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        each = F.cross_entropy(logits, y.long(), ignore_index=self._ignore_index, reduction="none")
+        self._add(_total=_wide(each).sum(), _count=self._counted(y).sum())
+
+    def compute(self) -> float:
+        return _wide(super().compute()).exp().item()
+
+
+class RunningAverage(Metric):
+    """`alpha` times its last value, plus the rest times this iteration's `src`, which defaults to `Average`."""
+
+    is_running = True
+
+    def __init__(self, src: Metric | None = None, alpha: float = 0.98, output_transform: Transform = None) -> None:
+        if not 0 < alpha <= 1:
+            raise ConfigError(f"alpha must be above 0 and at most 1, not {alpha!r}.")
+        if src is not None and output_transform is not None:
+            raise ConfigError("RunningAverage takes src or output_transform, not both. Give the transform to src.")
+        # A copy, since it is reset at every iteration and the original may be measuring the epoch.
+        self._src = Average(output_transform) if src is None else copy.deepcopy(src)
+        self._alpha = alpha
+        self.higher_is_better = self._src.higher_is_better
+        super().__init__()
+
+    def reset(self) -> None:
+        self._value: Any = None
+        self._src.reset()
+
+    def update(self, output: Any) -> None:
+        self._src.update(output)
+        self.finish_iteration()
+
+    def observe(self, seen: Seen) -> None:
+        for source in self._src.sources():
+            source.observe(seen)
+
+    def finish_iteration(self) -> None:
+        try:
+            value = self._src.compute()
+        except NotComputableError:  # a batch without targets changes nothing
+            return
+        self._value = value if self._value is None else self._value * self._alpha + (1 - self._alpha) * value
+        self._src.reset()
+
+    def compute(self) -> Any:
+        if self._value is None:
+            raise self._not_computable()
+        return self._value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"_value": self._value}
+
+
+def _wide(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to(widest(value.device))
+    return torch.as_tensor(value, dtype=torch.float64)

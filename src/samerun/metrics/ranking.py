@@ -1,0 +1,90 @@
+"""Metrics of how scores rank the targets. They are exact, so they keep every score, on the CPU by default."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from samerun.base.errors import ConfigError
+from samerun.metrics.merging import Rule
+from samerun.metrics.metric import Device, Transform
+from samerun.metrics.per_class import Averaged
+
+
+class Ranking(Averaged):
+    """Each class is ranked against the rest by its scores as given, or after a softmax if `softmax` is set."""
+
+    merge: ClassVar[Mapping[str, Rule]] = {"_scores": "cat", "_targets": "cat"}
+    usual_average = "macro"
+    undefined_when: ClassVar[str]
+
+    def __init__(
+        self, output_transform: Transform = None, *, softmax: bool = False, device: Device = "cpu", **options: Any
+    ) -> None:
+        self._softmax = softmax
+        super().__init__(output_transform, device=device, **options)
+
+    @staticmethod
+    @abstractmethod
+    def score(is_positive: np.ndarray, scores: np.ndarray) -> float: ...
+
+    def reset(self) -> None:
+        self._scores: list[torch.Tensor] = []
+        self._targets: list[torch.Tensor] = []
+
+    def update(self, output: Any) -> None:
+        scores, y = self._rows(output)
+        kept = self._counted(y).reshape(len(y), -1).any(1)
+        self._scores.append(scores[kept].to(self.device or y.device))
+        self._targets.append(y[kept].to(self.device or y.device))
+
+    def compute(self) -> Any:
+        if not sum(map(len, self._targets)):
+            raise self._not_computable()
+        scores, y = torch.cat(self._scores).cpu().double(), torch.cat(self._targets).cpu()
+        is_binary, has_classes, counted = scores.ndim == 1, scores.ndim > y.ndim, self._counted(y)
+        classes = scores.shape[1] if has_classes else 2
+        if not torch.isin(y[counted].double(), torch.arange(classes).double()).all():
+            raise ConfigError(
+                f"{type(self).__name__} needs targets from 0 to {classes - 1} for these scores, and got others. "
+                "Give a score for every class, or set ignore_index to the label that marks padding."
+            )
+        if has_classes:
+            scores = scores.log_softmax(1) if self._softmax else scores  # the log keeps large scores apart
+            y = y[:, None] == torch.arange(classes)
+            counted = counted[:, None].expand_as(y)
+        averaging = "micro" if is_binary else self._averaging(is_binary=False)
+        columns = [each.reshape(1, -1) if averaging == "micro" else each.T for each in (y == 1, scores, counted)]
+        values = [self._of_one_class(truth[kept], score[kept]) for truth, score, kept in zip(*columns, strict=True)]
+        return self._combine(
+            torch.tensor(values, dtype=torch.float64), columns[0].sum(1), averaging, self.undefined_when
+        )
+
+    def _of_one_class(self, is_positive: torch.Tensor, scores: torch.Tensor) -> float:
+        if not is_positive.any() or scores.isnan().any():
+            return math.nan
+        # As ranks, which also makes an infinite score an ordinary one.
+        return self.score(is_positive.numpy(), scores.unique(return_inverse=True)[1].numpy())
+
+
+class RocAuc(Ranking):
+    undefined_when = "none or all of the targets are of it, or a score is NaN"
+
+    @staticmethod
+    def score(is_positive: np.ndarray, scores: np.ndarray) -> float:
+        from sklearn.metrics import roc_auc_score
+
+        return math.nan if is_positive.all() else float(roc_auc_score(is_positive, scores))
+
+
+class AveragePrecision(Ranking):
+    undefined_when = "it is not among the targets, or a score is NaN"
+
+    @staticmethod
+    def score(is_positive: np.ndarray, scores: np.ndarray) -> float:
+        from sklearn.metrics import average_precision_score
+
+        return float(average_precision_score(is_positive, scores))

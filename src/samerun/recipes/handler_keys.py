@@ -1,0 +1,115 @@
+"""The `handlers` and `trackers` of a config. Each is off until one of its keys is set, or it is set to true."""
+
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from samerun.recipes.section import Count, Names, Section, Span, section_of
+
+
+class Switches(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _true_means_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        is_switch = {name: section_of(field) is not None for name, field in cls.model_fields.items()}
+        return {
+            name: ({} if value else None) if isinstance(value, bool) and is_switch.get(name) else value
+            for name, value in values.items()
+        }
+
+
+class Watching(Section):
+    metric: str = "loss"
+    """The validation metric to follow."""
+    mode: Literal["min", "max"] | None = None
+    """min or max; null takes it from the metric."""
+
+
+class EarlyStopping(Watching):
+    patience: Count = 5
+    """Evaluations without a gain before the run finishes."""
+    min_delta: float = Field(default=0.0, ge=0)
+    """The least that counts as a gain."""
+
+
+class ReduceOnPlateau(Watching):
+    factor: float = Field(default=0.1, gt=0, lt=1)
+    """What each reduction multiplies the rate by."""
+    patience: int = Field(default=10, ge=0)
+    """Evaluations without a gain that are put up with."""
+    threshold: float = Field(default=1e-4, ge=0)
+    """The least that counts as a gain, as a share of the best."""
+    cooldown: int = Field(default=0, ge=0)
+    """Evaluations after a reduction that are not counted."""
+    min_factor: float = Field(default=1e-8, gt=0, lt=1)
+    """The least that all reductions together may come to."""
+
+
+class Ema(Section):
+    decay: float = Field(default=0.999, ge=0, lt=1)
+    """Evaluate and export a moving average of the weights."""
+
+
+class SkipNonFinite(Section):
+    limit: Count = 3
+    """Updates in a row that may be skipped for a NaN or an infinity."""
+
+
+class TimeLimit(Section):
+    limit: str
+    """Pause after this long, such as 4 hours."""
+
+
+class Freeze(Section):
+    modules: Names
+    """Names of parts of the model; they may have wildcards."""
+    at: Span = 0
+    """When they are frozen."""
+    until: Span | None = None
+    """When they train again; null is never."""
+
+
+class LogSamples(Section):
+    count: Count = 4
+    """Validation samples to show at each evaluation."""
+
+
+class Profile(Section):
+    skip: int = Field(default=5, ge=0)
+    """Steps before the trace starts."""
+    steps: Count = 3
+    """Steps to trace into profile/."""
+
+
+class Handlers(Switches):
+    early_stopping: EarlyStopping | None = None
+    reduce_on_plateau: ReduceOnPlateau | None = None
+    ema: Ema | None = None
+    skip_non_finite: SkipNonFinite | None = None
+    freeze: Freeze | None = None
+    time_limit: TimeLimit | None = None
+    log_samples: LogSamples | None = None
+    profile: Profile | None = None
+
+
+class WandB(Section):
+    project: str | None = None
+    """The project in Weights & Biases."""
+    entity: str | None = None
+    """The team or user that owns it."""
+    name: str | None = None
+    """The run's name there; null is that of its folder."""
+    group: str | None = None
+    """A group to list it in."""
+    tags: Names = Field(default=[])
+    """Tags to give it."""
+    mode: Literal["online", "offline"] | None = None
+    """online or offline; null leaves it to wandb's own settings."""
+
+
+class Trackers(Switches):
+    tensorboard: bool = True
+    """Write tensorboard/."""
+    wandb: WandB | None = None

@@ -1,0 +1,128 @@
+"""What the sections of a config are made of."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic.fields import FieldInfo
+
+from samerun.base.durations import Duration
+from samerun.base.errors import ConfigError
+
+
+class Section(BaseModel):
+    """A group of keys with types and defaults. The string under a key is its help text."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_default=True,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+    def __getitem__(self, key: str) -> Any:
+        return getattr(self, key)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_yes_for_one(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and {bool, Any}.isdisjoint([kind, *get_args(kind)]):
+            raise ValueError(f"It cannot be {value}. If that is meant as text, such as no, put it in quotes.")
+        return value
+
+
+class MissingKeyError(ConfigError, AttributeError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class OpenSection(Mapping[str, Any]):
+    """The keys of a recipe that has not typed them. It notes what is asked for, so that a typo shows."""
+
+    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+        self._name = name
+        self._values = dict(values)
+        self._asked: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self._asked.add(key)
+        if key not in self._values:
+            raise MissingKeyError(
+                f"The recipe needs {self._name}.{key}, and the config has {list(self._values) or 'nothing'} "
+                f"under {self._name}. Add {self._name}.{key}=VALUE."
+            )
+        value = self._values[key]
+        return OpenSection(f"{self._name}.{key}", value) if isinstance(value, dict) else value
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_"):
+            raise AttributeError(key)
+        return self[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def asked_for(section: OpenSection) -> set[str]:
+    """A function, because a method's name would hide the user's key of the same name."""
+    return section._asked
+
+
+def _find_file(path: Path, info: ValidationInfo) -> Path:
+    """Relative to the working directory, else to the config file. Absolute, so that it works from anywhere."""
+    path = path.expanduser()
+    beside_config = (info.context or {}).get("folder", Path()) / path
+    return (beside_config if beside_config.exists() and not path.exists() else path).absolute()
+
+
+def duration(*, clock: bool = False, zero: bool = False, never: bool = False) -> AfterValidator:
+    def check(value: str | int) -> str | int:
+        if not (never and value == "never"):
+            Duration.parse(value, "It", clock=clock, zero=zero)
+        return value
+
+    return AfterValidator(check)
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",")]
+    return [] if value is None else [value] if isinstance(value, int) else value
+
+
+def open_section(name: str) -> Any:
+    def wrap(values: Any) -> OpenSection:
+        if not isinstance(values, Mapping):
+            raise ValueError(f"It must hold keys, as in {name}.KEY=VALUE.")
+        return OpenSection(name, values)
+
+    return Field(default_factory=dict), AfterValidator(wrap), PlainSerializer(lambda section: section._values)
+
+
+def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    """The section that a field holds, or may hold."""
+    kinds = get_args(field.annotation) if type(None) in get_args(field.annotation) else [field.annotation]
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+Span = Annotated[int | str, duration(zero=True)]
+InputPath = Annotated[Path, AfterValidator(_find_file)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, le=1)]

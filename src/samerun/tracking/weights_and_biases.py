@@ -1,0 +1,107 @@
+"""Weights & Biases. Its history cannot be cut back, so a line is sent once a checkpoint has made it final."""
+
+import html
+import importlib.util
+import io
+import json
+import threading
+import time
+import uuid
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from samerun.base.errors import ConfigError
+from samerun.base.files import write_text
+from samerun.base.pictures import Picture
+from samerun.tracking.history import Line
+from samerun.tracking.tracker import Tracker
+
+_SECONDS_BETWEEN_PREVIEWS = 10.0
+_LINES_BETWEEN_NOTES = 100
+
+
+class WandB(Tracker):
+    """`options` go to `wandb.init`. Between checkpoints, the newest numbers are shown under `live/`."""
+
+    def __init__(self, project: str | None = None, **options: Any) -> None:
+        if importlib.util.find_spec("wandb") is None:
+            raise ConfigError("The wandb package is not installed. Install it with: pip install wandb")
+        self._options = {"project": project, **options}
+        self._id: str = self._options.pop("id", None) or uuid.uuid4().hex[:12]
+        self._run: Any = None
+        self._sending = threading.Lock()
+
+    def open(self, folder: Path | None, lines: int | None) -> int:
+        self._folder, self._sent = folder, lines or 0
+        self._waiting: deque[Line] = deque()
+        self._previewed_at = -_SECONDS_BETWEEN_PREVIEWS
+        if folder is None:
+            return self._sent
+        self._note = folder / "wandb" / "samerun.json"
+        self._note.parent.mkdir(exist_ok=True)
+        noted: Any = json.loads(self._note.read_bytes()) if self._note.exists() else {"id": self._id, "lines": 0}
+        self._id, self._sent = noted["id"], min(noted["lines"], self._sent)
+        return int(noted["lines"])
+
+    def write(self, lines: list[Line]) -> None:
+        self._waiting.extend(lines)
+        # Not while a checkpoint's lines are being sent: training must not wait for that.
+        is_due = lines and time.monotonic() - self._previewed_at >= _SECONDS_BETWEEN_PREVIEWS
+        if is_due and self._sending.acquire(blocking=False):
+            try:
+                numbers = {
+                    name: value for line in lines for name, value in line.items() if isinstance(value, int | float)
+                }
+                self._started().log({f"live/{name}": value for name, value in numbers.items()})
+                self._previewed_at = time.monotonic()
+            finally:
+                self._sending.release()
+
+    def saved(self, lines: int) -> None:
+        with self._sending:
+            while self._sent < lines and self._waiting:
+                line = self._waiting.popleft()
+                self._started().log({name: _converted(value) for name, value in line.items() if value is not None})
+                self._sent += 1
+                if self._sent == lines or self._sent % _LINES_BETWEEN_NOTES == 0:
+                    self._write_note()
+
+    def close(self) -> None:
+        if self._run is not None:
+            run, self._run = self._run, None
+            run.finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        # With a run folder the id is kept there instead, so that a branch of the run gets its own.
+        return super().state_dict() | ({} if self._lines is None else {"id": self._id})
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        self._id = saved.get("id", self._id)
+
+    def _started(self) -> Any:
+        if self._run is None:
+            import wandb
+
+            self._write_note()
+            ours: dict[str, Any] = {"resume": "allow", "reinit": "create_new"}
+            if self._folder is not None:
+                ours |= {"dir": self._folder, "name": self._folder.resolve().name}
+            self._run = wandb.init(id=self._id, **ours | self._options)
+            self._run.define_metric("live/*", step_metric="live/step")
+            self._run.define_metric("*", step_metric="step", step_sync=False)
+        return self._run
+
+    def _write_note(self) -> None:
+        if self._folder is not None:
+            write_text(self._note, json.dumps({"id": self._id, "lines": self._sent}))
+
+
+def _converted(value: Any) -> Any:
+    import wandb
+    from PIL import Image
+
+    if isinstance(value, Picture):
+        return wandb.Image(Image.open(io.BytesIO(value.png)))
+    return wandb.Html(f"<pre>{html.escape(value)}</pre>", inject=False) if isinstance(value, str) else value

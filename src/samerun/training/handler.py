@@ -1,0 +1,53 @@
+"""The base of handlers that take part in a trainer's fixed phases."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from samerun.base.errors import ConfigError
+from samerun.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from samerun.training.setup import Job
+
+
+class Handler:
+    """Each method is one phase, and does nothing here. What `state_dict` returns is in every checkpoint."""
+
+    rate_factor = 1.0
+
+    def attach(self, engine: Engine) -> None:
+        if not engine.keeps_history:
+            raise ConfigError(f"{type(self).__name__} works on a Trainer, and this is a plain Engine.")
+        engine.parts.add_handler(self)
+
+    def prepare(self, job: "Job") -> None:
+        """Before anything is read or written: refuse what cannot work."""
+
+    def before_update(self, engine: Engine) -> None:
+        pass
+
+    def skips_non_finite(self) -> bool:
+        """Whether the run may go on past an update that was not finite."""
+        return False
+
+    def after_update(self, engine: Engine) -> None:
+        """After an update that was applied."""
+
+    def evaluation_weights(self) -> AbstractContextManager[None]:
+        """While this is entered, the model has the weights that are evaluated and exported."""
+        return nullcontext()
+
+    def after_evaluation(self, engine: Engine) -> None:
+        pass
+
+    def decide(self, engine: Engine, metrics: Mapping[str, Any]) -> None:
+        """After each evaluation but the one that closes a run."""
+
+
+@contextmanager
+def evaluation_weights(engine: Engine) -> Iterator[None]:
+    with ExitStack() as stack:
+        for handler in engine.parts.of_kind(Handler):
+            stack.enter_context(handler.evaluation_weights())
+        yield
