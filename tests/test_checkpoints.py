@@ -328,3 +328,19 @@ def test_tensors_arrays_and_collections_come_back_as_they_were():
         "collections": [collections.deque([1, 2], 2), collections.Counter("aab"), {1}, frozenset([2])],
     }
     assert repr(round_trip(value, "rich")) == repr(value)
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_weights_that_the_optimizer_made_nan_never_replace_a_good_checkpoint(every):
+    trainer = toys.trainer("run", checkpoints=sr.Checkpoints(every=every, keep=1))
+    toys.at_step(trainer, 4, lambda: trainer.model[0].weight.data.fill_(math.nan))
+    with pytest.raises(sr.NonFiniteError, match=r"0\.weight NaN or infinite"):
+        trainer.fit(TRAIN)
+    assert toys.saved_steps("run") == [3]
+
+
+def test_files_that_the_user_put_beside_the_weights_stay():
+    toys.trainer("run", epochs=1).fit(TRAIN)
+    Path("run/model/tokenizer.json").write_text("mine")
+    toys.trainer("run", epochs=2).fit(TRAIN)
+    assert Path("run/model/tokenizer.json").read_text() == "mine"

@@ -112,6 +112,11 @@ def test_setting_one_key_keeps_the_recipes_defaults_for_the_others():
         ("trian.lr=0.1", "Did you mean train?"),
         ("train.zzz=1", "The keys under train are: batch_size"),
         ("train=3", "train is a section"),
+        ("handlers.early_stoping.patience=3", "Did you mean handlers.early_stopping?"),
+        ("early_stopping.patience=3", "Did you mean handlers.early_stopping?"),
+        ("handlers.ema.decai=0.9", "Did you mean handlers.ema.decay?"),
+        ("handlers.time_limit=true", "add handlers.time_limit.limit=VALUE"),
+        ("handlers.freeze.modules=trunk", "not in the model"),
         ("train.lr=fast", "train.lr cannot be 'fast'"),
         ("train.lr=-1", "greater than 0"),
         ("train.batch_size=2.5", "train.batch_size cannot be 2.5"),
@@ -291,3 +296,45 @@ def test_the_public_names_all_load():
     assert all(getattr(sr, name) for name in sr.__all__)
     with pytest.raises(AttributeError):
         sr.Trainor  # noqa: B018
+
+
+def test_fresh_moves_the_run_and_none_of_the_users_files():
+    Path("project").mkdir()
+    os.chdir("project")
+    Path("../flowers.csv").rename("flowers.csv")
+    for flags in ([], ["--fresh"]):
+        assert "Finished at step 4" in succeed("train", *TABLE, "run_dir=.", *flags).err
+    (old,) = Path("..").glob("project.old-*")
+    toys.assert_same_run(old, ".")
+    assert not (old / "flowers.csv").exists()
+
+
+def test_every_handler_can_be_switched_on_from_a_config():
+    switched = [
+        "early_stopping.patience=2",
+        "reduce_on_plateau={patience: 0, threshold: 0.9}",
+        "ema=true",
+        "skip_non_finite.limit=1",
+    ]
+    switched += ["freeze={modules: '0', until: 2}", "log_samples.count=2", "profile.skip=1"]
+    words = [
+        "train",
+        *TABLE,
+        "train.epochs=200",
+        "trackers.tensorboard=false",
+        *(f"handlers.{each}" for each in switched),
+    ]
+    assert "Paused and saved at step 1." in succeed(*words, "handlers.time_limit.limit=0.000001 seconds").err
+    said = succeed(*words, "handlers.early_stopping.min_delta=0", "runtime.micro_batch_size=auto").err
+    assert all(
+        text in said for text in ("Resuming from step 1", "0 trains from step 3", "on a plateau", "Wrote the profile")
+    )
+    assert "predicted" in next(Path("runs/latest/samples").rglob("*.txt")).read_text()
+    assert not Path("runs/latest/tensorboard").exists()
+    step = toys.saved_steps("runs/latest")[-1]
+    assert (
+        command("evaluate", "runs/latest", "--json", "--weights", step).json()["loss"]
+        == toys.curve("runs/latest", "valid/loss")[-1]
+    )
+    assert "Stopping early" in succeed(*words, "handlers.early_stopping.min_delta=9").err
+    assert len(runs()) == 2

@@ -87,6 +87,35 @@ class Buckets:
             order = order[size:]
 
 
+class ShufflesInPlace:
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        random.shuffle(self.items)
+        return iter(self.items)
+
+
+class CountsPasses(tud.IterableDataset):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(range(self.passes, self.passes + 7))
+
+
+class OnlyLists(tud.Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitems__(self, indices):
+        return indices
+
+
+class AsDataset(ShufflesInPlace, tud.IterableDataset):
+    pass
+
+
 def hub_stream():
     return datasets.Dataset.from_dict({"id": list(range(11))}).to_iterable_dataset(num_shards=3)
 
@@ -100,6 +129,12 @@ KINDS = {
     "subset sampler": lambda: DataLoader(Numbers(20), 3, sampler=tud.SubsetRandomSampler(range(5, 16))),
     "custom sampler": lambda: DataLoader(Numbers(11), 3, sampler=Reshuffling()),
     "batch sampler": lambda: DataLoader(Numbers(11), batch_sampler=Buckets()),
+    "batch sampler that shuffles in place": lambda: DataLoader(
+        Numbers(7), batch_sampler=ShufflesInPlace([[0, 1], [2], [3, 4], [5, 6]])
+    ),
+    "stream that shuffles in place": lambda: DataLoader(AsDataset(list(range(7))), 3),
+    "stream that counts its passes": lambda: DataLoader(CountsPasses(), 3),
+    "dataset that reads only lists": lambda: DataLoader(OnlyLists(), 3, shuffle=True),
     "prebuilt batches": lambda: DataLoader(list(torch.arange(11).split(3)), None, shuffle=True),
     "random collate": lambda: DataLoader(Numbers(11), 3, collate_fn=lambda items: torch.tensor(items) + torch.rand(1)),
     "persistent workers": lambda: DataLoader(Numbers(11), 3, shuffle=True, num_workers=2, persistent_workers=True),
@@ -246,3 +281,19 @@ def test_the_ranks_of_any_layout_share_out_the_same_micro_batches(count, batch_s
 def test_mistakes_are_named(data, options, message):
     with pytest.raises(sr.SamerunError, match=message):
         batches_of(data, **options)
+
+
+def test_a_half_read_iterator_is_refused_rather_than_skipped_into():
+    numbers, trainer = iter(range(20)), toys.paused_at(toys.stepping(len, steps=4, batch_size=2), 2)
+    trainer.fit(numbers)
+    with pytest.raises(sr.ConfigError, match="Pass a new one"):
+        trainer.fit(numbers)
+
+
+def test_labels_in_a_list_beside_a_tensor_are_a_column():
+    x, y = toys.points(16)
+    rows = [{"x": row, "y": label} for row, label in zip(x, y, strict=True)]
+    by_name = toys.trainer(
+        step_fn=lambda model, batch: torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"])
+    )
+    assert by_name.fit(rows, {"x": x, "y": y.tolist()}).metrics == toys.trainer().fit((x, y.tolist()), (x, y)).metrics

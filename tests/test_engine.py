@@ -164,3 +164,26 @@ def test_an_exception_is_raised_unless_a_handler_takes_it():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(sr.SamerunError, match=message):
         mistake(sr.Engine(lambda e, b: b))
+
+
+def test_an_evaluator_that_was_cut_short_takes_other_data_from_its_start():
+    engine, trace = traced(sr, stop=("ITERATION_COMPLETED", 2))
+    for data in ([1, 2, 3], [5, 6, 7], [5, 6, 7]):
+        engine.run(data)
+    assert [entry[1] for entry in trace if entry[0] == "batch"] == [1, 2, 5, 6, 7]
+
+
+@given(
+    options=st.fixed_dictionaries(
+        {"after": st.integers(0, 9)}, optional={"every": st.integers(1, 4), "before": st.integers(0, 12)}
+    )
+)
+def test_range_filters_and_ending_an_epoch_match_ignite(options):
+    traces = []
+    for library in (sr, ignite.engine):
+        engine, trace = traced(library)
+        engine.add_event_handler(library.Events.ITERATION_COMPLETED(**options), trace.append, "chosen")
+        engine.add_event_handler(library.Events.ITERATION_COMPLETED(once=6), lambda engine: engine.terminate_epoch())
+        engine.run(range(4), max_epochs=3)
+        traces.append(trace)
+    assert traces[0] == traces[1]

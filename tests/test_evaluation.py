@@ -139,3 +139,11 @@ def test_predict_needs_no_targets_and_joins_any_output():
 def test_data_with_nothing_to_measure_is_an_error(data, message):
     with pytest.raises(sr.DataError, match=message):
         evaluator().evaluate(data)
+
+
+def test_predict_goes_through_the_users_step_when_it_can():
+    def step(model, batch):
+        return {"loss": model(batch[0]).sum(), "y_pred": model(batch[0] - 100)}
+
+    trainer = sr.Trainer(toys.plain_net(torch.float64), step_fn=step)
+    torch.testing.assert_close(trainer.predict(DATA), trainer.model(X - 100))

@@ -315,3 +315,35 @@ def test_loader_workers_do_not_outlive_a_killed_run():
 
     toys.fit_until_killed(lambda: toys.stepping(len), 2, DataLoader(Large(40), num_workers=2))
     assert len(list(Path().glob("worker-*"))) == 2  # and waiting for the child has seen its group empty
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3, affine=False)
+
+    def forward(self, y_pred, y):
+        self.norm(y_pred.detach())
+        return nn.functional.cross_entropy(y_pred - self.norm.running_mean, y)
+
+
+def test_a_loss_with_buffers_is_saved_and_evaluation_leaves_it_alone():
+    toys.trainer("whole", loss_fn=Centred()).fit(TRAIN)
+    toys.paused_at(toys.trainer("cut", loss_fn=Centred()), 7).fit(TRAIN, VALID)
+    toys.trainer("cut", loss_fn=Centred()).fit(TRAIN, VALID)
+    toys.assert_identical(toys.weights("whole"), toys.weights("cut"))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_unusual_buffers_resume_and_export():
+    def make(run_dir):
+        model, eye = toys.noisy_net(), torch.eye(3)
+        for number, buffer in enumerate([eye.to_sparse(), eye.to_sparse_csr(), eye.cdouble(), eye[0].expand(2, 3)]):
+            model.register_buffer(f"odd{number}", buffer)
+        return toys.trainer(run_dir, model)
+
+    make("whole").fit(TRAIN, VALID)
+    toys.paused_at(make("cut"), 7).fit(TRAIN, VALID)
+    make("cut").fit(TRAIN, VALID)
+    toys.assert_same_run("whole", "cut")
+    assert make(None).fit(TRAIN, init_from="cut").status == "finished"

@@ -124,3 +124,9 @@ def test_percentages_round_up_but_not_through_floating_point_error():
 def test_mistakes_are_named(make, message):
     with pytest.raises(sr.ConfigError, match=message):
         rates(make())
+
+
+def test_a_changed_lambda_is_noticed():
+    rates(lambda o: lrs.LambdaLR(o, lambda step: min(1, (step + 1) / 10)), "run", pause=4)
+    with pytest.raises(sr.ResumeError, match="LambdaLR"):
+        rates(lambda o: lrs.LambdaLR(o, lambda step: min(1, (step + 1) / 1000)), "run")

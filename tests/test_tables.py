@@ -174,6 +174,8 @@ def test_any_corruption_gives_a_result_or_a_message(position, junk):
         ("n", [str(i) for i in range(50)], "id-like"),
         ("customerId", [str(i * 977) for i in range(50)], "id-like"),
         ("paid", [str(i * 977) for i in range(50)], "numeric"),
+        ("body_mass_index", [f"{20 + i / 7:.2f}" for i in range(50)], "numeric"),
+        ("level", [f"{i / 7:.2f}" if i % 6 else "<0.5" for i in range(50)], "numeric"),
         ("code", [f"A-{i}" for i in range(50)], "id-like"),
         ("note", [f"bought {i} apples" for i in range(50)], "free text"),
         ("day", [f"2024-01-{i:02}" for i in range(1, 31)], "dates"),
@@ -205,3 +207,13 @@ def test_the_split_is_a_partition_that_keeps_each_classes_share(sizes, fraction,
     assert sorted(train + valid) == list(range(len(labels)))
     assert set(labels[train]) == set(labels)
     assert np.abs(np.bincount(labels[valid], minlength=len(sizes)) - np.array(sizes) * fraction).max() <= 1
+
+
+def test_a_label_that_is_also_the_targets_name_is_not_taken_for_the_header():
+    named_alike = frame().replace("thé", "drink")
+    assert load(named_alike.to_csv()) == load(named_alike.to_csv(index=False))
+
+
+def test_the_decimal_mark_of_training_settles_what_new_data_leaves_open():
+    fitted = fit_features(Table("t", {"n": ["0,5", "5,5"]}, [1, 2], ","), ["n"], {})
+    assert encode(Table("new", {"n": ["3,125"]}, [1], ","), fitted)[0, 0] == pytest.approx(0.05)

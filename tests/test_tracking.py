@@ -12,16 +12,10 @@ from pathlib import Path
 import pytest
 import toys
 from processes import Child, forked
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from samerun.tracking.history import read_backwards
 
 TRAIN, VALID = toys.Noisy(40), toys.Noisy(11, seed=1)
-
-
-def scalars(run, tag):
-    events = [e for file in sorted(Path(run, "tensorboard").iterdir()) for e in LegacyEventFileLoader(str(file)).Load()]
-    return [(event.step, value.simple_value) for event in events for value in event.summary.value if value.tag == tag]
 
 
 @pytest.mark.parametrize("mishap", ["none", "torn lines", "tensorboard deleted"])
@@ -29,7 +23,7 @@ def test_a_resume_drops_no_step_and_doubles_none(mishap):
     toys.trainer("whole").fit(TRAIN, VALID)
     with pytest.raises(ZeroDivisionError):  # by which time steps 7 and 8 are in the logs
         toys.at_step(toys.trainer("run"), 9, lambda: 1 / 0).fit(TRAIN, VALID)
-    assert scalars("run", "train/loss")[-1][0] == 8
+    assert toys.scalars("run", "train/loss")[-1][0] == 8
     if mishap == "torn lines":
         for path in [Path("run/metrics.jsonl"), *Path("run/tensorboard").iterdir()]:
             path.write_bytes(path.read_bytes()[:-5])
@@ -38,7 +32,7 @@ def test_a_resume_drops_no_step_and_doubles_none(mishap):
     toys.trainer("run").fit(TRAIN, VALID)
     toys.assert_same_run("whole", "run")
     for tag in ("train/loss", "valid/loss", "lr"):
-        assert scalars("run", tag) == [
+        assert toys.scalars("run", tag) == [
             (line["step"], pytest.approx(line[tag])) for line in toys.history("run") if tag in line
         ]
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from processes import KILLED, forked, kill_self
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch import nn
 
 import samerun as sr
@@ -103,6 +104,11 @@ def history(run):
 
 def curve(run, name):
     return [line[name] for line in history(run) if name in line]
+
+
+def scalars(run, tag):
+    events = [e for file in sorted(Path(run, "tensorboard").iterdir()) for e in LegacyEventFileLoader(str(file)).Load()]
+    return [(event.step, value.simple_value) for event in events for value in event.summary.value if value.tag == tag]
 
 
 def record(run):

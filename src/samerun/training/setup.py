@@ -113,7 +113,7 @@ class Job:
             "best": str(self.best),
             **self.setup.declared(self.optimizer),
         }
-        for part in self._engine.parts.values():
+        for _, part in sorted(self._engine.parts.items()):
             if callable(getattr(part, "resume_settings", None)):
                 found |= part.resume_settings()
         return found

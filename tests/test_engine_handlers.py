@@ -1,0 +1,143 @@
+"""A script on the bare engine, with the trainer's parts attached."""
+
+import copy
+import itertools
+import math
+
+import ignite.engine
+import ignite.metrics
+import pytest
+import torch
+import torch.nn.functional as F
+import toys
+from processes import forked
+from torch.optim import lr_scheduler as lrs
+from torch.utils.data import DataLoader, TensorDataset
+
+import samerun as sr
+from samerun import Events
+from samerun import handlers as h
+from samerun.checkpoint.format import Checkpoint
+
+
+class Script:
+    def __init__(self, folder, order=range(6), workers=0, every=2):
+        self.model = toys.noisy_net()
+        optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.3)
+        self.engine = engine = sr.create_supervised_trainer(self.model, optimizer, F.cross_entropy)
+        evaluator = sr.create_supervised_evaluator(self.model, {"loss": sr.metrics.Loss(F.cross_entropy)})
+        data = TensorDataset(*toys.points(40))
+        self.loader = DataLoader(data, 8, shuffle=True, num_workers=workers, collate_fn=self.jitter)
+        schedule = sr.Schedule(lrs.StepLR(optimizer, 2, 0.5), warmup=4, interval="epoch")
+        attach = [
+            lambda: sr.metrics.Average().attach(engine, "mean"),
+            lambda: h.TensorBoard(f"{folder}/tensorboard").attach(engine, evaluator),
+            lambda: h.EarlyStopping(patience=3).attach(engine, evaluator),
+            lambda: h.Checkpoint({"model": self.model, "optimizer": optimizer}, folder, every=every).attach(engine),
+            lambda: h.LearningRate(optimizer, schedule).attach(engine),
+            lambda: h.ReduceOnPlateau(factor=0.5, patience=0).attach(engine, evaluator),
+        ]
+        for index in order:
+            attach[index]()
+        engine.add_event_handler(
+            Events.EPOCH_COMPLETED, lambda: evaluator.run(DataLoader(TensorDataset(*toys.points(9, 1)), 4))
+        )
+
+    @staticmethod
+    def jitter(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x + 0.1 * torch.randn_like(x), y
+
+    def fit(self):
+        return self.engine.run(self.loader, max_epochs=30)
+
+    def __getattr__(self, name):
+        return getattr(self.engine, name)
+
+
+def curves(folder):
+    return [toys.scalars(folder, tag) for tag in ("train/loss", "train/mean", "valid/loss", "lr")]
+
+
+@pytest.mark.parametrize(("workers", "every"), [(0, 2), (2, 3), (0, "1 epoch")])
+def test_a_killed_script_ends_bit_identical_with_no_point_dropped_or_doubled(workers, every):
+    whole = Script("whole", workers=workers, every=every)
+    last = whole.fit().iteration
+    for step in (8,) if workers else (1, 4, 6, 11, 13, last):  # orphaned workers take seconds to notice
+        toys.fit_until_killed(lambda: Script("cut", workers=workers, every=every), step)
+    for _ in range(2):
+        cut = Script("cut", workers=workers, every=every)
+        assert cut.fit().iteration == last < 150
+        toys.assert_identical(cut.model.state_dict(), whole.model.state_dict())
+        assert curves("cut") == curves("whole")
+    rates = [rate for _, rate in curves("whole")[3]]
+    assert rates[:10] == pytest.approx([0.075, 0.15, 0.225] + [0.3] * 7)
+    assert rates[-1] < 0.3 * 0.5 ** ((last - 1) // 10)
+
+
+def test_the_order_of_metric_logger_early_stopping_and_checkpointing_changes_nothing():
+    outcomes = set()
+    for number, order in enumerate(itertools.permutations(range(4))):
+        last = Script(f"run{number}", [*order, 4, 5], every="1 epoch").fit().iteration
+        outcomes.add((str(curves(f"run{number}")), Checkpoint.open(toys.checkpoint(f"run{number}", last)).checksum))
+    assert len(outcomes) == 1
+    assert all(curves("run0"))
+
+
+def test_supervised_engines_do_what_ignites_do():
+    loader, results = DataLoader(TensorDataset(*toys.points(40)), 8), []
+    for engines, metrics in ((sr, sr.metrics), (ignite.engine, ignite.metrics)):
+        model = toys.noisy_net()
+        trainer = engines.create_supervised_trainer(model, torch.optim.SGD(model.parameters(), lr=0.1), F.cross_entropy)
+        evaluator = engines.create_supervised_evaluator(model, {"accuracy": metrics.Accuracy()})
+        trainer.add_event_handler(engines.Events.EPOCH_COMPLETED, lambda _, evaluator=evaluator: evaluator.run(loader))
+        results.append((trainer.run(loader, max_epochs=3).output, evaluator.state.metrics, model.state_dict()))
+    toys.assert_identical(*results)
+
+
+def test_a_nan_terminates_and_is_not_saved():
+    model = toys.plain_net()
+    x, y = toys.points(40)
+    x[20] = math.nan
+    engine, states = sr.create_supervised_trainer(model, torch.optim.SGD(model.parameters()), F.cross_entropy), []
+    h.Checkpoint({"model": model}, "run", every=1, keep=1).attach(engine)
+    h.TerminateOnNan().attach(engine)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: states.append(copy.deepcopy(model.state_dict())))
+    assert engine.run(DataLoader(TensorDataset(x, y), 8)).iteration == 3
+    assert toys.saved_steps("run") == [2]
+    toys.assert_identical(Checkpoint.open(toys.checkpoint("run", 2)).section("objects")["model"], states[1])
+
+
+def test_another_model_or_data_in_the_same_folder_is_refused():
+    def run(model, count):
+        engine = sr.Engine(lambda engine, batch: None)
+        h.Checkpoint({"model": model}, "run").attach(engine)
+        engine.run(range(count))
+
+    run(torch.nn.Linear(1, 1), 3)
+    with pytest.raises(sr.ResumeError, match="'model' differs in weight"):
+        run(torch.nn.Linear(2, 1), 3)
+    with pytest.raises(sr.ResumeError, match="epochs of 3 iterations, and this one of 4"):
+        run(torch.nn.Linear(1, 1), 4)
+
+
+def test_without_checkpoints_tensorboard_adds_to_what_is_there_and_gets_what_is_logged():
+    for value in (1, 2):
+        engine = sr.Engine(lambda engine, batch, value=value: sr.log("mine", value))
+        h.TensorBoard("run/tensorboard").attach(engine)
+        assert engine.run([0]).metrics["mine"] == value
+    assert toys.scalars("run", "mine") == [(1, 1), (1, 2)]
+
+
+def test_the_progress_bar_shows_outputs_and_running_metrics():
+    engine = sr.Engine(lambda engine, batch: {"loss": batch, "logits": torch.zeros(3)})
+    sr.metrics.RunningAverage(alpha=0.5).attach(engine, "smooth")
+    h.ProgressBar().attach(engine)
+    assert "step 2/2  epoch 1  loss 3  smooth 2 " in forked(engine.run, [1.0, 3.0]).err
+
+
+def test_plateau_without_a_rate_to_change_is_refused():
+    engine = sr.Engine(lambda engine, batch: None)
+    h.ReduceOnPlateau().attach(engine)
+    with pytest.raises(sr.ConfigError, match="LearningRate"):
+        engine.run([0])

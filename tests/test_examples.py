@@ -1,0 +1,64 @@
+"""The scripts in examples/, and the code in the docs, run as they are written."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+from processes import command, forked
+
+import samerun as sr
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    ("script", "is_good"),
+    [
+        ("ignite_style", lambda accuracy: accuracy > 0.95),
+        ("model_with_steps", lambda accuracy: accuracy > 0.95),
+        ("gan", lambda distance: distance < 0.25),
+    ],
+)
+def test_an_example_learns_and_has_nothing_left_to_do_the_second_time(script, is_good):
+    first, second = (forked(runpy.run_path, str(ROOT / "examples" / f"{script}.py")) for _ in range(2))
+    assert (first.code, second.code) == (0, 0), first.err + second.err
+    assert is_good(float(first.out.split()[-1]))
+    assert "step 1/" in first.err
+    assert "step 1/" not in second.err
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_in_a_page_runs_from_top_to_bottom(page):
+    Path("page.py").write_text("\n".join(blocks(page, "python")))
+    outcome = forked(runpy.run_path, "page.py")
+    assert outcome.code == 0, outcome.err
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
+def test_the_commands_in_a_page_succeed(page):
+    Path("examples").symlink_to(ROOT / "examples")
+    rows = [f"{i % 3 * 5 + i % 4},{3000 + i % 7 * 100},{['Adelie', 'Gentoo', 'Chinstrap'][i % 3]}" for i in range(60)]
+    for name in ("penguins.csv", "new.csv"):
+        Path(name).write_text("\n".join(["bill,mass,species", *rows]))
+    for text in blocks(page, "yaml"):
+        Path(text.splitlines()[0].lstrip("# ")).write_text(text)
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        outcome = command(*words)
+        assert (program, outcome.code) == ("samerun", 0), line + outcome.err
+
+
+def test_every_public_name_is_in_the_docs_and_every_link_leads_somewhere():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [
+        name for name in (*sr.__all__, *sr.metrics.__all__, *sr.handlers.__all__) if not re.search(rf"\b{name}\b", text)
+    ] == []
+    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert [link for link in links if not link.exists()] == []
