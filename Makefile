@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-install clean
+.PHONY: demo test lint test-install accuracy clean
 
 demo: $(READY)
 	$(BIN)/samerun train classify
@@ -21,6 +21,10 @@ lint: $(READY)
 # Builds a wheel, and installs it and the last commit in new environments.
 test-install: $(READY)
 	$(BIN)/pytest -m install
+
+# The figures in docs/classify.md.
+accuracy: $(READY)
+	$(BIN)/python benchmarks/accuracy.py
 
 clean:
 	rm -rf .venv dist
