@@ -169,7 +169,7 @@ def test_a_bad_config_file_is_named(name, text, message):
 def test_a_config_as_people_save_it_reads_like_a_clean_one(encoding):
     Path("configs").mkdir()
     text = "---\nrecipe: classify # é\ndata: {train: ../flowers.csv, target: kind}\n"
-    text += "model:\ntrain.epochs: '2'\ntrain:\n  lr: 3e-3\n"
+    text += "model:\ntrain.epochs: '2'\ntrain:\n  lr:\u00a03e-3\n"
     Path("configs/a.YML").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert succeed("inspect", "configs/a.YML").out == succeed("inspect", *TABLE).out
 

@@ -40,7 +40,8 @@ class Script:
         for index in order:
             attach[index]()
         engine.add_event_handler(
-            Events.EPOCH_COMPLETED, lambda: evaluator.run(DataLoader(TensorDataset(*toys.points(9, 1)), 4))
+            Events.STARTED | Events.EPOCH_COMPLETED | Events.COMPLETED,
+            lambda: evaluator.run(DataLoader(TensorDataset(*toys.points(9, 1)), 4)),
         )
 
     @staticmethod
@@ -105,7 +106,7 @@ def test_a_nan_terminates_and_is_not_saved():
     engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: states.append(copy.deepcopy(model.state_dict())))
     assert engine.run(DataLoader(TensorDataset(x, y), 8)).iteration == 3
     assert toys.saved_steps("run") == [2]
-    toys.assert_identical(Checkpoint.open(toys.checkpoint("run", 2)).section("objects")["model"], states[1])
+    toys.assert_identical(Checkpoint.open(toys.checkpoint("run", 2)).section("objects")["model"]["weights"], states[1])
 
 
 def test_another_model_or_data_in_the_same_folder_is_refused():
@@ -141,3 +142,65 @@ def test_plateau_without_a_rate_to_change_is_refused():
     h.ReduceOnPlateau().attach(engine)
     with pytest.raises(sr.ConfigError, match="LearningRate"):
         engine.run([0])
+
+
+def test_every_tracker_gets_each_line_once_from_every_evaluator():
+    model = toys.plain_net()
+    optimizer, data = torch.optim.SGD(model.parameters(), lr=0.5), [toys.points(4)] * 2
+    engine, seen = sr.create_supervised_trainer(model, optimizer, F.cross_entropy), []
+    h.LearningRate(optimizer, sr.Schedule(warmup=4)).attach(engine)
+    boards = [h.TensorBoard(f"{run}/tensorboard") for run in ("one", "two")]
+    for name in ("valid", "test"):
+        evaluator = sr.create_supervised_evaluator(model, {"accuracy": sr.metrics.Accuracy()})
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda _, evaluator=evaluator: evaluator.run(data))
+        for board in boards:
+            board.attach(engine, evaluator, name=name)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: seen.append(optimizer.param_groups[0]["lr"]))
+    engine.run(data)
+    assert seen == [0.25]
+    for run in ("one", "two"):
+        assert toys.scalars(run, "lr") == [(1, 0.125), (2, 0.25)]
+        assert [len(toys.scalars(run, tag)) for tag in ("train/loss", "valid/accuracy", "test/accuracy")] == [2, 1, 1]
+
+
+def test_runs_that_share_a_tensorboard_folder_do_not_cut_each_other():
+    for folder in ("one", "two"):
+        engine = sr.Engine(lambda engine, batch: batch)
+        h.Checkpoint({}, folder).attach(engine)
+        h.TensorBoard("shared/tensorboard").attach(engine)
+        engine.run([1.0])
+    assert toys.scalars("shared", "train/loss") == [(1, 1.0)] * 2
+
+
+def test_accumulated_gradients_unfreezing_and_custom_counters_survive_a_resume():
+    def run(folder, pause=None):
+        model = toys.plain_net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model[0].requires_grad_(False)
+
+        def step(engine, batch):
+            F.cross_entropy(model(batch[0]), batch[1]).backward()
+            engine.state.backwards += 1
+            engine.fire_event("backward")
+
+        engine = sr.Engine(step)
+        engine.register_events("backward", event_to_attr={"backward": "backwards"})
+        engine.add_event_handler(
+            "backward", lambda: engine.state.backwards % 4 or (optimizer.step(), optimizer.zero_grad())
+        )
+        engine.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: model.requires_grad_(True))
+        h.Checkpoint({"model": model, "optimizer": optimizer}, folder).attach(engine)
+        (toys.paused_at(engine, pause) if pause else engine).run(
+            [toys.points(4, seed) for seed in range(3)], max_epochs=5
+        )
+        return model.state_dict()
+
+    run("cut", pause=7)
+    toys.assert_identical(run("cut"), run("whole"))
+
+
+def test_weights_that_became_nan_under_a_finite_loss_are_not_saved():
+    model, engine = toys.plain_net(), sr.Engine(lambda engine, batch: 0.0)
+    h.Checkpoint({"model": model}, "run", every=1, keep=1).attach(engine)
+    toys.at_step(engine, 3, lambda: model[0].bias.data.fill_(math.nan)).run(range(5))
+    assert toys.saved_steps("run") == [2]

@@ -60,5 +60,7 @@ def test_every_public_name_is_in_the_docs_and_every_link_leads_somewhere():
     assert [
         name for name in (*sr.__all__, *sr.metrics.__all__, *sr.handlers.__all__) if not re.search(rf"\b{name}\b", text)
     ] == []
-    links = [page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    links = [
+        page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*[./][^)#]+)", page.read_text())
+    ]
     assert [link for link in links if not link.exists()] == []

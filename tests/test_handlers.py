@@ -345,3 +345,31 @@ def test_what_steps_and_handlers_log_is_averaged_over_samples_and_can_choose_the
 def test_mistakes_are_named(make, message):
     with pytest.raises(sr.ConfigError, match=message):
         toys.trainer(handlers=[make()]).fit(TRAIN)
+
+
+def test_weights_that_are_loaded_after_training_with_ema_are_the_ones_evaluated():
+    trainer = toys.trainer(
+        "run", lr=1.0, handlers=[h.Ema(0.5)], evaluate_first=True, checkpoints=sr.Checkpoints(best="loss", mode="max")
+    )
+    last = trainer.fit(TRAIN, VALID).metrics["loss"]
+    trainer.model.load_state_dict(toys.weights("run", "best"))
+    assert trainer.evaluate(VALID)["loss"] == max(toys.curve("run", "valid/loss")) != last
+
+
+def test_a_frozen_part_stays_so_inside_one_that_thaws_and_after_model_train():
+    model = nn.Sequential(toys.noisy_net())
+    before = {name: value.clone() for name, value in model[0][1].state_dict().items()}
+    trainer = toys.trainer(
+        model=nn.Sequential(nn.Linear(4, 4), model), handlers=[h.Freeze("1.0.1"), h.Freeze("1", until=3)]
+    )
+    trainer.add_event_handler(sr.Events.EPOCH_COMPLETED, lambda: trainer.model.train())
+    trainer.fit(TRAIN)
+    toys.assert_identical(model[0][1].state_dict(), before)
+
+
+def test_a_value_that_only_training_logs_cannot_pass_for_a_validation_metric():
+    trainer = toys.stepping(
+        lambda batch: trainer.model.training and sr.log("luck", 1), checkpoints=sr.Checkpoints(best="luck", mode="max")
+    )
+    with pytest.raises(sr.ConfigError, match="no metric 'luck'"):
+        trainer.fit(TRAIN, VALID)

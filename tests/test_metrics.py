@@ -358,3 +358,32 @@ def test_ranks_with_5_2_and_0_samples_merge_to_the_single_process_value(tmp_path
 
     outcomes = [child.wait() for child in [Child(work, rank) for rank in range(3)]]
     assert outcomes[2].out.splitlines()[-1] == str(values(range(7))), outcomes[2].err
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", OVERLAPS)
+@pytest.mark.parametrize("average", ["macro", "micro"])
+def test_an_ignored_class_is_left_out_of_averages(kind, average):
+    kept = LABELS != 0
+    expected = OVERLAPS[kind](LABELS[kept], SCORES.argmax(1)[kept], labels=[1, 2, 3], average=average)
+    close(in_batches(kind(average=average, ignore_index=0), SCORES, LABELS), expected)
+
+
+@pytest.mark.parametrize("kind", [m.Accuracy, m.TopKAccuracy, m.F1, m.RocAuc])
+def test_nan_scores_do_not_pass_for_predictions(kind):
+    with pytest.warns(m.UndefinedMetricWarning):
+        assert math.isnan(in_batches(kind(), SCORES * math.nan, LABELS))
+
+
+def test_a_running_average_recovers_from_an_undefined_batch_but_shows_a_nan_loss():
+    ones, losses = torch.ones(4), m.RunningAverage()
+    assert in_batches(m.RunningAverage(m.Precision(), alpha=0.5), torch.tensor([0, 1, 0, 1]), ones, 1) == 1
+    for loss in (1.0, math.nan, 1.0):
+        losses.update(loss)
+    assert math.isnan(losses.compute())
+
+
+def test_loss_takes_any_prediction_and_further_arguments():
+    metric = m.Loss(lambda y_pred, y, scale: F.mse_loss(y_pred["mean"], y) * scale)
+    metric.update(({"mean": torch.ones(3)}, torch.zeros(3), {"scale": 2}))
+    assert metric.compute() == 2

@@ -53,7 +53,7 @@ def test_train_log_has_the_users_own_lines_with_their_rank():
 
 def test_off_a_terminal_progress_is_plain_lines():
     outcome = forked(toys.trainer().fit, TRAIN, VALID)
-    assert re.search(r"^step 15/15  epoch 3  loss [\d.]+  lr 0.01  [\d,]+ samples/s  0:00:00 left$", outcome.err, re.M)
+    assert re.search(r"^step 15/15  epoch 3  loss [\d.]+  lr 0.01  [\d.k]+ samples/s  0:00:00 left$", outcome.err, re.M)
     assert "step 5  epoch 1  valid/loss" in outcome.err
     assert "\x1b" not in outcome.err
     assert outcome.out == ""

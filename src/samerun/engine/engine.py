@@ -101,13 +101,13 @@ class Engine(Dispatcher):
         self._batches_read, self._loop = saved["batches_read"], None
 
     def _prepare(self, data: Iterable[Any] | None, max_epochs: int | None, epoch_length: int | None) -> None:
-        """Decide between starting afresh and carrying on, and have `_loop` ready for either."""
+        """Decide between starting afresh and carrying on."""
         state = self.state
         if data is not None and not isinstance(data, Iterable):
             raise TypeError(f"The data must be iterable, and a {type(data).__name__} is not.")
         length = epoch_length or length_of(data)
         other_length = length is not None and state.epoch_length not in (None, length)
-        done = state.status == "finished" and not state.in_epoch and state.epoch >= (state.max_epochs or 0)
+        done = state.status == "finished" and state.has_done(state.max_epochs)
         has_moved_on = state.status == "finished" and data is not None and not _is_same(data, self._data)
         spent = done or has_moved_on or state.status == "failed" or (other_length and data is not self._data)
         single_pass = max_epochs == 1 or (max_epochs is None and (done or state.max_epochs == 1))
@@ -131,8 +131,10 @@ class Engine(Dispatcher):
 
     def _fire_all(self) -> None:
         event: Events | None = Events.STARTED
+        self.state.is_starting_again = self.state.epoch > 0
         while event is not None:
             self.fire_event(event)
+            self.state.is_starting_again = False
             self._collect_notes()
             if self.should_terminate:
                 self.fire_event(Events.TERMINATE)
@@ -150,7 +152,7 @@ class Engine(Dispatcher):
     def _events(self) -> Iterator[Events]:
         """The loop. It yields each event to be fired, so it can be left and taken up at any of them."""
         state, batches = self.state, self._batches()
-        while state.epoch + (not state.in_epoch) <= (state.max_epochs or 0):
+        while not state.has_done(state.max_epochs):
             if not state.in_epoch:
                 state.open_epoch()
                 self.attached_metrics.reset(running_too=False)

@@ -20,12 +20,16 @@ class State:
         self.occurrences: dict[str, int] = {}
         self.status: Status = "new"
         self.is_spoiled = False  # a NaN has reached the model, which must not be saved
+        self.is_starting_again = False  # during the STARTED of a run that has had one before
         self.batch: Any = None
         self.output: Any = None
         self.metrics: dict[str, Any] = {}
 
     def planned_steps(self) -> int | None:
         return None if self.epoch_length is None or self.max_epochs is None else self.epoch_length * self.max_epochs
+
+    def has_done(self, epochs: int | None) -> bool:
+        return self.epoch - self.in_epoch >= (epochs or 0)
 
     def open_epoch(self) -> None:
         self.epoch += 1
@@ -37,12 +41,20 @@ class State:
         self.epoch_iteration += change
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._SAVED} | {"occurrences": dict(self.occurrences)}
+        """With any number or text that the user has put on the state, such as the counter of a custom event."""
+        ours = vars(State())
+        added = {
+            name: each for name, each in vars(self).items() if name not in ours and isinstance(each, int | float | str)
+        }
+        return {name: getattr(self, name) for name in self._SAVED} | {
+            "occurrences": dict(self.occurrences),
+            "added": added,
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in self._SAVED:
             setattr(self, name, saved[name])
-        self.occurrences = dict(self.occurrences)
+        vars(self).update(saved["added"], occurrences=dict(self.occurrences))
 
     def __repr__(self) -> str:
         return f"State({self.status}, iteration={self.iteration}, epoch={self.epoch}, metrics={self.metrics})"

@@ -16,8 +16,9 @@ from samerun.checkpoint.codec import Snapshot, is_saveable
 from samerun.checkpoint.format import Checkpoint as Saved
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase, Sweep
+from samerun.tracking.engine_log import EngineLog
 from samerun.tracking.folder import RunFolder
-from samerun.tracking.tracker import Tracker
+from samerun.training import modes
 from samerun.training.archive import store_of
 
 logger = logging.getLogger(__name__)
@@ -28,8 +29,6 @@ class Checkpoint:
 
     With them go the engine's position, its metrics and handlers, and the global random generators.
     """
-
-    saves_checkpoints = True
 
     def __init__(
         self, objects: Mapping[str, Any], folder: str | os.PathLike[str], *, every: str | int = "1 epoch", keep: int = 3
@@ -55,12 +54,15 @@ class Checkpoint:
         if engine.keeps_history:
             raise ConfigError("A Trainer saves by itself. Give it run_dir and checkpoints=sr.Checkpoints(...).")
         self._objects = {name: each for name, each in self._objects.items() if each is not engine}
+        engine.run_dir = self._folder.path
         engine.parts.add_handler(self)
         engine.add_phase(Events.STARTED, Phase.RESTORE, self._resume)
         engine.add_phase(Sweep.STARTED, Phase.RESTORE, self._start_sweep)
         engine.add_phase(Sweep.CAUGHT_UP, Phase.RESTORE, self._catch_up)
         engine.add_phase(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, Phase.CHECKPOINT, self._save_if_due)
-        engine.add_phase(Events.STARTED | Events.INTERRUPT | Events.COMPLETED, Phase.CHECKPOINT, self._save_and_wait)
+        engine.add_phase(Events.STARTED, Phase.CHECKPOINT, self._save_and_wait)
+        # Before the user's handlers, which run again when a finished run is started again.
+        engine.add_phase(Events.INTERRUPT | Events.COMPLETED, Phase.PREPARE, self._save_and_wait)
 
     def _resume(self, engine: Engine) -> None:
         engine.scope.enter_context(self._folder.owned())
@@ -70,6 +72,7 @@ class Checkpoint:
         if checkpoint is not None:
             self._restore(engine, checkpoint)
             logger.info("Resuming from iteration %d (%s).", checkpoint.step, checkpoint.path)
+        self._infinite_by_design = self._non_finite()
         self._cadence = Cadence(self._every, engine.state.epoch_length, engine.state.planned_steps())
 
     def _restore(self, engine: Engine, checkpoint: Saved) -> None:
@@ -80,17 +83,21 @@ class Checkpoint:
                 f"of {state.epoch_length}. Use the same data and batch size, or another folder."
             )
         for name, each in self._objects.items():
-            unfit = weights.mismatches(each, objects[name]) if name in objects and isinstance(each, nn.Module) else {}
+            unfit = (
+                weights.mismatches(each, objects[name]["weights"])
+                if name in objects and isinstance(each, nn.Module)
+                else {}
+            )
             if name not in objects or unfit:
                 problem = f"differs in {listing(unfit, most=3)}" if unfit else "is not in it"
                 raise ResumeError(f"Cannot resume from {checkpoint.path}: {name!r} {problem}. Use another folder.")
         for name, each in self._objects.items():
             if isinstance(each, nn.Module):
-                weights.load_model_state(each, objects[name])
+                _load_module(each, objects[name])
             else:
                 each.load_state_dict(objects[name])
         engine.load_state_dict(counters | {"max_epochs": state.max_epochs})
-        state.status = "running"
+        state.status, state.is_starting_again = "running", True
         state.metrics.update(checkpoint.section("results"))
         engine.attached_metrics.load_state_dict(checkpoint.section("metrics"))
         engine.parts.load_state_dict(checkpoint.section("parts"))
@@ -126,11 +133,17 @@ class Checkpoint:
             self._restored_generators = None
         self._save(engine)
         self._background.wait()
-        self._folder.record(status=engine.state.status, total_steps=engine.state.planned_steps())
+        self._folder.record(
+            status="failed" if engine.state.is_spoiled else engine.state.status,
+            total_steps=engine.state.planned_steps(),
+        )
 
     def _save(self, engine: Engine) -> None:
         step = engine.state.iteration
         if self._saved_at == self._moment(engine) or engine.state.is_spoiled:
+            return
+        if spoiled := self._non_finite() - self._infinite_by_design:
+            logger.warning("Iteration %d is not saved: %s is NaN or infinite.", step, listing(sorted(spoiled), most=3))
             return
         self._background.wait()
         snapshot = Snapshot.of(
@@ -144,7 +157,7 @@ class Checkpoint:
                 "generators": {"now": seeds.capture(), "at_sweep": self._at_sweep},
             }
         )
-        confirmations = [tracker.confirmation() for tracker in engine.parts.of_kind(Tracker)]
+        confirmations = [history.settle() for history in engine.parts.of_kind(EngineLog)]
 
         def write() -> None:
             self._store.write(snapshot, step, None, permanent=False)
@@ -157,9 +170,23 @@ class Checkpoint:
         self._saved_at = self._moment(engine)
         self._cadence.restart_clock()
 
+    def _non_finite(self) -> set[str]:
+        modules = {name: each for name, each in self._objects.items() if isinstance(each, nn.Module)}
+        return {f"{name}.{part}" for name, each in modules.items() for part in modes.non_finite_parameters(each)}
+
     def _moment(self, engine: Engine) -> tuple[Any, ...]:
         return engine.state.iteration, engine.state.epoch, engine.state.in_epoch, engine.should_terminate
 
 
 def _state_of(each: Any) -> Any:
-    return weights.model_state(each) if isinstance(each, nn.Module) else each.state_dict()
+    if not isinstance(each, nn.Module):
+        return each.state_dict()
+    gradients = [parameter.grad for parameter in each.parameters()]  # the script may be accumulating them
+    return {"weights": weights.model_state(each), "frozen": modes.frozen_parts(each), "gradients": gradients}
+
+
+def _load_module(module: nn.Module, saved: dict[str, Any]) -> None:
+    weights.load_model_state(module, saved["weights"])
+    modes.freeze_exactly(module, **saved["frozen"])
+    for parameter, gradient in zip(module.parameters(), saved["gradients"], strict=True):
+        parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)

@@ -41,6 +41,8 @@ class Patient(Handler):
         source = evaluator or engine
 
         def decide() -> None:
+            if engine.state.is_starting_again or engine.state.status != "running":
+                return  # an evaluation at the start counts only once, and one at the end not at all
             self._watch = Watch.of(self._metric, self._mode, source.attached_metrics)
             self._count(engine, self._watch.read(source.state.metrics))
 

@@ -8,8 +8,10 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from samerun.base.errors import ConfigError
+from samerun.base.scalars import to_floats
 from samerun.checkpoint.weights import own_name, unwrap
 from samerun.engine.engine import Engine
+from samerun.engine.events import Events, Phase
 from samerun.training.handler import Handler
 
 
@@ -24,12 +26,14 @@ class Ema(Handler):
             raise ConfigError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self._decay = decay
         self._averages: dict[str, torch.Tensor] = {}
+        self._sums_when_left: list[float] | None = None
 
     def attach(self, engine: Any) -> None:
         if engine.parts.of_kind(Ema) not in ([], [self]):
             raise ConfigError("This Trainer has an Ema already, and can evaluate only one average.")
         super().attach(engine)
         self._parameters = {own_name(name): parameter for name, parameter in unwrap(engine.model).named_parameters()}
+        engine.add_phase(Events.STARTED | Events.INTERRUPT | Events.COMPLETED, Phase.PREPARE, self._note_weights)
 
     def before_update(self, engine: Engine) -> None:
         # A frozen parameter is its own average, and gets a copy only when it starts to train.
@@ -46,6 +50,9 @@ class Ema(Handler):
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:
+        if self._sums_when_left is not None and self._sums_when_left != self._sums():
+            yield  # the user has loaded other weights since training, such as the best, and means those
+            return
         live = {name: self._parameters[name].data for name in self._averages}
         try:
             for name, average in self._averages.items():
@@ -67,3 +74,11 @@ class Ema(Handler):
             for name, parameter in self._parameters.items()
             if name in saved and saved[name].shape == parameter.shape
         }
+
+    def _note_weights(self, engine: Engine) -> None:
+        self._sums_when_left = None if engine.state.status == "running" else self._sums()
+
+    def _sums(self) -> list[float]:
+        return to_floats(
+            [self._parameters[name].detach().abs().sum(dtype=each.real.dtype) for name, each in self._averages.items()]
+        )

@@ -71,12 +71,17 @@ class Freeze(Handler):
         if should_be != self._is_frozen:
             self._is_frozen = should_be
             logger.info("%s %s from step %d on.", self._key, "is frozen" if should_be else "trains", state.iteration)
-            for module in self._modules.values():
-                module.train(not should_be)
-                for parameter in module.parameters():
-                    parameter.requires_grad = not should_be and (
-                        parameter.is_floating_point() or parameter.is_complex()
-                    )
+            self._set_trainable(not should_be)
+        # At every update: another Freeze may have thawed a larger part, or a handler called model.train().
+        for each in engine.parts.of_kind(Freeze):
+            if each._is_frozen and any(module.training for module in each._modules.values()):
+                each._set_trainable(False)
+
+    def _set_trainable(self, trainable: bool) -> None:
+        for module in self._modules.values():
+            module.train(trainable)
+            for parameter in module.parameters():
+                parameter.requires_grad = trainable and (parameter.is_floating_point() or parameter.is_complex())
 
     def resume_settings(self) -> dict[str, Any]:
         return {f"Freeze.span ({self._key})": f"from {self._at} until {self._until or 'the end'}"}

@@ -1,11 +1,11 @@
 """Handlers that step in when numbers stop being finite, or when time is up."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from samerun.base import nested
@@ -57,12 +57,7 @@ class TerminateOnNan:
     def __call__(self, engine: Engine) -> None:
         output = engine.state.output
         for leaf in nested.leaves(output if self._output_transform is None else self._output_transform(output)):
-            is_finite = (
-                leaf.isfinite().all()
-                if isinstance(leaf, torch.Tensor)
-                else not isinstance(leaf, float) or math.isfinite(leaf)
-            )
-            if not is_finite:
+            if not _is_finite(leaf):
                 logger.warning("The output of iteration %d is not finite, so the run ends.", engine.state.iteration)
                 engine.state.is_spoiled = True
                 engine.terminate()
@@ -93,3 +88,10 @@ class TimeLimit:
         if time.monotonic() >= self._deadline:
             logger.info("The time limit of %s is reached.", self._limit)
             engine.interrupt()
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return bool(value.isfinite().all())
+    is_float = isinstance(value, float | np.floating) or (isinstance(value, np.ndarray) and value.dtype.kind == "f")
+    return not is_float or bool(np.isfinite(value).all())

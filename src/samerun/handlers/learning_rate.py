@@ -34,6 +34,8 @@ class LearningRate:
         engine.add_phase(
             Events.ITERATION_COMPLETED, Phase.SCHEDULE, lambda: self._rates.after_step(engine.state.iteration)
         )
+        # Again, so that a handler which prints the rate at the end of an epoch sees the one in use.
+        engine.add_phase(Events.EPOCH_COMPLETED, Phase.PREPARE, lambda: self._rates.apply(engine.state.iteration))
         engine.add_phase(Events.EPOCH_COMPLETED, Phase.SCHEDULE, lambda: self._rates.after_epoch())
 
     def state_dict(self) -> dict[str, Any]:

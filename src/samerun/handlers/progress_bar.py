@@ -5,8 +5,8 @@ from samerun.base.errors import ConfigError
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
 from samerun.tracking import logs
+from samerun.tracking.engine_log import output_values
 from samerun.tracking.progress import Progress
-from samerun.tracking.tracker import output_values
 
 
 class ProgressBar:

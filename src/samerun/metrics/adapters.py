@@ -1,5 +1,6 @@
 """Metrics from elsewhere: those of torchmetrics, and plain functions."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -42,6 +43,13 @@ class _Function(Metric):
     merge: ClassVar[Mapping[str, Rule]] = {"_sums": lambda one, other: _added(one, other)}
 
     def __init__(self, function: Callable[[Any, Any], Any], output_transform: Transform) -> None:
+        try:
+            inspect.signature(function).bind("batch", "output")
+        except TypeError:
+            raise ConfigError(
+                f"A function given as a metric takes (batch, output), and {function!r} does not. For one that needs "
+                "all predictions at once, use sr.metrics.EpochMetric(lambda y_pred, y: ...)."
+            ) from None
         self._function = function
         super().__init__(output_transform)
 
@@ -107,9 +115,7 @@ class _TorchMetric(Metric):
 
     def state_dict(self) -> dict[str, Any]:
         """Its own `state_dict` leaves the running state out."""
-        states = {
-            name: {**part.metric_state, "_update_count": part._update_count} for name, part in self._parts().items()
-        }
+        states = {name: _running_state(part) for name, part in self._parts().items()}
         return {"states": states, "has_samples": self._has_samples}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -122,3 +128,8 @@ class _TorchMetric(Metric):
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in self._metric.named_modules() if hasattr(part, "_defaults")}
+
+
+def _running_state(metric: Any) -> dict[str, Any]:
+    undeclared = {name: value for name, value in vars(metric).items() if torch.is_tensor(value) and name[0] != "_"}
+    return {**undeclared, **metric.metric_state, "_update_count": metric._update_count}

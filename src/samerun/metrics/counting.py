@@ -1,5 +1,7 @@
 """Metrics that only count, in constant memory and without waiting for the device."""
 
+import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,7 +11,7 @@ import torch
 from samerun.base.errors import ConfigError, require_count
 from samerun.metrics.merging import Rule
 from samerun.metrics.metric import Transform
-from samerun.metrics.per_class import Averaged, Classification
+from samerun.metrics.per_class import Averaged, Classification, UndefinedMetricWarning
 
 
 class Counting(Classification):
@@ -18,10 +20,13 @@ class Counting(Classification):
     Bad values are counted like everything else, and reported by `compute`.
     """
 
-    merge: ClassVar[Mapping[str, Rule]] = {"_targets": "sum", "_not_labels": "sum", "_out_of_range": "sum"}
+    merge: ClassVar[Mapping[str, Rule]] = dict.fromkeys(
+        ("_targets", "_not_labels", "_out_of_range", "_nan_scores"), "sum"
+    )
     _targets: Any
     _not_labels: Any
     _out_of_range: Any
+    _nan_scores: Any
 
     def __init__(
         self,
@@ -44,10 +49,17 @@ class Counting(Classification):
         y_pred, y = self._rows(output)
         counted, classes = self._counted(y), None
         if y_pred.ndim > y.ndim:
-            y_pred, classes = y_pred.argmax(1), y_pred.shape[1]
+            classes, (top, y_pred) = y_pred.shape[1], y_pred.max(1)
+            self._add(_nan_scores=(top.isnan() & counted).sum())
+            if self._threshold is not None:
+                raise ConfigError(
+                    f"threshold cuts one score per target, and y_pred has {classes}. "
+                    "Leave it out, or set is_multilabel=True."
+                )
             if self._num_classes not in (None, classes):
                 raise ConfigError(f"y_pred has scores for {classes} classes, and num_classes is {self._num_classes}.")
         elif self._threshold is not None:
+            self._add(_nan_scores=(y_pred.isnan() & counted).sum())
             y_pred = y_pred > self._threshold
         for labels in (y_pred, y):
             if labels.is_floating_point():
@@ -60,6 +72,14 @@ class Counting(Classification):
         for before, after in zip(labels, safe, strict=True):
             self._add(_out_of_range=((before != after) & counted).sum())
         return safe
+
+    def _unless_nan(self, value: Any) -> Any:
+        """A NaN score would otherwise pass for a prediction of class 0."""
+        if not self._nan_scores:
+            return value
+        message = f"{type(self).__name__} is NaN, because {int(self._nan_scores)} of its predictions are."
+        warnings.warn(message, UndefinedMetricWarning, stacklevel=3)
+        return value * math.nan
 
     def _require_sound(self) -> None:
         name = type(self).__name__
@@ -95,7 +115,7 @@ class Accuracy(Counting):
 
     def compute(self) -> float:
         self._require_sound()
-        return int(self._correct) / int(self._targets)
+        return float(self._unless_nan(int(self._correct) / int(self._targets)))
 
 
 class TopKAccuracy(Accuracy):
@@ -112,7 +132,9 @@ class TopKAccuracy(Accuracy):
             raise ConfigError("TopKAccuracy needs a score for every class, and one label for every target.")
         counted = self._counted(y)
         (y,) = self._within(scores.shape[1], counted, y.long())
-        found = (scores.topk(min(self._k, scores.shape[1])).indices == y[:, None]).any(1)
+        top = scores.topk(min(self._k, scores.shape[1]))
+        found = (top.indices == y[:, None]).any(1)
+        self._add(_nan_scores=(top.values[:, 0].isnan() & counted).sum())
         self._add(_correct=(found & counted).sum(), _targets=counted.sum())
 
 
@@ -137,7 +159,7 @@ class ConfusionMatrix(Counting):
 
     def compute(self) -> torch.Tensor:
         self._require_sound()
-        return torch.as_tensor(self._matrix).to("cpu", copy=True)
+        return torch.as_tensor(self._unless_nan(self._matrix.to("cpu", copy=True)))
 
 
 class Overlap(Averaged, Counting):
@@ -166,9 +188,11 @@ class Overlap(Averaged, Counting):
     def compute(self) -> Any:
         self._require_sound()
         averaging, counts = self._averaging(self._binary_batches > 0), self._counts.cpu().double()
+        if (ignored := self._ignored_class(counts.shape[1])) is not None:
+            counts[:, ignored] = 0
         if averaging == "micro":
             counts = counts.sum(1, keepdim=True)
-        return self._combine(self.ratio(*counts), counts[2], averaging, self.undefined_when)
+        return self._unless_nan(self._combine(self.ratio(*counts), counts[2], averaging, self.undefined_when))
 
 
 class Precision(Overlap):

@@ -1,19 +1,23 @@
 """Metrics that are a total over a count, and so do not depend on the batches."""
 
 import copy
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 
+from samerun.base import nested
 from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError, NotComputableError
 from samerun.base.scalars import widest
 from samerun.engine.measures import Seen
+from samerun.metrics.adapters import as_metric
 from samerun.metrics.merging import Rule
-from samerun.metrics.metric import Device, Metric, Transform
-from samerun.metrics.per_class import Classification
+from samerun.metrics.metric import Device, Metric, Transform, pair_if_any
+from samerun.metrics.per_class import Averaged, Classification, UndefinedMetricWarning
 
 
 class Mean(Metric):
@@ -37,7 +41,9 @@ class Average(Mean):
     """
 
     def update(self, output: Any, samples: int = 1) -> None:
-        if isinstance(output, Mapping) and "loss" in output:
+        if isinstance(output, tuple) and len(output) > 1 and getattr(output[1], "ndim", 0) > 0:
+            output = output[0]  # the loss of (loss, y_pred, y)
+        elif isinstance(output, Mapping) and "loss" in output:
             output = sum(output["loss"].values()) if isinstance(output["loss"], Mapping) else output["loss"]
         try:
             values = _wide(output)
@@ -71,13 +77,17 @@ class Loss(Mean):
     ) -> None:
         denominator = denominator_of(loss_fn)
         self._loss_fn = loss_fn
-        self._count_fn: Callable[[Any], Any] = count_fn or denominator.count or len
+        self._count_fn: Callable[[Any], Any] = count_fn or denominator.count or nested.count_samples
         self._is_sum = denominator.is_sum
         super().__init__(output_transform, device)
 
     def update(self, output: Any) -> None:
-        y_pred, y = self._pair(output)
-        loss = _wide(self._loss_fn(y_pred, y))
+        parts = pair_if_any(output)  # not made into tensors: a loss may take tuples or dicts of them
+        has_options = isinstance(parts, tuple | list) and len(parts) == 3 and isinstance(parts[2], Mapping)
+        y_pred, y = (
+            parts[:2] if has_options or (isinstance(parts, tuple | list) and len(parts) == 2) else self._pair(parts)
+        )
+        loss = _wide(self._loss_fn(y_pred, y, **(parts[2] if has_options else {})))
         if loss.ndim:
             raise ConfigError(f"loss_fn gave shape {tuple(loss.shape)}. It must reduce the batch to one number.")
         count = _wide(self._count_fn(y)).to(loss.device)
@@ -132,13 +142,13 @@ class RunningAverage(Metric):
 
     is_running = True
 
-    def __init__(self, src: Metric | None = None, alpha: float = 0.98, output_transform: Transform = None) -> None:
+    def __init__(self, src: Any = None, alpha: float = 0.98, output_transform: Transform = None) -> None:
         if not 0 < alpha <= 1:
             raise ConfigError(f"alpha must be above 0 and at most 1, not {alpha!r}.")
         if src is not None and output_transform is not None:
             raise ConfigError("RunningAverage takes src or output_transform, not both. Give the transform to src.")
         # A copy, since it is reset at every iteration and the original may be measuring the epoch.
-        self._src = Average(output_transform) if src is None else copy.deepcopy(src)
+        self._src = Average(output_transform) if src is None else copy.deepcopy(as_metric(src))
         self._alpha = alpha
         self.higher_is_better = self._src.higher_is_better
         super().__init__()
@@ -157,11 +167,15 @@ class RunningAverage(Metric):
 
     def finish_iteration(self) -> None:
         try:
-            value = self._src.compute()
+            with warnings.catch_warnings(action="ignore", category=UndefinedMetricWarning):
+                value = self._src.compute()
         except NotComputableError:  # a batch without targets changes nothing
             return
-        self._value = value if self._value is None else self._value * self._alpha + (1 - self._alpha) * value
         self._src.reset()
+        old = value if self._value is None else self._value
+        if any(isinstance(source, Averaged) for source in self._src.sources()):
+            value, old = _or_else(value, old), _or_else(old, value)  # nor does a class that one batch leaves undefined
+        self._value = value if self._value is None else old * self._alpha + (1 - self._alpha) * value
 
     def compute(self) -> Any:
         if self._value is None:
@@ -176,3 +190,9 @@ def _wide(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach().to(widest(value.device))
     return torch.as_tensor(value, dtype=torch.float64)
+
+
+def _or_else(value: Any, fallback: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.where(value.isnan(), fallback, value)
+    return fallback if math.isnan(value) else value

@@ -143,7 +143,7 @@ class Metric(ABC):
         return self._in_same_direction(lambda value: value[entry])
 
     def mean(self) -> "MetricsLambda":
-        return self._in_same_direction(lambda value: value.mean())
+        return self._in_same_direction(lambda value: value if isinstance(value, float) else value.mean())
 
     def _in_same_direction(self, function: Callable[[Any], Any]) -> "MetricsLambda":
         derived = MetricsLambda(function, self)

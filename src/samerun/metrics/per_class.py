@@ -72,6 +72,14 @@ class Averaged(Classification):
         self._average = average
         super().__init__(output_transform, **options)
 
+    def _ignored_class(self, classes: int) -> int | None:
+        """`ignore_index` may be one of the classes, such as the background. That class then has no value."""
+        return (
+            self._ignore_index
+            if classes > 1 and 0 <= self._ignore_index < classes and not self._is_multilabel
+            else None
+        )
+
     def _averaging(self, is_binary: bool) -> Averaging | Literal["positive"]:
         if is_binary and self._average in ("auto", False):
             return "positive"
@@ -81,7 +89,8 @@ class Averaged(Classification):
     def _combine(self, values: torch.Tensor, support: torch.Tensor, averaging: object, why: str) -> Any:
         """Classes without a value are NaN on their own, and are left out of an average."""
         first = 1 if averaging == "positive" else 0
-        undefined = [number for number in values.isnan().nonzero().flatten().tolist() if number >= first]
+        numbers = values.isnan().nonzero().flatten().tolist()
+        undefined = [number for number in numbers if number >= first and number != self._ignored_class(len(values))]
         if undefined:
             where = "" if len(values) == 1 else f" for class {listing(undefined)}"
             effect = "is left out of the average" if averaging in ("macro", "weighted") else "is NaN"

@@ -48,12 +48,13 @@ def load_config(source: str, overrides: Sequence[str]) -> tuple[Recipe, Config]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's keys as plain data. References such as `${train.seed}` are left as they are."""
-    content = text.decode(text.read_bytes(path), path)
+    # No-break spaces come with text that was copied from a web page.
+    content = text.decode(text.read_bytes(path), path).replace("\u00a0", " ")
     try:
         if path.suffix.lower() == ".json":
             values = json.loads(content, object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
         elif isinstance(yaml.safe_load(content), dict):  # which also refuses tags that build objects
-            values = OmegaConf.to_container(OmegaConf.create(content.replace("\u00a0", " ")))
+            values = OmegaConf.to_container(OmegaConf.create(content))
         else:
             values = None
     except json.JSONDecodeError as error:

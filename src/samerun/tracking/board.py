@@ -11,6 +11,7 @@ from typing import Any
 from samerun.base.errors import ConfigError
 from samerun.base.pictures import Picture
 from samerun.engine.engine import Engine
+from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line
 from samerun.tracking.tracker import Tracker
 
@@ -24,25 +25,23 @@ class TensorBoard(Tracker):
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser()
         self._enabled = enabled
 
-    def attach(self, engine: Engine, evaluator: Engine | None = None) -> None:
-        if self._enabled and (self._log_dir is None) == (engine.run_dir is None):
-            raise ConfigError(
-                "TensorBoard needs a log_dir, since there is no run_dir."
-                if self._log_dir is None
-                else f"This Trainer writes to {engine.run_dir}/tensorboard. Leave log_dir out."
-            )
-        super().attach(engine, evaluator)
+    def attach(self, engine: Engine, evaluator: Engine | None = None, *, name: str = "valid") -> None:
+        if self._enabled and self._log_dir is None and not (engine.keeps_history and engine.run_dir):
+            raise ConfigError("TensorBoard needs a log_dir, since there is no run_dir.")
+        super().attach(engine, evaluator, name=name)
 
-    def open(self, folder: Path | None, lines: int | None) -> int:
+    def open(self, folder: Path | None, lines: int) -> int:
         if not self._enabled:
-            return lines or 0
-        home = self._log_dir or (folder or Path()) / "tensorboard"
+            return lines
+        home, ending = self._log_dir or RunFolder(folder or "").tensorboard, "samerun"
+        if self._log_dir is not None:  # other runs may write there too, and only this run's files may be cut
+            ending = f"{RunFolder(folder).read_record().get('id') if folder else time.time_ns()}.{ending}"
         home.mkdir(parents=True, exist_ok=True)
         held = 0
-        for path in sorted(home.glob("events.out.tfevents.*.samerun")):
-            held += _cut(path, None if lines is None else lines - held)
+        for path in sorted(home.glob(f"events.out.tfevents.*.{ending}")):
+            held += _cut(path, lines - held)
         # A file of its own for each start: a running TensorBoard does not notice one that shrank.
-        self._path = home / f"events.out.tfevents.{held:010d}.{int(time.time())}.samerun"
+        self._path = home / f"events.out.tfevents.{held:010d}.{int(time.time())}.{ending}"
         return held
 
     def write(self, lines: list[Line]) -> None:
@@ -78,11 +77,11 @@ def _add_value(values: Any, name: str, value: Any) -> None:
         values.add(tag=name, simple_value=value)
 
 
-def _cut(path: Path, most: int | None) -> int:
+def _cut(path: Path, most: int) -> int:
     """Keep the version record and at most `most` whole events after it. Return how many were kept."""
     with path.open("r+b") as file:
         size, end, kept = file.seek(0, os.SEEK_END), 0, 0
-        for number in range(size if most is None else most + 1):
+        for number in range(most + 1):
             file.seek(end)
             header = file.read(8)
             after = end + _FRAME_BYTES + struct.unpack("<Q", header)[0] if len(header) == 8 else size + 1

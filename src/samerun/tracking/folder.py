@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -95,7 +96,7 @@ class RunFolder:
             _owned.add(owner)
             try:
                 if not self.read_record():
-                    self.record(status="new")
+                    self.record(id=uuid.uuid4().hex[:12], status="new")
                 yield
             finally:
                 _owned.discard(owner)

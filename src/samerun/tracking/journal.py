@@ -5,7 +5,6 @@ import time
 
 from samerun.base.iterables import chunks
 from samerun.tracking import samples
-from samerun.tracking.board import TensorBoard
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import History, Line, read_lines
 from samerun.tracking.tracker import Tracker, Trackers
@@ -27,15 +26,13 @@ class Journal:
         self._written_at = time.monotonic()
         if folder is None:
             self.length = 0
-            self.trackers.open(None, None)
+            self.trackers.open(None, 0)
             return
         self._history = History(folder.history, length)
         if (lost := length - self._history.length) > 0:
             logger.warning("%s has lost %d lines. The run goes on without them.", folder.history, lost)
             self.length -= lost
         samples.cut_back(folder, step if length else -1)
-        if not any(isinstance(tracker, TensorBoard) for tracker in trackers):
-            self.trackers.append(TensorBoard())
         for tracker, held in self.trackers.open(folder.path, self.length).items():
             if held > self.length and not has_work:  # it has what handlers log at the end already
                 self.trackers.remove(tracker)
@@ -55,6 +52,14 @@ class Journal:
         self.trackers.write(lines)
         if self._folder is None:  # with no checkpoints, no line is ever repeated
             self.trackers.saved(self.length)
+
+    def close(self, *, is_finished: bool) -> None:
+        try:
+            self.flush()
+            if is_finished:  # what came after the last checkpoint is final too
+                self.trackers.saved(self.length)
+        finally:
+            self.trackers.close()
 
     def _fill_in(self, tracker: Tracker, folder: RunFolder, held: int) -> None:
         with self.trackers.tolerating(tracker):

@@ -40,6 +40,9 @@ class Progress:
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
             progress.TextColumn("{task.description}", markup=False),
+            progress.TextColumn(
+                "  "
+            ),  # room for the ^C of a Ctrl-C, which would otherwise wrap and leave the bar behind
             console=console,
             auto_refresh=False,  # no thread, which would be in the way of forking loader workers
             expand=True,
@@ -68,10 +71,13 @@ class Progress:
         step, total = line["step"], self._total_steps
         parts = [f"step {step}" if total is None else f"step {step}/{total}", f"epoch {line['epoch']}"]
         shown = self._names or [name for name in line if name.startswith("train/")]
-        parts += [f"{name.removeprefix('train/')} {line[name]:.4g}" for name in shown if line.get(name) is not None]
+        parts += [f"{name.removeprefix('train/')} {line[name]:.3g}" for name in shown if line.get(name) is not None]
         if line.get("lr") is not None:
             parts.append(f"lr {line['lr']:.2g}")
-        parts.append(f"{self._samples / seconds:,.0f} samples/s")
+        speed = self._samples / seconds
+        parts.append(
+            f"{speed / 1000:.0f}k samples/s" if speed >= 10_000 else f"{speed:.{1 if speed < 10 else 0}f} samples/s"
+        )
         if total is not None and step - self._first_step > 1:  # the first step is mostly start-up
             left = seconds * max(total - step, 0) / (step - self._first_step)
             parts.append(f"{timedelta(seconds=round(left))} left")

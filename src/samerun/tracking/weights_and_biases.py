@@ -32,8 +32,8 @@ class WandB(Tracker):
         self._run: Any = None
         self._sending = threading.Lock()
 
-    def open(self, folder: Path | None, lines: int | None) -> int:
-        self._folder, self._sent = folder, lines or 0
+    def open(self, folder: Path | None, lines: int) -> int:
+        self._folder, self._sent = folder, lines
         self._waiting: deque[Line] = deque()
         self._previewed_at = -_SECONDS_BETWEEN_PREVIEWS
         if folder is None:
@@ -71,14 +71,6 @@ class WandB(Tracker):
         if self._run is not None:
             run, self._run = self._run, None
             run.finish()
-
-    def state_dict(self) -> dict[str, Any]:
-        # With a run folder the id is kept there instead, so that a branch of the run gets its own.
-        return super().state_dict() | ({} if self._lines is None else {"id": self._id})
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        super().load_state_dict(saved)
-        self._id = saved.get("id", self._id)
 
     def _started(self) -> Any:
         if self._run is None:

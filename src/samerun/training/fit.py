@@ -72,7 +72,9 @@ class Fit:
         recorder.open(has_work=not standing.finished)
         try:
             self._state.status = "finished" if standing.finished else "running"
+            self._state.is_starting_again = checkpoint is not None or self._state.epoch > 0
             loop.announce(Events.STARTED)
+            self._state.is_starting_again = False
             if not standing.finished:
                 self._train(loop, recorder)
             recorder.record("finished" if standing.finished else "paused")

@@ -70,7 +70,7 @@ class Loop:
     def announce(self, event: Events) -> None:
         """Fire an event that belongs to no step. What its handlers log gets a line of its own."""
         self._fire(event)
-        if notes := self._engine.take_notes():
+        if (notes := self._engine.take_notes()) and not self._state.is_starting_again:
             self._recorder.log({"step": self._state.iteration, "epoch": self._state.epoch, **notes})
 
     @property
@@ -78,7 +78,7 @@ class Loop:
         state, plan = self._state, self._plan
         if plan.steps is not None:
             return self._standing.terminated or state.iteration >= plan.steps
-        return self._standing.terminated or state.epoch + (not state.in_epoch) > (plan.epochs or 0)
+        return self._standing.terminated or state.has_done(plan.epochs)
 
     @property
     def _is_stopping(self) -> bool:
@@ -187,7 +187,9 @@ class Loop:
         state.metrics.update(results)
         standing.evaluated_at = state.iteration
         self._fire(Events.EVALUATION_COMPLETED)
-        results = loggable(results) | engine.take_notes()
+        notes = engine.take_notes()
+        state.metrics.update((f"valid/{name}", value) for name, value in notes.items() if "/" not in name)
+        results = loggable(results) | notes
         if best is not None and best.improves(value := best.read(state.metrics), standing.best_value):
             standing.best_step, standing.best_value = state.iteration, value
         self._recorder.show_evaluation(results)

@@ -57,6 +57,7 @@ class Rates:
             self._step_scheduler()
 
     def after_epoch(self) -> None:
+        self.release()
         if self._per_epoch:
             self._step_scheduler()
 

@@ -8,6 +8,7 @@ from samerun.base.durations import Cadence
 from samerun.base.errors import NonFiniteError, listing
 from samerun.data.batches import GlobalBatch
 from samerun.engine.state import Status
+from samerun.tracking.board import TensorBoard
 from samerun.tracking.history import Line
 from samerun.tracking.journal import Journal
 from samerun.tracking.progress import Progress
@@ -50,6 +51,8 @@ class Recorder:
         """Cut the history back to where the run stands, and repair the exports."""
         standing, step, archive = self._standing, self._state.iteration, self._archive
         trackers = self._contents.engine.parts.of_kind(Tracker)
+        if archive is not None and not any(isinstance(tracker, TensorBoard) for tracker in trackers):
+            trackers.append(TensorBoard())
         self._journal = Journal(archive.folder if archive else None, trackers, standing.history_lines, step, has_work)
         standing.history_lines = self._journal.length
         if archive is None:
@@ -142,14 +145,9 @@ class Recorder:
 
     def close(self) -> None:
         """What is written here comes after the last checkpoint, so the next start cuts it off again."""
-        try:
-            if self._last_words is not None:
-                self._journal.write(self._last_words)
-            self._journal.flush()
-            if self._state.status == "finished":
-                self._journal.trackers.saved(self._journal.length)
-        finally:
-            self._journal.trackers.close()
+        if self._last_words is not None:
+            self._journal.write(self._last_words)
+        self._journal.close(is_finished=self._state.status == "finished")
 
     def _require_finite_weights(self) -> None:
         """An optimizer can make NaN from finite gradients. Saving that would prune a good checkpoint for it."""

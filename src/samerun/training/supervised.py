@@ -26,6 +26,7 @@ def create_supervised_trainer(
     loss_fn: Callable[[Any, Any], torch.Tensor],
     device: Device = None,
     *,
+    non_blocking: bool = False,
     prepare_batch: Callable[..., Any] = _to_device,
     output_transform: Callable[[Any, Any, Any, torch.Tensor], Any] = lambda x, y, y_pred, loss: loss.item(),
 ) -> Engine:
@@ -35,7 +36,7 @@ def create_supervised_trainer(
         if not model.training:
             modes.enter_training(model)
         optimizer.zero_grad()
-        x, y = prepare_batch(batch, device=device, non_blocking=False)
+        x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
         y_pred = model(x)
         loss = loss_fn(y_pred, y)
         loss.backward()
@@ -52,13 +53,14 @@ def create_supervised_evaluator(
     metrics: Mapping[str, Any] | None = None,
     device: Device = None,
     *,
+    non_blocking: bool = False,
     prepare_batch: Callable[..., Any] = _to_device,
     output_transform: Callable[[Any, Any, Any], Any] = lambda x, y, y_pred: (y_pred, y),
 ) -> Engine:
     """An engine that measures the model in eval mode, and leaves its modes and buffers as they were."""
 
     def infer(engine: Engine, batch: Any) -> Any:
-        x, y = prepare_batch(batch, device=device, non_blocking=False)
+        x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
         return output_transform(x, y, model(x))
 
     engine = Engine(infer)

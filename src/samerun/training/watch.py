@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from samerun.base.errors import ConfigError, require_choice, suggestion
 from samerun.base.scalars import is_scalar
+from samerun.training.state import Results
 
 Mode = Literal["min", "max"]
 Watched = str | Callable[[Mapping[str, Any]], float]
@@ -45,10 +46,11 @@ class Watch:
                 return float(self.metric(metrics))
             except KeyError as error:
                 raise Watch(str(error.args[0]), self.mode).unknown(numbers) from error
-        # What a handler logs has no prefix, and nor has anything on a plain engine.
-        name = next((name for name in (self.name, self.metric) if name in set(metrics)), None)
+        # A plain engine's metrics have no prefix. On a Trainer, a bare name could only be a training value.
+        spellings = [self.name] if isinstance(metrics, Results) else [self.name, self.name.partition("/")[2]]
+        name = next((name for name in spellings if name in set(metrics)), None)
         if name is None or not is_scalar(metrics[name]):
-            raise self.unknown(numbers)
+            raise self.unknown([name for name in numbers if "/" in name or not isinstance(metrics, Results)])
         return float(metrics[name])
 
     def improves(self, value: float, best: float | None, margin: float = 0.0) -> bool:

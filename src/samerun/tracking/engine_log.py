@@ -1,0 +1,93 @@
+"""The history of a plain engine. It makes each line once, for all the engine's trackers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from samerun.base import nested
+from samerun.base.errors import ConfigError
+from samerun.base.scalars import is_scalar
+from samerun.engine.engine import Engine
+from samerun.engine.events import Events, Phase
+from samerun.tracking.folder import RunFolder
+from samerun.tracking.history import loggable
+from samerun.tracking.journal import Journal
+from samerun.tracking.tracker import Tracker
+
+
+class EngineLog:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lines = 0
+        self._journal: Journal | None = None
+        self._evaluators: dict[str, Engine] = {}
+        engine.add_phase(Events.STARTED, Phase.PREPARE, self._open)
+        engine.add_phase(Events.ITERATION_COMPLETED, Phase.LOG, self._log_iteration)
+        engine.add_phase(Events.EPOCH_COMPLETED, Phase.LOG, self._log_epoch)
+        engine.add_phase(Events.STARTED | Events.COMPLETED, Phase.LOG, lambda: self._write(engine.take_notes()))
+
+    @classmethod
+    def of(cls, engine: Engine) -> "EngineLog":
+        if not engine.parts.of_kind(cls):
+            engine.parts.add("history", cls(engine))
+        return engine.parts.of_kind(cls)[0]
+
+    def follow(self, evaluator: Engine, name: str) -> None:
+        def log_evaluation() -> None:
+            self._write({f"{name}/{key}": value for key, value in evaluator.state.metrics.items()})
+
+        if name not in self._evaluators:
+            self._evaluators[name] = evaluator
+            evaluator.add_phase(Events.COMPLETED, Phase.LOG, log_evaluation)
+        elif self._evaluators[name] is not evaluator:
+            raise ConfigError(f'Another evaluator is logged as {name!r}. Give this one its own, as in name="test".')
+
+    def settle(self) -> Callable[[], None]:
+        """Write out every line so far, and return what to call once a checkpoint has made them final."""
+        journal, lines = self._journal, self._lines
+        if journal is not None:
+            journal.flush()
+        return lambda: None if journal is None else journal.trackers.saved(lines)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"lines": self._lines}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._lines = saved["lines"]
+
+    def _open(self) -> None:
+        engine, state = self._engine, self._engine.state
+        folder = None if engine.run_dir is None else RunFolder(engine.run_dir)
+        has_work = not (engine.should_terminate or state.has_done(state.max_epochs))
+        journal = self._journal = Journal(folder, engine.parts.of_kind(Tracker), self._lines, state.iteration, has_work)
+        self._lines = journal.length
+
+        @engine.scope.callback
+        def close() -> None:
+            self._journal = None
+            journal.close(is_finished=state.status == "finished")
+
+    def _log_iteration(self) -> None:
+        self._write(output_values(self._engine) | self._engine.take_notes() | self._engine.notes.timers.take())
+
+    def _log_epoch(self) -> None:
+        engine = self._engine
+        by_epoch = tuple(f"{name}/" for name, metric in engine.attached_metrics.items() if not metric.is_running)
+        values = {
+            f"train/{name}": value for name, value in engine.state.metrics.items() if f"{name}/".startswith(by_epoch)
+        }
+        self._write(values | engine.take_notes())
+
+    def _write(self, values: dict[str, Any]) -> None:
+        state = self._engine.state
+        if self._journal is not None and not state.is_starting_again and (values := loggable(values)):
+            self._journal.write({"step": state.iteration, "epoch": state.epoch, **values})
+            self._lines = self._journal.length
+
+
+def output_values(engine: Engine) -> dict[str, Any]:
+    """The numbers in a plain engine's output, and its running metrics."""
+    output = engine.state.output
+    first = output[0] if isinstance(output, tuple | list) and output else output
+    values = {"loss": first} | (output if isinstance(output, dict) else {})
+    values |= engine.attached_metrics.report(only_running=True, if_computable=True)
+    return {f"train/{name}": float(value) for name, value in nested.detach(values).items() if is_scalar(value)}
