@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-install accuracy clean
+.PHONY: demo test lint test-gpu test-install accuracy clean
 
 demo: $(READY)
 	$(BIN)/samerun train classify
@@ -17,6 +17,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-gpu: $(READY)
+	TEST_ON_GPU=1 $(BIN)/pytest -m gpu
 
 # Builds a wheel, and installs it and the last commit in new environments.
 test-install: $(READY)

@@ -1,14 +1,21 @@
+import functools
 import os
 
 # Before torch loads. Tests fork, which a process with a thread pool cannot do safely.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# Nor can a process that has used a GPU, so only `make test-gpu` gets to see one.
+if not os.environ.get("TEST_ON_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+if not os.environ.get("TEST_ON_GPU"):
+    torch.backends.mps.is_available = functools.cache(lambda: False)  # MPS has no such switch
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

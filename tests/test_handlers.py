@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import time
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import samerun as sr
 from samerun import handlers as h
 from samerun.checkpoint.format import Checkpoint
+from samerun.tracking.timing import summarise_time
 
 TRAIN, VALID = toys.Noisy(40), toys.Noisy(11, seed=1)
 
@@ -283,18 +285,13 @@ def test_profile_writes_a_trace_of_its_steps_and_changes_nothing():
     toys.assert_same_run("plain", "run")
 
 
-def test_every_phase_and_any_name_is_timed_and_slow_data_gets_a_hint(caplog):
-    class Slow(toys.Noisy):
-        def __getitem__(self, index):
-            time.sleep(0.02)
-            return super().__getitem__(index)
-
+def test_every_phase_and_any_name_is_timed_and_summed_up(caplog):
     def step(model, batch):
         with sr.timer("vae"):
             time.sleep(0.001)
         return F.cross_entropy(model(batch[0]), batch[1])
 
-    toys.trainer("run", step_fn=step, handlers=[h.Ema()], steps=5).fit(Slow(40), VALID)
+    toys.trainer("run", step_fn=step, handlers=[h.Ema()], steps=5).fit(TRAIN, VALID)
     names = {"data", "forward", "backward", "optimizer", "evaluation", "log", "checkpoint", "ema", "vae"}
     lines = [json.loads(text) for text in Path("run/metrics.jsonl").read_text().splitlines()]
     assert (
@@ -303,8 +300,14 @@ def test_every_phase_and_any_name_is_timed_and_slow_data_gets_a_hint(caplog):
         == set(toys.record("run")["seconds"])
     )
     assert lines[0]["time/forward"] >= lines[0]["time/vae"] > 0
-    assert "Time: data" in caplog.text
-    assert "num_workers" in caplog.text
+    assert re.search(r"Time: .*vae [\d.]+ s \(\d+%\)", caplog.text)
+
+
+@pytest.mark.parametrize(("data", "has_hint"), [(6.0, True), (2.0, False)])
+def test_the_summary_has_a_hint_only_when_data_loading_dominates(data, has_hint):
+    first, *hint = summarise_time({"data": data, "forward": 1.0, "backward": 2.0, "vae": 0.5, "log": 7 - data})
+    assert f"data {data:.2f} s ({data * 10:.0f}%)" in first
+    assert ["num_workers" in line for line in hint] == [True] * has_hint
 
 
 def test_what_steps_and_handlers_log_is_averaged_over_samples_and_can_choose_the_best():

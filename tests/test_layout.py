@@ -35,12 +35,16 @@ ACCELERATORS = [
 def test_a_deterministic_run_resumes_bit_identical_on_each_device(device, precision):
     def make(run_dir):
         runtime = sr.Runtime(device=device, mixed_precision=precision, deterministic=True, micro_batch_size=4)
-        return toys.trainer(run_dir, runtime=runtime, max_grad_norm=1.0, metrics={"accuracy": sr.metrics.Accuracy()})
+        options = {"metrics": {"accuracy": sr.metrics.Accuracy()}, "handlers": [sr.handlers.Ema(0.5)]}
+        trainer = toys.trainer(run_dir, runtime=runtime, max_grad_norm=1.0, **options)
+        sr.metrics.ConfusionMatrix().attach(trainer, "confusion")
+        return trainer
 
     data = torch.utils.data.DataLoader(toys.Noisy(40), shuffle=True)
     make("whole").fit(data, data)
     toys.paused_at(make("cut"), 7).fit(data, data)
     make("cut").fit(data, data)
     toys.assert_same_run("whole", "cut")
+    assert toys.record("cut")["seconds"].keys() >= {"forward", "backward", "optimizer", "ema"}
     assert make(None).predict(data).device.type == "cpu"
     assert not torch.are_deterministic_algorithms_enabled()

@@ -71,7 +71,7 @@ class TimeLimit:
     """
 
     def __init__(self, limit: str | float) -> None:
-        duration = Duration.parse(limit if isinstance(limit, str) else f"{limit:f} seconds", "TimeLimit", clock=True)
+        duration = Duration.parse(limit if isinstance(limit, str) else f"{limit:.12f} seconds", "TimeLimit", clock=True)
         if duration.unit != "seconds":
             raise ConfigError(f'TimeLimit is {limit!r}, and must be a time on the clock, such as "30 minutes".')
         self._limit = limit

@@ -26,7 +26,7 @@ class Profile:
         self._profiler: profiler.profile | None = None
 
     def attach(self, engine: Engine) -> None:
-        folder = self._folder or (engine.run_dir / "profile" if engine.run_dir else None)
+        folder = self._folder or (engine.run_dir / "profile" if engine.keeps_history and engine.run_dir else None)
         if folder is None:
             raise ConfigError("Profile needs a folder, since there is no run_dir.")
         self._path = folder / f"steps-{self._skip + 1}-{self._skip + self._steps}.trace.json"
