@@ -1,4 +1,5 @@
 import functools
+import importlib
 import os
 
 # Before torch loads. Tests fork, which a process with a thread pool cannot do safely.
@@ -22,8 +23,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The first optimizer imports two seconds' worth of torch. Forked children then have it already.
+# The first optimizer and DTensor import seconds' worth of torch. Forked children then have it already.
 torch.optim.SGD([torch.zeros(1)], lr=1.0)
+importlib.import_module("samerun.parallel.sharded")
+importlib.import_module("samerun.parallel.tensor_plan")
 
 
 @pytest.fixture(autouse=True)

@@ -10,13 +10,12 @@ import ignite.metrics
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
 import toys
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import Child
+from ranks import on_ranks
 from sklearn import metrics as sk
 
 import samerun as sr
@@ -24,6 +23,7 @@ from samerun import metrics as m
 from samerun.checkpoint.codec import Snapshot
 from samerun.engine.measures import Seen
 from samerun.parallel.layout import Layout
+from samerun.parallel.world import join
 
 GENERATOR = torch.Generator().manual_seed(0)
 SCORES = torch.randn(30, 4, 5, generator=GENERATOR, dtype=torch.float64)
@@ -341,7 +341,7 @@ class Extremes(m.Metric):
         return [self.count, self.peak, len(self.labels)]
 
 
-def test_ranks_with_5_2_and_0_samples_merge_to_the_single_process_value(tmp_path):
+def test_ranks_with_5_2_and_0_samples_merge_to_the_single_process_value():
     def values(rows, layout=None):
         metrics = [m.RocAuc(), m.F1(threshold=0), Extremes(), m.EpochMetric(lambda y_pred, y: y_pred.tolist())]
         for metric in metrics:
@@ -351,13 +351,10 @@ def test_ranks_with_5_2_and_0_samples_merge_to_the_single_process_value(tmp_path
                 metric.synchronize(layout)
         return [metric.compute() for metric in metrics if layout is None or layout.rank == 2]
 
-    def work(rank):
-        dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 3), rank=rank, world_size=3)
-        print(values([[0, 2, 3, 5, 6], [1, 4], []][rank], Layout(torch.device("cpu"), rank, 3)))
-        dist.barrier()
+    def work():
+        return values([[0, 2, 3, 5, 6], [1, 4], []][sr.rank()], Layout.of(join(), "cpu", False, None, 1))
 
-    outcomes = [child.wait() for child in [Child(work, rank) for rank in range(3)]]
-    assert outcomes[2].out.splitlines()[-1] == str(values(range(7))), outcomes[2].err
+    assert on_ranks(3, work)[2] == values(range(7))
 
 
 @pytest.mark.filterwarnings("error")

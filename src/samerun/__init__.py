@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from samerun.engine.engine import Engine
     from samerun.engine.events import EventEnum, Events
     from samerun.engine.state import State
+    from samerun.parallel.place import rank
+    from samerun.parallel.world import rank_zero_first
     from samerun.recipes.config import Config
     from samerun.recipes.parts import Parts
     from samerun.recipes.section import Section
@@ -53,6 +55,8 @@ __all__ = [
     "handlers",
     "log",
     "metrics",
+    "rank",
+    "rank_zero_first",
     "rng",
     "seed",
     "timer",
@@ -69,6 +73,8 @@ _HOMES = {
     "EventEnum": "engine.events",
     "Events": "engine.events",
     "State": "engine.state",
+    "rank": "parallel.place",
+    "rank_zero_first": "parallel.world",
     "Config": "recipes.config",
     "Section": "recipes.section",
     "Parts": "recipes.parts",

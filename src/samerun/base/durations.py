@@ -5,7 +5,7 @@ import re
 import time
 from dataclasses import dataclass, field
 from fractions import Fraction
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Literal
 
 from samerun.base.errors import ConfigError
@@ -72,6 +72,14 @@ class Duration:
         return f"{amount} {self.unit[:-1] if amount == 1 else self.unit}"
 
 
+def seconds_in(value: str | float, setting: str) -> float:
+    """A time on the clock. A bare number is seconds."""
+    duration = Duration.parse(f"{value:.12f} seconds" if isinstance(value, Real) else value, setting, clock=True)
+    if duration.unit != "seconds":
+        raise ConfigError(f'{setting} is {value!r}, and must be a time on the clock, such as "30 minutes".')
+    return float(duration.amount)
+
+
 class Cadence:
     """Says at which steps something that recurs is due. With no duration, it never is."""
 
@@ -88,11 +96,14 @@ class Cadence:
             self._steps = every.in_steps(epoch_length, total_steps)
 
     def is_due(self, step: int, epoch_just_ended: int | None) -> bool:
-        if self._seconds:
-            return time.monotonic() - self._since >= self._seconds
+        """By the count of steps or epochs, which every rank has alike."""
         if self._epochs:
             return epoch_just_ended is not None and epoch_just_ended % self._epochs == 0
         return self._steps > 0 and step % self._steps == 0
+
+    def has_run_out(self) -> bool:
+        """By the clock."""
+        return 0 < self._seconds <= time.monotonic() - self._since
 
     def restart_clock(self) -> None:
         self._since = time.monotonic()

@@ -9,6 +9,8 @@ from typing import Any
 class SamerunError(Exception):
     """The base of every error below."""
 
+    is_on_every_rank = False
+
 
 class ConfigError(SamerunError, ValueError):
     """An argument or a config key is wrong."""

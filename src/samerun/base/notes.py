@@ -1,7 +1,7 @@
 """`log` and `timer`: ways for a step or a handler to add to the logs of whichever run is calling it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from numbers import Real
@@ -17,6 +17,8 @@ from samerun.base.scalars import to_floats
 _current: ContextVar["Notes | None"] = ContextVar("notes", default=None)
 
 _OURS = ("step", "epoch", "train/loss", "valid/loss")
+
+Unaveraged = tuple[dict[str, tuple[float, int]], dict[str, str | Picture]]
 
 
 class Timers:
@@ -98,11 +100,21 @@ class Notes:
         self._sums[name] = (total + value * self.weight, weight + self.weight)
 
     def take(self) -> dict[str, Any]:
-        if not (self._sums or self._media):
-            return {}
+        sums, media = self.hand_over()
+        return {name: total / weight for name, (total, weight) in sums.items()} | media
+
+    def hand_over(self) -> Unaveraged:
+        """What `take` would average, for `take_over` to add to the notes of other ranks."""
         sums, media, self._sums, self._media = self._sums, self._media, {}, {}
-        totals = to_floats([total for total, _ in sums.values()])
-        return {name: total / sums[name][1] for name, total in zip(sums, totals, strict=True)} | media
+        totals = to_floats([total for total, _ in sums.values()]) if sums else []
+        return {name: (total, sums[name][1]) for name, total in zip(sums, totals, strict=True)}, media
+
+    def take_over(self, shares: Iterable[Unaveraged]) -> None:
+        for sums, media in shares:
+            self._media |= media
+            for name, (total, weight) in sums.items():
+                earlier = self._sums.get(name, (0.0, 0))
+                self._sums[name] = (earlier[0] + total, earlier[1] + weight)
 
 
 def current_timers() -> Timers:

@@ -1,5 +1,7 @@
-"""A signal only leaves a note. The loop acts on it between two steps."""
+"""How a process ends. A signal only leaves a note, on which the loop acts between two steps."""
 
+import multiprocessing
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -26,3 +28,15 @@ def pausing_on_signals(pause: Callable[[], None]) -> Iterator[list[signal.Signal
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def exit_with_parent() -> None:
+    """For a child of `multiprocessing`: end as soon as the parent does, even if that was killed a moment ago."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

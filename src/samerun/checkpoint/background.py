@@ -15,6 +15,10 @@ class Background:
     def is_busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
     def start(self, job: Callable[[], None]) -> None:
         def work() -> None:
             try:

@@ -6,37 +6,58 @@ What JSON cannot say is written as an object with a single key that starts with 
 import base64
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from samerun.base import nested
 from samerun.base.errors import ConfigError
+from samerun.checkpoint.pieces import Piece
+from samerun.parallel import shards
+from samerun.parallel.peers import ALONE, Peers
 
 _COLLECTIONS: dict[str, type[Any]] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy of some state that later training cannot change."""
+    """This rank's share of some state, in a copy that later training cannot change."""
 
     tree: Any
-    tensors: dict[str, torch.Tensor]
+    pieces: dict[str, Piece]
+    sizes: dict[str, int]  # of every whole tensor
 
     @classmethod
-    def of(cls, state: Any) -> "Snapshot":
+    def of(cls, state: Any, peers: Peers = ALONE, same_on_all_ranks: Iterable[torch.Tensor] = ()) -> "Snapshot":
+        """Each rank takes its own shards, and some of `same_on_all_ranks`. All the rest is rank 0's."""
         encoder = _Encoder()
         tree = encoder.encode(state, "")
-        copies = {
-            name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in encoder.tensors.items()
-        }
-        return cls(tree, copies)
+        shared, loads = (
+            {_identity(each) for each in same_on_all_ranks if peers.size > 1 and not each.is_sparse},
+            [0] * peers.size,
+        )
+        pieces = {}
+        for name, tensor in encoder.tensors.items():
+            if shards.is_sharded(tensor) and tensor.numel():
+                tensor = shards.summed(tensor)
+                is_own = shards.speaks_for(tensor, peers.rank) and shards.local(tensor).numel() > 0
+            elif _identity(tensor) in shared:
+                writer = loads.index(min(loads))
+                loads[writer] += tensor.nbytes
+                is_own = writer == peers.rank
+            else:
+                is_own = peers.rank == 0
+            if is_own:
+                copy = shards.local(tensor).to("cpu", memory_format=torch.contiguous_format, copy=True)
+                pieces[name] = Piece(copy, tuple(span.start for span in shards.box(tensor)))
+        return cls(tree, pieces, {name: tensor.numel() for name, tensor in encoder.tensors.items()})
 
     def section(self, name: str) -> Any:
-        return decode(self.tree[name], self.tensors.__getitem__)
+        """Of a snapshot that one process has taken alone."""
+        return decode(self.tree[name], lambda key, like: self.pieces[key].values)
 
 
 def require_saveable(state: Any, place: str) -> None:
@@ -99,7 +120,7 @@ class _Encoder:
             return {"$sparse_csr": self._tensor(tensor.to_sparse_coo(), place)}
         if tensor.is_complex():
             return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), place)}
-        identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        identity = _identity(tensor)
         if identity not in self._names or tensor.numel() == 0:  # tied weights are stored once
             name = place.lstrip("/")
             while name in self.tensors:
@@ -108,17 +129,33 @@ class _Encoder:
         return {"$tensor": self._names[identity]}
 
 
-def decode(tree: Any, tensor: Callable[[str], torch.Tensor]) -> Any:
-    """The state that `tree` describes. `tensor` fetches a tensor by name."""
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Not its address, which all empty shards have in common."""
+    part = shards.local(tensor)
+    return part.untyped_storage()._cdata, part.storage_offset(), part.dtype, part.shape, part.stride()
+
+
+def decode(tree: Any, tensor: Callable[[str, torch.Tensor | None], torch.Tensor], like: Any = None) -> Any:
+    """The state that `tree` describes. `tensor` fetches one by name, given what is in its place in `like`.
+
+    A tensor in `like` stands for all that is under its key, as a parameter does for its optimizer's state.
+    """
+
+    def child(key: Any, item: Any) -> Any:
+        is_whole = isinstance(like, torch.Tensor) or key == "$tuple"
+        return decode(item, tensor, like if is_whole else (nested.children(like) or {}).get(key))
+
     if isinstance(tree, list):
-        return [decode(item, tensor) for item in tree]
+        return [child(index, item) for index, item in enumerate(tree)]
     if not isinstance(tree, dict):
         return tree
-    items = {key: decode(value, tensor) for key, value in tree.items()}
-    tag = next(iter(items), "")
-    if not tag.startswith("$"):
-        return items
-    return tensor(items[tag]) if tag == "$tensor" else _DECODERS[tag](items[tag])
+    tag = next(iter(tree), "")
+    if tag == "$tensor":
+        return tensor(tree[tag], like if isinstance(like, torch.Tensor) else None)
+    if tag == "$dict":
+        return {(key := decode(name, tensor)): child(key, item) for name, item in tree[tag]}
+    items = {key: child(key, item) for key, item in tree.items()}
+    return _DECODERS[tag](items[tag]) if tag.startswith("$") else items
 
 
 def _sparse(indices: torch.Tensor, values: torch.Tensor, shape: list[int], coalesced: bool) -> torch.Tensor:
@@ -128,7 +165,6 @@ def _sparse(indices: torch.Tensor, values: torch.Tensor, shape: list[int], coale
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
     "$float": float,
-    "$dict": dict,
     "$bytes": base64.b64decode,
     "$counter": lambda pairs: Counter(dict(pairs)),
     "$deque": lambda parts: deque(*parts),

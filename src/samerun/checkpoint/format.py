@@ -2,20 +2,19 @@
 
 import functools
 import json
+from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
-
-from samerun.checkpoint import sealed
+from samerun.base.errors import ConfigError, listing
+from samerun.base.files import writing
+from samerun.checkpoint import pieces, sealed
 from samerun.checkpoint.codec import Snapshot, decode
+from samerun.parallel.peers import ALONE, Peers
 
 STATE = "state.json"
-# Tensors have flat names that no layout changes, so torch's distributed checkpointer can reshard them.
-TENSORS = "tensors-00000.safetensors"
 
 
 @dataclass(frozen=True)
@@ -27,29 +26,67 @@ class Checkpoint:
     best_step: int | None
     permanent: bool
     checksum: str
+    tensor_files: tuple[str, ...]
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         return cls._of(path, sealed.verify(path))
 
     @classmethod
-    def write(cls, path: Path, snapshot: Snapshot, step: int, best_step: int | None, permanent: bool) -> "Checkpoint":
-        with sealed.publishing(path, step=step, best_step=best_step, permanent=permanent) as staging:
-            save_file(snapshot.tensors, staging / TENSORS)
-            (staging / STATE).write_text(json.dumps(snapshot.tree, allow_nan=False), encoding="utf-8")
-        return cls._of(path, sealed.read_manifest(path))
+    def write(
+        cls, path: Path, snapshot: Snapshot, step: int, best_step: int | None, permanent: bool, peers: Peers = ALONE
+    ) -> "Checkpoint":
+        """All ranks call this together. Each writes its own file, and rank 0 seals them once all are on disk."""
+        staging, own_file = sealed.staging_for(path), f"tensors-{peers.rank:05d}.safetensors"
+        settled: dict[str, sealed.Entry] = {}
 
-    def section(self, name: str) -> Any:
-        """One part of the saved state. Only its own tensors are read."""
-        tree = json.loads((self.path / STATE).read_bytes())
-        with safe_open(self.path / TENSORS, framework="pt") as file:
+        def write_own() -> tuple[str, sealed.Entry, dict[str, int]]:
+            with writing(path):
+                pieces.write(snapshot.pieces, staging / own_file)
+                written = {name: piece.values.numel() for name, piece in snapshot.pieces.items()}
+                return own_file, sealed.settle(staging / own_file), written
 
-            @functools.cache
-            def fetch(key: str) -> torch.Tensor:
-                return torch.clone(file.get_tensor(key))  # off the mapped file, which will be pruned
+        def seal() -> Checkpoint:
+            _require_complete(snapshot, [written for _, _, written in shares])
+            with writing(path):
+                (staging / STATE).write_text(json.dumps(snapshot.tree, allow_nan=False), encoding="utf-8")
+            publication.close()
+            return cls._of(path, sealed.read_manifest(path))
 
-            return decode(tree[name], fetch)
+        with ExitStack() as publication:
+            publishing = sealed.publishing(path, settled, step=step, best_step=best_step, permanent=permanent)
+            peers.from_first("the start of a checkpoint", lambda: publication.enter_context(publishing))
+            shares = peers.gather_results("the files of a checkpoint", write_own)
+            settled.update((name, entry) for name, entry, _ in shares)
+            return peers.from_first("the manifest of a checkpoint", seal)
+
+    def section(self, name: str, like: Any = None) -> Any:
+        """One part of the saved state. Of a tensor that is sharded in `like`, only this rank's part is read."""
+        return decode(self._tree()[name], functools.cache(self._pieces().read), like)
+
+    def mapped_section(self, name: str, scratch: Path) -> Any:
+        """The same with whole tensors that take no memory. They are valid for as long as `scratch` is."""
+        mapped = functools.cache(functools.partial(self._pieces().mapped, scratch=scratch))
+        return decode(self._tree()[name], lambda key, like: mapped(key))
+
+    def _tree(self) -> Any:
+        return json.loads((self.path / STATE).read_bytes())
+
+    def _pieces(self) -> pieces.Pieces:
+        return pieces.Pieces(self.path / name for name in self.tensor_files)
 
     @classmethod
     def _of(cls, path: Path, manifest: sealed.Manifest) -> "Checkpoint":
-        return cls(path, manifest["step"], manifest["best_step"], manifest["permanent"], manifest["checksum"])
+        files = tuple(name for name in manifest["files"] if name.endswith(".safetensors"))
+        return cls(path, manifest["step"], manifest["best_step"], manifest["permanent"], manifest["checksum"], files)
+
+
+def _require_complete(snapshot: Snapshot, shares: list[dict[str, int]]) -> None:
+    written: Counter[str] = Counter()
+    for share in shares:
+        written.update(share)
+    if gaps := [name for name, size in snapshot.sizes.items() if name not in written or written[name] != size]:
+        raise ConfigError(
+            f"Cannot save {listing(gaps, most=3)}: the ranks' parts do not make a whole. "
+            "Every rank must have the same sharded tensors in its state, and save at the same step."
+        )

@@ -7,14 +7,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samerun.checkpoint.weights import own_name, unwrap
+from samerun.base.modules import own_parameters
+from samerun.parallel.placement import state_for
 
 _OUTSIDE = "(outside the model) "
 
 
 def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     """The names of the parameters in each group."""
-    known = {id(parameter): own_name(name) for name, parameter in unwrap(model).named_parameters()}
+    known = {id(parameter): name for name, parameter in own_parameters(model).items()}
     return [
         [known.get(id(parameter), f"{_OUTSIDE}{number}.{place}") for place, parameter in enumerate(group["params"])]
         for number, group in enumerate(optimizer.param_groups)
@@ -58,23 +59,17 @@ def load_optimizer_state(
     for name, _, parameter in entries:
         if name in saved["outside"] and saved["outside"][name].shape == parameter.shape:
             parameter.detach().copy_(saved["outside"][name])
+        # torch has cast the state to the parameter's type, and lost its memory format. Both change the bits.
         for key, value in states.get(name, {}).items():
             if isinstance(value, torch.Tensor) and not value.is_sparse and key != "step":
-                optimizer.state[parameter][key] = _placed_like(parameter, value)
+                optimizer.state[parameter][key] = state_for(parameter, key, value)
 
 
 def add_later_groups(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Add again the groups that a handler added in the course of the run."""
-    by_name = {own_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
+    by_name = own_parameters(model)
     for names in saved["members"][len(optimizer.param_groups) :]:
         optimizer.add_param_group({"params": [by_name[name] for name in names if name in by_name]})
-
-
-def _placed_like(parameter: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """torch casts loaded state to the parameter's type and loses its memory format. Both change the bits."""
-    if value.shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-    return value.to(parameter.device)
 
 
 def _entries(model: nn.Module, optimizer: Optimizer, packed: dict[str, Any]) -> list[tuple[str, int, torch.Tensor]]:

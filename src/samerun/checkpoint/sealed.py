@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,23 +14,31 @@ from samerun.base.files import FORMAT_VERSION, require_readable_format, sync, wr
 MANIFEST = "manifest.json"
 
 Manifest = dict[str, Any]
+Entry = dict[str, Any]  # a file's size and checksum
 
 
 class DamageError(CheckpointError):
-    def __init__(self, folder: Path, problem: str) -> None:
-        super().__init__(f"{folder} is damaged: {problem}.")
+    def __init__(self, folder: Path | str, problem: str) -> None:
+        super().__init__(folder, problem)  # as they are, so that it can be sent to another rank
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged: {self.problem}."
 
 
 @contextmanager
-def publishing(folder: Path, **facts: Any) -> Iterator[Path]:
-    """Yield a staging folder to fill. It is then synced, sealed with `facts`, and takes `folder`'s place."""
-    staging, replaced = _sibling(folder, "partial"), _sibling(folder, "replaced")
+def publishing(folder: Path, settled: Mapping[str, Entry] | None = None, /, **facts: Any) -> Iterator[Path]:
+    """Yield a staging folder to fill. It is then synced, sealed with `facts`, and takes `folder`'s place.
+
+    `settled` has the files that their writers have passed to `settle` by then, so that they are not read again.
+    """
+    staging, replaced = staging_for(folder), _sibling(folder, "replaced")
     try:
         with writing(folder):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             yield staging
-            _seal(staging, facts)
+            _seal(staging, settled or {}, facts)
             if folder.exists():
                 folder.rename(replaced)
             staging.rename(folder)
@@ -39,6 +47,17 @@ def publishing(folder: Path, **facts: Any) -> Iterator[Path]:
                 _retire(replaced, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)  # after a failure, give the space back
+
+
+def staging_for(folder: Path) -> Path:
+    return _sibling(folder, "partial")
+
+
+def settle(path: Path) -> Entry:
+    """Wait until a file is on the disk, and return its entry for the manifest."""
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    sync(path)
+    return {"bytes": path.stat().st_size, "sha256": sha256(path)}
 
 
 def remove(folder: Path) -> None:
@@ -68,10 +87,14 @@ def read_manifest(folder: Path) -> Manifest:
         manifest = None
     if not isinstance(manifest, dict):
         raise DamageError(folder, f"{MANIFEST} cannot be read")
-    require_readable_format(manifest, folder)  # first, since a newer format may sum differently
-    if manifest.get("checksum") != _checksum(manifest):
+    if not is_intact(manifest, folder):
         raise DamageError(folder, f"{MANIFEST} does not match its own checksum")
     return manifest
+
+
+def is_intact(manifest: Manifest, folder: Path) -> bool:
+    require_readable_format(manifest, folder)  # first, since a newer format may sum differently
+    return manifest.get("checksum") == _checksum(manifest)
 
 
 def verify(folder: Path) -> Manifest:
@@ -103,13 +126,13 @@ def _retire(old: Path, new: Path) -> None:
     remove(old)
 
 
-def _seal(folder: Path, facts: dict[str, Any]) -> None:
-    files = {}
+def _seal(folder: Path, settled: Mapping[str, Entry], facts: dict[str, Any]) -> None:
+    files = dict(sorted(settled.items()))  # a network file system may not list another host's files yet
     for path in sorted(folder.rglob("*")):
-        if path.is_file():
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-            files[path.relative_to(folder).as_posix()] = {"bytes": path.stat().st_size, "sha256": sha256(path)}
-        sync(path)
+        if path.is_dir():
+            sync(path)
+        elif (name := path.relative_to(folder).as_posix()) not in files:
+            files[name] = settle(path)
     manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=2)
     (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")

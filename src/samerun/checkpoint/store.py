@@ -10,6 +10,7 @@ from samerun.base.files import set_aside, writing
 from samerun.checkpoint import sealed
 from samerun.checkpoint.codec import Snapshot
 from samerun.checkpoint.format import Checkpoint
+from samerun.parallel.peers import ALONE, Peers
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Store:
     def __init__(self, folder: Path, shelf: Path) -> None:
         """What is damaged or superseded goes to `shelf`."""
         self.folder = folder
+        self.in_use: set[int] = set()  # steps that another thread is reading, which are not pruned
         self._shelf = shelf
         self._verified: dict[int, tuple[object, Checkpoint]] = {}
 
@@ -66,9 +68,12 @@ class Store:
             self._shelve_damaged(step, error)
         return newest
 
-    def write(self, snapshot: Snapshot, step: int, best_step: int | None, permanent: bool) -> None:
-        checkpoint = Checkpoint.write(self.path(step), snapshot, step, best_step, permanent)
-        self._verified[step] = (self._signature(step), checkpoint)
+    def write(
+        self, snapshot: Snapshot, step: int, best_step: int | None, permanent: bool, peers: Peers = ALONE
+    ) -> None:
+        checkpoint = Checkpoint.write(self.path(step), snapshot, step, best_step, permanent, peers)
+        if peers.rank == 0:
+            self._verified[step] = (self._signature(step), checkpoint)
 
     def rewind_to(self, checkpoint: Checkpoint) -> None:
         """Make `checkpoint`, from here or from another run, the newest. Those in its way are set aside."""
@@ -88,17 +93,15 @@ class Store:
         self._copy_in(checkpoint)
 
     def prune(self, keep: int) -> None:
-        """Keep the newest `keep` whole checkpoints, the permanent ones, and the best that any of those names."""
         whole = []
         for step in self.steps():
             try:
                 whole.append(self.open(step))
             except sealed.DamageError as error:
                 self._shelve_damaged(step, error)
-        retained = whole[-keep:] + [checkpoint for checkpoint in whole if checkpoint.permanent]
-        needed = {step for checkpoint in retained for step in (checkpoint.step, checkpoint.best_step)}
+        needed = steps_to_keep([(each.step, each.best_step, each.permanent) for each in whole], keep)
         for checkpoint in whole:
-            if checkpoint.step not in needed:
+            if checkpoint.step not in needed | self.in_use:
                 with writing(self.folder):
                     sealed.remove(checkpoint.path)
                 del self._verified[checkpoint.step]
@@ -122,3 +125,12 @@ class Store:
     def _signature(self, step: int) -> object:
         stats = {path.name: path.stat() for path in self.path(step).glob("*")}
         return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+
+
+def steps_to_keep(whole: list[tuple[int, int | None, bool]], keep: int) -> set[int | None]:
+    """The newest `keep`, the permanent ones, and the best that any of those names.
+
+    Each whole checkpoint comes as its step, its best step, and whether it is permanent.
+    """
+    newest = sorted({step for step, _, _ in whole})[-keep:]
+    return {each for step, best, permanent in whole if permanent or step in newest for each in (step, best)}

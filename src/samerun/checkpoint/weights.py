@@ -12,51 +12,30 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from samerun.base.errors import CheckpointError, listing
+from samerun.base.modules import is_expanded, is_pretrained, own_name, tied_names, unwrap
 from samerun.checkpoint import sealed
 from samerun.checkpoint.format import STATE, Checkpoint
+from samerun.parallel import shards
 
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The user's module inside `torch.compile` and the data-parallel wrappers."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
-
-
-def own_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
-
-
-def is_pretrained(model: nn.Module) -> bool:
-    """Whether this is a transformers model, found out without importing transformers."""
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
-
-
-def is_expanded(tensor: torch.Tensor) -> bool:
-    """Such a view cannot be written to, so it is a constant."""
-    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
-
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    return {own_name(name): value for name, value in unwrap(model).state_dict().items()}
+    """With the parameters themselves in it, not views of them."""
+    return {own_name(name): value for name, value in unwrap(model).state_dict(keep_vars=True).items()}
 
 
 def mismatches(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """For each entry that does not fit: what was saved, and what the model has."""
-    live = {own_name(name): value for name, value in unwrap(model).state_dict(keep_vars=True).items()}
+    live = model_state(model)
     found = {name: ("absent", _shape(live[name])) for name in live if name not in saved}
     for name, value in saved.items():
         if name not in live:
             found[name] = (_shape(value), "absent")
         # Only parameters: a buffer may grow during training, and a lazy parameter has no shape yet.
-        elif type(live[name]) is nn.Parameter and live[name].shape != value.shape:
+        elif isinstance(live[name], nn.Parameter) and _shape(live[name]) not in ("present", _shape(value)):
             found[name] = (_shape(value), _shape(live[name]))
     return found
 
@@ -94,12 +73,7 @@ def export(model: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
 def load_weights(model: nn.Module, path: Path) -> None:
     """Load a checkpoint, an exported folder or a safetensors file. All of it must fit."""
     saved = _read_weights(unwrap(model), path)
-    unexportable = {name for name, value in model_state(model).items() if not _is_exportable(value)}
-    unfit = {name: pair for name, pair in mismatches(model, saved).items() if name not in unexportable}
-    for names in _tied_names(model):  # other writers keep only one name of a tied weight
-        if any(name in saved for name in names):
-            unfit = {name: pair for name, pair in unfit.items() if name in saved or name not in names}
-    if unfit:
+    if unfit := _misfits(model, saved):
         details = listing((f"{name} is {old} there and {new} here" for name, (old, new) in unfit.items()), most=4)
         raise CheckpointError(f"The weights in {path} do not fit the model: {details}. Build the same model.")
     load_model_state(model, saved)
@@ -107,11 +81,11 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
 def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
     if (path / STATE).exists():
-        return dict(Checkpoint.open(path).section("exported"))
+        return dict(Checkpoint.open(path).section("exported", like=model_state(module)))
     if (path / sealed.MANIFEST).exists():
         sealed.verify(path)
-    if is_pretrained(module) and (path / "config.json").exists():  # may be sharded, or under other names
-        return model_state(type(module).from_pretrained(path, use_safetensors=True))
+    if is_pretrained(module) and (path / "config.json").exists():
+        return _read_pretrained(module, path)
     file = path / WEIGHTS if path.is_dir() else path
     try:
         return {own_name(name): tensor for name, tensor in load_file(file).items()}
@@ -120,6 +94,24 @@ def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
             f"Cannot read weights from {file}: {error}. Name a run folder, a checkpoint, or a safetensors file. "
             "A pickled file (.pt, .bin) is never opened, because it can run code."
         ) from None
+
+
+def _read_pretrained(module: Any, path: Path) -> Mapping[str, Any]:
+    if any(map(shards.is_sharded, module.parameters())):  # it may not fit in memory, so its files are only mapped
+        mapped = {name: tensor for file in path.glob("model*.safetensors") for name, tensor in load_file(file).items()}
+        if not _misfits(module, mapped):
+            return mapped
+    return model_state(type(module).from_pretrained(path, use_safetensors=True))  # which knows older names
+
+
+def _misfits(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """`mismatches`, without what an export leaves out."""
+    unexportable = {name for name, value in model_state(model).items() if not _is_exportable(value)}
+    unfit = {name: pair for name, pair in mismatches(model, saved).items() if name not in unexportable}
+    for names in tied_names(model):  # other writers keep only one name of a tied weight
+        if any(name in saved for name in names):
+            unfit = {name: pair for name, pair in unfit.items() if name in saved or name not in names}
+    return unfit
 
 
 def _save_pretrained(module: Any, tensors: dict[str, torch.Tensor], folder: Path) -> None:
@@ -136,13 +128,6 @@ def _save_pretrained(module: Any, tensors: dict[str, torch.Tensor], folder: Path
 
 def _is_exportable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and value.dtype != torch.complex128
-
-
-def _tied_names(model: nn.Module) -> list[list[str]]:
-    by_parameter: dict[int, list[str]] = {}
-    for name, parameter in unwrap(model).named_parameters(remove_duplicate=False):
-        by_parameter.setdefault(id(parameter), []).append(own_name(name))
-    return [names for names in by_parameter.values() if len(names) > 1]
 
 
 def _shape(value: Any) -> str:

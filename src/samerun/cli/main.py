@@ -9,9 +9,8 @@ from typing import Annotated
 import typer
 
 import samerun
-from samerun.base.errors import ConfigError, NonFiniteError, SamerunError, StorageError
-from samerun.cli.output import rows, show
-from samerun.tracking import logs
+from samerun.base.errors import ConfigError
+from samerun.cli.output import reporting_errors, rows, show
 from samerun.tracking.folder import existing_run
 
 app = typer.Typer(
@@ -54,6 +53,10 @@ def train(
     context: typer.Context,
     source: Annotated[str | None, _SOURCE] = None,
     overrides: Overrides = None,
+    procs: Annotated[int, typer.Option(metavar="N", min=1, help="Train on this many processes.")] = 1,
+    max_restarts: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Start again up to this often after a crash or a kill.")
+    ] = 0,
     fresh: Annotated[bool, typer.Option("--fresh", help="Set the run's old folder aside and start over.")] = False,
     accept_changes: Annotated[bool, typer.Option("--accept-changes", help="Resume although settings changed.")] = False,
     resume_from: Annotated[Path | None, typer.Option(metavar="PATH", help="Go on from this checkpoint.")] = None,
@@ -75,10 +78,14 @@ def train(
         raise ConfigError("Say what to train: a recipe or a config file, as in `samerun train classify`.")
     if resume_from and init_from:
         raise ConfigError("--resume-from continues a run and --init-from starts a new one. Give only one of them.")
-    from samerun.cli.train import train_command
+    from samerun.cli.train import Flags, train_command, train_on_processes
 
     settings = [*(overrides or ()), *([f"train.init_from={init_from}"] if init_from else ())]
-    train_command(source, settings, fresh=fresh, accept_changes=accept_changes, resume_from=resume_from, debug=debug)
+    flags = Flags(fresh, accept_changes, resume_from, debug)
+    if procs == 1 and not max_restarts:
+        train_command(source, settings, flags)
+    else:
+        sys.exit(train_on_processes(source, settings, flags, procs, max_restarts))
 
 
 @app.command()
@@ -134,9 +141,4 @@ def status(run: Run, as_json: AsJson = False) -> None:
 
 
 def main() -> None:
-    try:
-        with logs.to_terminal("info"):
-            app(prog_name="samerun")
-    except SamerunError as error:
-        show(f"Error: {error}", sys.stderr)
-        sys.exit(1 if isinstance(error, NonFiniteError | StorageError) else 2)
+    sys.exit(reporting_errors(lambda: app(prog_name="samerun")))

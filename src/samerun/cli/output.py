@@ -1,16 +1,34 @@
 """Printing. Text from users' files is shown as text, on any terminal and in any locale."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
-from samerun.tracking.logs import printable
+from samerun.base.errors import NonFiniteError, SamerunError, StorageError
+from samerun.parallel.place import rank
+from samerun.tracking import logs
 
 
 def show(text: str, stream: TextIO | None = None) -> None:
+    """What goes to standard output comes from rank 0 alone."""
+    if stream is None and rank():
+        return
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(logs.printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def reporting_errors(work: Callable[[], object]) -> int:
+    """The exit status. One of our errors is shown as a message, and only once however many ranks have it."""
+    try:
+        with logs.to_terminal("info", rank()):
+            work()
+    except SamerunError as error:
+        world = sys.modules.get("samerun.parallel.world")  # only loaded if this is a command that needs torch
+        if world is None or world.joined().is_first_to_say(str(error)):
+            show(f"Error: {error}", sys.stderr)
+        return 1 if isinstance(error, NonFiniteError | StorageError) else 2
+    return 0
 
 
 def rows(values: Mapping[str, Any], indent: str = "") -> str:

@@ -37,13 +37,14 @@ class MicroBatch:
     size: int
     samples: Sequence[Any]  # dataset indices, or positions in a stream
     key: Key  # seeds whatever is drawn while it runs
+    position: int  # orders the micro-batches of all ranks and steps
 
 
 @dataclass
 class GlobalBatch:
     micro_batches: list[MicroBatch]  # those dealt to this rank
     size: int  # on all ranks together
-    is_split: bool
+    parts: int  # the micro-batches of all ranks together
     after: Position
     order: Order | None = None  # kept only if the batch may have to be cut again
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -52,6 +52,12 @@ class Feed:
         if batch.order is None or batch.order.micro_batch_size == self.micro_batch_size:
             return batch
         return self._read(batch.order._replace(micro_batch_size=self.micro_batch_size))
+
+    def first_part(self, batch: GlobalBatch) -> MicroBatch:
+        """The batch's first micro-batch of the present size, whichever rank it falls to."""
+        assert batch.order is not None
+        as_rank_zero = replace(self, layout=replace(self.layout, rank=0))
+        return as_rank_zero._read(batch.order._replace(micro_batch_size=self.micro_batch_size)).micro_batches[0]
 
     def _sweeps(self, start: Position, step: int, workers: Workers | None = None) -> Iterator[GlobalBatch]:
         self._needs_earlier_sweeps = start.needs_earlier_sweeps
@@ -115,8 +121,11 @@ class Feed:
             whole = self._collate(self._samples(order, slice(0, 1))[0], self._run_key(order, 0, 0))
             size = nested.count_samples(whole) or 1
         names = range(order.start, order.start + len(order.items)) if self.source.is_stream else order.items
+        # Evaluation deals its batches in turn, and cuts them only to fit memory: they are the same on any layout.
+        cuts = self.layout.cut(size, order.micro_batch_size or (None if self.training else size))
         parts = []
-        for number, rows in self.layout.deal(size, order.micro_batch_size):
+        for number in self.layout.deal(len(cuts), first_to=0 if self.training else order.step - 1):
+            rows = cuts[number]
             key, count = self._run_key(order, number, rows.start), rows.stop - rows.start
             if self.source.items_are_batches:
                 data = whole if count == size else nested.select(whole, size, rows)
@@ -124,10 +133,9 @@ class Feed:
                 data = self.source.dataset.take(order.items[rows])
             else:
                 data = self._collate(self._samples(order, rows), key)
-            parts.append(MicroBatch(data, count, names if self.source.items_are_batches else names[rows], key))
-        return GlobalBatch(
-            parts, size, not parts or parts[0].size < size, order.after, order if self.keeps_orders else None
-        )
+            samples = names if self.source.items_are_batches else names[rows]
+            parts.append(MicroBatch(data, count, samples, key, (order.step << 32) + number))
+        return GlobalBatch(parts, size, len(cuts), order.after, order if self.keeps_orders else None)
 
     def _samples(self, order: Order, rows: slice) -> list[Any]:
         dataset, items = self.source.dataset, order.items[rows]

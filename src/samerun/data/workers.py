@@ -1,15 +1,12 @@
 """Loader workers that leave signals to the trainer, and never outlive it."""
 
-import multiprocessing
-import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from samerun.base.signals import PAUSE_SIGNALS
+from samerun.base.signals import PAUSE_SIGNALS, exit_with_parent
 from samerun.data.batches import GlobalBatch, Order
 
 
@@ -66,18 +63,10 @@ class _WorkerSetup:
         for number in PAUSE_SIGNALS:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        exit_with_parent()  # torch's own watchdog misses a parent that died before the worker was up
         object.__setattr__(get_worker_info(), "dataset", self._dataset)  # the user's, not our wrapper
         if self._users_setup is not None:
             self._users_setup(worker_id)
-
-
-def _exit_with_parent() -> None:
-    """torch's own watchdog misses a parent that died before the worker was up, or while it waits on a pipe."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
 
 
 class _Orders:

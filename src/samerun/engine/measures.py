@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from samerun.base import nested
 from samerun.base.errors import NotComputableError
 from samerun.parallel.layout import Layout
 
@@ -26,6 +27,8 @@ class Measure(Protocol):
     def observe(self, seen: Seen) -> None: ...
     def finish_iteration(self) -> None: ...
     def synchronize(self, layout: Layout) -> None: ...
+    def load_merged(self, states: Sequence[dict[str, Any]]) -> None: ...
+    def prepare_to_merge(self) -> None: ...
     def report(self, name: str) -> dict[str, Any]: ...
     def sources(self) -> Sequence["Measure"]: ...
     def state_dict(self) -> dict[str, Any]: ...
@@ -42,12 +45,20 @@ class Measures(dict[str, Measure]):
             if running_too or not source.is_running:
                 source.reset()
 
-    def observe(self, iteration: Sequence[Seen]) -> None:
-        """Take in the batch of one iteration, in as many parts as it was run in."""
+    def observe(self, iteration: Sequence[Seen], layout: Layout | None = None) -> None:
+        """Take in the batch of one iteration, in as many parts as it was run in, and on as many ranks."""
         for source in self.sources():
             for seen in iteration:
                 source.observe(seen)
+            if layout is not None and source.is_running:
+                source.synchronize(layout)
             source.finish_iteration()
+
+    def synchronize(self, layout: Layout) -> None:
+        """After this, each rank has what all have seen. A running metric has it after every iteration."""
+        for source in self.sources():
+            if not source.is_running:
+                source.synchronize(layout)
 
     def report(self, prefix: str = "", *, only_running: bool = False, if_computable: bool = False) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -65,3 +76,15 @@ class Measures(dict[str, Measure]):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in saved.keys() & self.keys():
             self[name].load_state_dict(saved[name])
+
+    def states_by_rank(self, layout: Layout) -> list[dict[str, Any]]:
+        """Kept apart, since merging them now would change the order in which the rest of the epoch adds up."""
+        return layout.gather("the training metrics", nested.to_device(self.state_dict(), torch.device("cpu")))
+
+    def load_own_share(self, by_rank: list[dict[str, Any]], layout: Layout) -> None:
+        """Each rank takes the state that was its own, and its part of those whose ranks are gone."""
+        self.reset()
+        for name in by_rank[0].keys() & self.keys():
+            metric, saved = self[name], [states[name] for states in by_rank]
+            if own := saved[:1] if metric.is_running else saved[layout.rank :: layout.size]:
+                metric.load_merged(own)

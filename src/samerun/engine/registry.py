@@ -29,6 +29,11 @@ class Registry(dict[str, Any]):
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in sorted(self.items()) if hasattr(part, "state_dict")}
 
+    def template(self) -> dict[str, Any]:
+        """Tensors that are sharded as the saved ones should be when they are loaded."""
+        with_state = {name: part for name, part in self.items() if hasattr(part, "state_dict")}
+        return {name: getattr(part, "state_template", part.state_dict)() for name, part in with_state.items()}
+
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.unclaimed = dict(saved)
         for name in list(self):

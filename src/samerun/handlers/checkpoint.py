@@ -124,7 +124,8 @@ class Checkpoint:
         state = engine.state
         self._background.check()
         is_last_in_epoch = state.in_epoch and state.epoch_iteration == state.epoch_length  # wait for the epoch's end
-        if not is_last_in_epoch and self._cadence.is_due(state.iteration, None if state.in_epoch else state.epoch):
+        is_due = self._cadence.is_due(state.iteration, None if state.in_epoch else state.epoch)
+        if not is_last_in_epoch and (is_due or self._cadence.has_run_out()):
             self._save(engine)
 
     def _save_and_wait(self, engine: Engine) -> None:

@@ -1,17 +1,17 @@
 """An exponential moving average of the weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from samerun.base.errors import ConfigError
+from samerun.base.modules import own_parameters
 from samerun.base.scalars import to_floats
-from samerun.checkpoint.weights import own_name, unwrap
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
+from samerun.parallel import shards
 from samerun.training.handler import Handler
 
 
@@ -32,7 +32,7 @@ class Ema(Handler):
         if engine.parts.of_kind(Ema) not in ([], [self]):
             raise ConfigError("This Trainer has an Ema already, and can evaluate only one average.")
         super().attach(engine)
-        self._parameters = {own_name(name): parameter for name, parameter in unwrap(engine.model).named_parameters()}
+        self._parameters = own_parameters(engine.model)
         engine.add_phase(Events.STARTED | Events.INTERRUPT | Events.COMPLETED, Phase.PREPARE, self._note_weights)
 
     def before_update(self, engine: Engine) -> None:
@@ -44,23 +44,13 @@ class Ema(Handler):
 
     def after_update(self, engine: Engine) -> None:
         with engine.notes.timers.on_device("ema"):
-            live = [self._parameters[name].detach().to(average.dtype) for name, average in self._averages.items()]
-            if live:
-                torch._foreach_lerp_(list(self._averages.values()), live, 1 - self._decay)
+            if live := self._live_parts():
+                torch._foreach_lerp_([shards.local(each) for each in self._averages.values()], live, 1 - self._decay)
 
-    @contextmanager
-    def evaluation_weights(self) -> Iterator[None]:
+    def evaluation_weights(self) -> dict[nn.Parameter, torch.Tensor]:
         if self._sums_when_left is not None and self._sums_when_left != self._sums():
-            yield  # the user has loaded other weights since training, such as the best, and means those
-            return
-        live = {name: self._parameters[name].data for name in self._averages}
-        try:
-            for name, average in self._averages.items():
-                self._parameters[name].data = average.to(live[name].dtype)
-            yield
-        finally:
-            for name, data in live.items():
-                self._parameters[name].data = data
+            return {}  # the user has loaded other weights since training, such as the best, and means those
+        return {self._parameters[name]: average for name, average in self._averages.items()}
 
     def resume_settings(self) -> dict[str, Any]:
         return {"Ema.decay": self._decay}
@@ -68,9 +58,12 @@ class Ema(Handler):
     def state_dict(self) -> dict[str, Any]:
         return dict(self._averages)
 
+    def state_template(self) -> dict[str, Any]:
+        return self._parameters
+
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._averages = {
-            name: torch.empty_like(parameter, dtype=saved[name].dtype).copy_(saved[name])
+            name: shards.placed_like(parameter, saved[name])
             for name, parameter in self._parameters.items()
             if name in saved and saved[name].shape == parameter.shape
         }
@@ -79,6 +72,7 @@ class Ema(Handler):
         self._sums_when_left = None if engine.state.status == "running" else self._sums()
 
     def _sums(self) -> list[float]:
-        return to_floats(
-            [self._parameters[name].detach().abs().sum(dtype=each.real.dtype) for name, each in self._averages.items()]
-        )
+        return to_floats([part.abs().sum(dtype=part.real.dtype) for part in self._live_parts()])
+
+    def _live_parts(self) -> list[torch.Tensor]:
+        return [shards.local(self._parameters[name]).detach().to(each.dtype) for name, each in self._averages.items()]

@@ -9,7 +9,7 @@ from torch import nn
 
 from samerun.base.durations import Duration
 from samerun.base.errors import ConfigError, listing, suggestion
-from samerun.checkpoint.weights import own_name, unwrap
+from samerun.base.modules import own_name, unwrap
 from samerun.engine.state import State
 from samerun.training.handler import Handler
 from samerun.training.setup import Job

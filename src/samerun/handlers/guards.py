@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from samerun.base import nested
-from samerun.base.durations import Duration
+from samerun.base.durations import seconds_in
 from samerun.base.errors import ConfigError, require_count
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
@@ -71,11 +71,8 @@ class TimeLimit:
     """
 
     def __init__(self, limit: str | float) -> None:
-        duration = Duration.parse(limit if isinstance(limit, str) else f"{limit:.12f} seconds", "TimeLimit", clock=True)
-        if duration.unit != "seconds":
-            raise ConfigError(f'TimeLimit is {limit!r}, and must be a time on the clock, such as "30 minutes".')
         self._limit = limit
-        self._seconds = float(duration.amount)
+        self._seconds = seconds_in(limit, "TimeLimit")
 
     def attach(self, engine: Engine) -> None:
         engine.add_phase(Events.STARTED, Phase.PREPARE, self._start)

@@ -36,7 +36,8 @@ class LogSamples(Handler):
             next(iter(job.valid.values())) if self._data is None else self._evaluator.source(self._data, self._count)
         )
         size = source.batch_size and min(source.batch_size, self._count)
-        self._source = replace(source, batch_size=size, loader_options={})
+        needed = -(-self._count // (size or 1))  # or every rank would render a batch of its own
+        self._source = replace(source, batch_size=size, loader_options={}, max_batches=needed)
 
     def after_evaluation(self, engine: Engine) -> None:
         rendered = self._evaluator.predict(self._source, self._render, first=self._count)

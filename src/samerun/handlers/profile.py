@@ -10,6 +10,7 @@ from samerun.base.errors import ConfigError, require_count
 from samerun.base.files import writing
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
+from samerun.parallel.place import rank
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ class Profile:
         folder = self._folder or (engine.run_dir / "profile" if engine.keeps_history and engine.run_dir else None)
         if folder is None:
             raise ConfigError("Profile needs a folder, since there is no run_dir.")
-        self._path = folder / f"steps-{self._skip + 1}-{self._skip + self._steps}.trace.json"
+        of_rank = f"-rank-{rank()}" if rank() else ""
+        self._path = folder / f"steps-{self._skip + 1}-{self._skip + self._steps}{of_rank}.trace.json"
         engine.add_phase(Events.GET_BATCH_STARTED, Phase.PREPARE, self._start)
         engine.add_phase(Events.ITERATION_COMPLETED(once=self._skip + self._steps), Phase.LOG, self._stop)
 

@@ -11,8 +11,8 @@ from samerun.base.errors import ConfigError
 from samerun.base.scalars import to_floats
 from samerun.engine.measures import Measures, Seen
 from samerun.metrics.merging import Rule
-from samerun.metrics.metric import Metric, Transform, pair_if_any
-from samerun.parallel.layout import Layout
+from samerun.metrics.metric import Metric, Transform
+from samerun.metrics.torch_metric import TorchMetric
 
 
 def as_metric(metric: Any, output_transform: Transform = None) -> Metric:
@@ -20,7 +20,7 @@ def as_metric(metric: Any, output_transform: Transform = None) -> Metric:
     if isinstance(metric, Metric) and output_transform is None:
         return metric
     if any(cls.__module__.startswith("torchmetrics.") for cls in type(metric).__mro__):
-        return _TorchMetric(metric, output_transform)
+        return TorchMetric(metric, output_transform)
     if callable(metric) and not isinstance(metric, type):
         return _Function(metric, output_transform)
     raise ConfigError(
@@ -82,54 +82,3 @@ class _Function(Metric):
 def _added(one: dict[Any, tuple[Any, int]], other: dict[Any, tuple[Any, int]]) -> dict[Any, tuple[Any, int]]:
     both = {name: (one[name][0] + total, one[name][1] + size) for name, (total, size) in other.items() if name in one}
     return one | other | both
-
-
-class _TorchMetric(Metric):
-    def __init__(self, metric: Any, output_transform: Transform) -> None:
-        self._metric = metric
-        self.higher_is_better = getattr(metric, "higher_is_better", None)
-        super().__init__(output_transform)
-
-    def reset(self) -> None:
-        self._metric.reset()
-        self._is_placed = self._has_samples = False
-
-    def update(self, output: Any) -> None:
-        arguments = pair_if_any(output)
-        if not self._is_placed:
-            tensors = (leaf for leaf in nested.leaves(arguments) if isinstance(leaf, torch.Tensor))
-            self._metric.to(next(tensors, torch.empty(0)).device)
-        if isinstance(arguments, Mapping):
-            self._metric.update(**arguments)
-        else:
-            self._metric.update(*(arguments if isinstance(arguments, tuple | list) else [arguments]))
-        self._is_placed = self._has_samples = True
-
-    def compute(self) -> Any:
-        if not self._has_samples:
-            raise self._not_computable()
-        return self._metric.compute()
-
-    def synchronize(self, layout: Layout) -> None:
-        """torchmetrics gathers by itself, in `compute`."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Its own `state_dict` leaves the running state out."""
-        states = {name: _running_state(part) for name, part in self._parts().items()}
-        return {"states": states, "has_samples": self._has_samples}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.reset()
-        self._has_samples = saved["has_samples"]
-        for name, part in self._parts().items():
-            for key, value in saved["states"].get(name, {}).items():
-                # Copied, because the metrics of a collection may have been saved sharing one tensor.
-                setattr(part, key, nested.copied(value))
-
-    def _parts(self) -> dict[str, Any]:
-        return {name: part for name, part in self._metric.named_modules() if hasattr(part, "_defaults")}
-
-
-def _running_state(metric: Any) -> dict[str, Any]:
-    undeclared = {name: value for name, value in vars(metric).items() if torch.is_tensor(value) and name[0] != "_"}
-    return {**undeclared, **metric.metric_state, "_update_count": metric._update_count}

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +18,7 @@ from samerun.metrics.adapters import as_metric
 from samerun.metrics.merging import Rule
 from samerun.metrics.metric import Device, Metric, Transform, pair_if_any
 from samerun.metrics.per_class import Averaged, Classification, UndefinedMetricWarning
+from samerun.parallel.layout import Layout
 
 
 class Mean(Metric):
@@ -165,6 +166,14 @@ class RunningAverage(Metric):
         for source in self._src.sources():
             source.observe(seen)
 
+    def synchronize(self, layout: Layout) -> None:
+        for source in self._src.sources():
+            source.synchronize(layout)
+
+    def prepare_to_merge(self) -> None:
+        for source in self._src.sources():
+            source.prepare_to_merge()
+
     def finish_iteration(self) -> None:
         try:
             with warnings.catch_warnings(action="ignore", category=UndefinedMetricWarning):
@@ -184,6 +193,9 @@ class RunningAverage(Metric):
 
     def state_dict(self) -> dict[str, Any]:
         return {"_value": self._value}
+
+    def _merged(self, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        return states[0]  # all ranks have the same value
 
 
 def _wide(value: Any) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Joining the states that one metric has on several processes."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -16,18 +16,24 @@ def merge_states(states: Sequence[Mapping[str, Any]], rules: Mapping[str, Rule])
     merged: dict[str, Any] = {POSITIONS: {}}
     for name, rule in rules.items():
         if rule == "cat":
-            placed = [pair for state in states for pair in _with_positions(state, name)]
-            placed.sort(key=lambda pair: pair[0])
-            merged[POSITIONS][name], merged[name] = [at for at, _ in placed], [item for _, item in placed]
+            merged[POSITIONS][name], merged[name] = in_order(
+                (each[POSITIONS].get(name, []), each[name]) for each in states
+            )
         else:
             values = [state[name] for state in states if state[name] is not None]
             merged[name] = functools.reduce(rule if callable(rule) else _RULES[rule], values) if values else None
     return merged
 
 
-def _with_positions(state: Mapping[str, Any], name: str) -> list[tuple[int, Any]]:
-    positions = state[POSITIONS].get(name, [])
-    return [(positions[index] if index < len(positions) else 0, item) for index, item in enumerate(state[name])]
+def in_order(lists: Iterable[tuple[list[int], list[Any]]]) -> tuple[list[int], list[Any]]:
+    """Join lists, each of which comes after the positions of its items."""
+    placed = [
+        (positions[index] if index < len(positions) else 0, item)
+        for positions, items in lists
+        for index, item in enumerate(items)
+    ]
+    placed.sort(key=lambda pair: pair[0])
+    return [at for at, _ in placed], [item for _, item in placed]
 
 
 def _elementwise(of_tensors: Callable[..., Any], of_numbers: Callable[..., Any]) -> Callable[[Any, Any], Any]:

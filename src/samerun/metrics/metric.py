@@ -3,7 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -113,14 +113,23 @@ class Metric(ABC):
 
     def synchronize(self, layout: Layout) -> None:
         """Take in what the other processes have seen. All of them must call this together."""
-        if layout.size == 1:
-            return
+        if layout.size > 1:
+            self.load_merged(layout.gather("the metrics", nested.to_device(self.state_dict(), torch.device("cpu"))))
+
+    def load_merged(self, states: Sequence[dict[str, Any]]) -> None:
+        """Become the metric that has seen all that `states` have."""
+        self.load_state_dict(states[0] if len(states) == 1 else self._merged(states))
+
+    def prepare_to_merge(self) -> None:
         if not self.merge:
             raise ConfigError(
-                f'{type(self).__name__} does not say how to join its state. Add merge = {{"total": "sum"}}.'
+                f"{type(self).__name__} does not say how to join its state across processes. "
+                'Name the attributes that hold it, as in merge = {"total": "sum", "count": "sum"}.'
             )
-        states = layout.gather([nested.to_device(self.state_dict(), torch.device("cpu"))])
-        self.load_state_dict(merge_states(states, self.merge))
+
+    def _merged(self, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        self.prepare_to_merge()
+        return merge_states(states, self.merge)
 
     def report(self, name: str) -> dict[str, Any]:
         """The value under `name`, and each entry of an array or a dict under `name/entry`."""
@@ -216,6 +225,10 @@ class MetricsLambda(Metric):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for source, state in zip(self.sources(), saved["sources"], strict=True):
             source.load_state_dict(state)
+
+    def load_merged(self, states: Sequence[dict[str, Any]]) -> None:
+        for number, source in enumerate(self.sources()):
+            source.load_merged([state["sources"][number] for state in states])
 
 
 def pair_if_any(output: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Where a run executes: its device, and its place among the processes."""
+"""Where a run executes: its processes, its devices, and how the model is laid out on them."""

@@ -1,15 +1,21 @@
-"""A process's place in the run. One process is the layout of size 1."""
+"""A process's part in the run. One process is the layout of size 1.
+
+The ranks form a mesh of replicas x shards x tensor-parallel ranks. Neighbours along the last axis work on
+the same samples, so `rank` and `size` here count along the first two.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from samerun.base.errors import ConfigError
+from samerun.parallel.devices import find_device
+from samerun.parallel.peers import Peers
+from samerun.parallel.world import World
 
 T = TypeVar("T")
 
@@ -19,30 +25,57 @@ class Layout:
     device: torch.device
     rank: int = 0
     size: int = 1
+    shard_size: int = 1
+    tensor_size: int = 1
+    world: World = field(default_factory=World)
 
     @classmethod
-    def of_this_process(cls, device: str | torch.device) -> "Layout":
-        launched = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
-        if launched > 1:
+    def of(cls, world: World, device: str | torch.device, shard: bool, shard_size: int | None, tensor: int) -> "Layout":
+        rank, processes = world.peers.rank, world.peers.size
+        if processes % tensor:
             raise ConfigError(
-                f"This process is one of {launched}, but this version of samerun trains on one process. "
-                "Start the script with python instead of torchrun."
+                f"tensor_parallel={tensor} needs a multiple of {tensor} processes, and this run has {processes}. "
+                f"Start it with --procs {tensor} or torchrun --nproc-per-node {tensor}, or set tensor_parallel "
+                f"to one of {_divisors(processes)}."
             )
-        return cls(_find_device(device))
+        size = processes // tensor
+        if size % (shard_size or 1):
+            raise ConfigError(
+                f"shard_size={shard_size} does not divide the {size} data-parallel rank{'s' * (size > 1)} of this "
+                f"run into groups. Set it to one of {_divisors(size)}, or start more processes."
+            )
+        shard_size = shard_size or (size if shard else 1)
+        return cls(find_device(device, processes), rank // tensor, size, shard_size, tensor, world)
 
-    def deal(self, batch_size: int, micro_batch_size: int | None) -> list[tuple[int, slice]]:
-        """Cut a global batch into numbered micro-batches, and return those that fall to this rank."""
+    @property
+    def peers(self) -> Peers:
+        return self.world.peers
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the one process that writes the logs and exports."""
+        return self.peers.rank == 0
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.shard_size > 1 or self.tensor_size > 1
+
+    @property
+    def mesh(self) -> Any:
+        return self.world.mesh(self.device, self.size // self.shard_size, self.shard_size, self.tensor_size)
+
+    def cut(self, batch_size: int, micro_batch_size: int | None) -> list[slice]:
+        """The micro-batches of a global batch."""
         width = micro_batch_size or -(-batch_size // self.size)
-        cuts = [slice(start, min(start + width, batch_size)) for start in range(0, batch_size, width)]
-        return list(enumerate(cuts))[self.rank :: self.size]
+        return [slice(start, min(start + width, batch_size)) for start in range(0, batch_size, width)]
 
-    def gather(self, items: Sequence[T]) -> list[T]:
-        """Every rank's items, in rank order, on every rank."""
-        if self.size == 1:
-            return list(items)
-        by_rank: list[Any] = [None] * self.size
-        dist.all_gather_object(by_rank, items)
-        return [item for share in by_rank for item in share]
+    def deal(self, count: int, first_to: int = 0) -> range:
+        """Which of `count` micro-batches fall to this rank."""
+        return range((self.rank - first_to) % self.size, count, self.size)
+
+    def gather(self, occasion: str, value: T) -> list[T]:
+        """The value of each data-parallel rank, in order. No sample is behind two of them."""
+        return self.peers.gather(occasion, value)[:: self.tensor_size]
 
     @contextmanager
     def activated(self, deterministic: bool) -> Iterator[None]:
@@ -62,18 +95,18 @@ class Layout:
                 torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)
                 torch.backends.cudnn.benchmark = was_tuning
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For a loader worker that is spawned. It only deals, and cannot be given a process group."""
+        return {**vars(self), "world": World()}
 
-def _find_device(wanted: str | torch.device) -> torch.device:
-    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    if wanted == "auto":
-        wanted = next(kind for kind, count in present.items() if count)
-    try:
-        device = torch.device(wanted)
-    except RuntimeError:
-        device = None
-    if device is None or (device.index or 0) >= present.get(device.type, 0):
-        choices = ["auto", "cpu", *(f"cuda:{i}" for i in range(present["cuda"])), *["mps"] * present["mps"]]
-        raise ConfigError(f"This machine has no device {str(wanted)!r}. Set device to one of: {', '.join(choices)}.")
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
+    def __str__(self) -> str:
+        ways = {
+            "replicas": self.size // self.shard_size,
+            "shards": self.shard_size,
+            "tensor-parallel": self.tensor_size,
+        }
+        return " x ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

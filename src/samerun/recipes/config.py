@@ -59,6 +59,8 @@ class Checkpoints(Section):
     """The validation metric that chooses best/; null for none."""
     mode: Literal["min", "max"] | None = None
     """min or max; null takes it from the metric."""
+    mirror: str | None = None
+    """A URL such as s3://bucket/run, to which the run is copied and from which it can resume."""
 
 
 class Runtime(Section):
@@ -74,6 +76,18 @@ class Runtime(Section):
     """Run the step through torch.compile."""
     deterministic: bool = False
     """Use only kernels that repeat exactly, which a bit-identical resume on CUDA needs."""
+    shard: bool = False
+    """Split weights, gradients and optimizer over the processes (FSDP2)."""
+    shard_size: Count | None = None
+    """Shard within groups of this many processes, and replicate across them."""
+    tensor_parallel: Count = 1
+    """Split single layers over this many processes."""
+    tensor_plan: dict[str, str] | None = None
+    """Layer to colwise or rowwise; null takes a Hugging Face model's own plan."""
+    recompute: bool = False
+    """Save memory by running each block again in the backward pass."""
+    timeout: str | float = "30 minutes"
+    """How long a process may keep the others waiting."""
     progress: bool = True
     """Show progress."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -18,6 +18,7 @@ from samerun.base.files import set_aside, write_text
 from samerun.checkpoint.sealed import sha256
 from samerun.data.source import describe
 from samerun.engine.events import Events
+from samerun.parallel.place import rank
 from samerun.recipes import keys
 from samerun.recipes.attachments import AFFECT_THE_RESULT, attachments
 from samerun.recipes.config import Config
@@ -117,6 +118,8 @@ class Experiment:
             )
         if valid is None or config.train.evaluate_every == "never":
             saving["best"] = None
+        if debug:
+            saving["mirror"] = None
         model = self.parts["model"]
         trainer = self.trainer(
             optimizer=_OPTIMIZERS[config.optimizer.name](model.parameters(), **self._optimizer_options),
@@ -133,8 +136,9 @@ class Experiment:
             run_dir=folder.path,
         )
         trainer.register(REGISTERED_AS, _RecipeRecord(self.own_settings, self.parts.get("preprocessing")))
-        trainer.add_event_handler(Events.STARTED, self._write_config, folder)
-        if not debug:
+        if rank() == 0:
+            trainer.add_event_handler(Events.STARTED, self._write_config, folder)
+        if rank() == 0 and not debug:
             trainer.add_event_handler(Events.STARTED, _point_latest_at, folder)
         init_from = None if resume_from else config.train.init_from
         trainer.fit(train, valid, resume_from=resume_from, init_from=init_from, accept_changes=accept_changes)

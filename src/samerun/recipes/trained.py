@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from samerun.base.errors import CheckpointError, ConfigError
 from samerun.checkpoint import sealed, weights
 from samerun.checkpoint.format import STATE, Checkpoint
+from samerun.parallel.place import rank
 from samerun.recipes import loading
 from samerun.recipes.experiment import PREPROCESSING, REGISTERED_AS, Experiment
 from samerun.recipes.recipe import BUILT_IN, Recipe
@@ -20,6 +22,7 @@ from samerun.training.setup import named_sets
 logger = logging.getLogger(__name__)
 
 _ATTEMPTS_ON_A_LIVE_RUN = 5
+_LAYOUT_KEYS = ("shard_size", "tensor_parallel")
 
 
 class Trained:
@@ -37,6 +40,9 @@ class Trained:
                 f"If you trust that code, add --recipe {saved_name}"
             )
         recipe = Recipe.load(recipe_name or saved_name)
+        # How the run was laid out says nothing about the processes that open it.
+        if isinstance(runtime := values.get("runtime"), dict):
+            values["runtime"] = {key: value for key, value in runtime.items() if key not in _LAYOUT_KEYS}
         config = loading.validate(loading.apply_overrides(values, overrides, recipe.schema), recipe.schema)
         if idle := [text for text in overrides if not text.startswith(("data.", "runtime.", "train.batch_size="))]:
             raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data.* and runtime.* keys apply.")
@@ -45,7 +51,8 @@ class Trained:
                 path = find_weights(folder, which)
                 step = sealed.read_manifest(path)["step"]
                 self._experiment = Experiment(recipe, config, _preprocessing_in(path))
-                weights.load_weights(self._experiment.parts["model"], path)
+                self._trainer = self._experiment.trainer()  # first, since it gives a meta model its memory
+                weights.load_weights(self._trainer.model, path)
                 break
             except (CheckpointError, FileNotFoundError):  # a live run replaces weights while we read them
                 if not attempts_left:
@@ -58,7 +65,7 @@ class Trained:
         sets = named_sets(experiment.parts.get("train"), experiment.valid)
         if not sets:
             raise ConfigError("This run has no validation data. Name some, as in data.valid=FILE.")
-        trainer = experiment.trainer()
+        trainer = self._trainer
         results = (
             (prefix + name, value) for prefix, data in sets.items() for name, value in trainer.evaluate(data).items()
         )
@@ -71,7 +78,8 @@ class Trained:
                 f"The recipe {self._experiment.config.recipe} does not say how to predict. Have it return "
                 "predict_fn, a function of (trainer, data, out) that reads the one file and writes the other."
             )
-        predict_fn(self._experiment.trainer(), data, out)
+        with tempfile.TemporaryDirectory() as scratch:  # every rank has all the predictions, and one writes them
+            predict_fn(self._trainer, data, Path(scratch, out.name) if rank() else out)
 
 
 def _preprocessing_in(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """Messages during a run: to the terminal, and with the user's own logging and warnings to `train.log`."""
 
+import fcntl
 import logging
 import re
 import sys
@@ -20,12 +21,16 @@ def printable(text: str) -> str:
 
 
 @contextmanager
-def to_terminal(level: str) -> Iterator[None]:
-    """Show samerun's messages from `level` up, unless the user's own logging is there to show them."""
+def to_terminal(level: str, rank: int = 0) -> Iterator[None]:
+    """Show samerun's messages from `level` up, unless the user's own logging is there to show them.
+
+    A rank other than 0 shows only errors, and does not log the news that rank 0 has too.
+    """
+    level = "error" if rank else level
     ours, root = logging.getLogger("samerun"), logging.getLogger()
     with ExitStack() as undo:
         undo.callback(ours.setLevel, ours.level)
-        ours.setLevel(min(logging.getLevelNamesMapping()[level.upper()], logging.INFO))
+        ours.setLevel(logging.WARNING if rank else min(logging.getLevelNamesMapping()[level.upper()], logging.INFO))
         if outer := next((handler for handler in root.handlers if isinstance(handler, _Terminal)), None):
             undo.callback(outer.setLevel, outer.level)
             outer.setLevel(level.upper())
@@ -37,16 +42,18 @@ def to_terminal(level: str) -> Iterator[None]:
 
 
 @contextmanager
-def to_file(path: Path, rank: int) -> Iterator[None]:
+def to_file(path: Path, rank: int, first_line: str) -> Iterator[None]:
     with writing(path):
         handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter(f"%(asctime)s [rank {rank}] %(levelname)s %(name)s: %(message)s"))
+    handler.handle(logging.LogRecord("samerun", logging.INFO, "", 0, first_line, None, None))
     show = warnings.showwarning
 
     def log_and_show(message: Any, category: type[Warning], *rest: Any, **options: Any) -> None:
         text = f"{category.__name__}: {message}"
         handler.handle(logging.LogRecord("py.warnings", logging.WARNING, "", 0, text, None, None))
-        show(message, category, *rest, **options)
+        if rank == 0:
+            show(message, category, *rest, **options)
 
     warnings.showwarning = log_and_show
     try:
@@ -76,6 +83,16 @@ class _File(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
         text = printable(super().format(record))
         return text.replace("\n", "\n" + text[: text.index("]") + 1] + "   ")  # every line carries its rank
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Under a lock, since hosts that append to one file over NFS would overwrite each other's lines."""
+        stream = self.stream
+        if stream is not None:
+            with suppress(OSError):
+                fcntl.lockf(stream, fcntl.LOCK_EX)
+            super().emit(record)
+            with suppress(OSError):
+                fcntl.lockf(stream, fcntl.LOCK_UN)
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):  # a full disk is reported once, by the trainer

@@ -14,19 +14,24 @@ from samerun.checkpoint.background import Background
 from samerun.checkpoint.codec import Snapshot
 from samerun.checkpoint.format import STATE, Checkpoint
 from samerun.checkpoint.store import Store
+from samerun.parallel.peers import Peers
 from samerun.tracking.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-Exporter = Callable[[Checkpoint | Snapshot, Path], None]
+Exporter = Callable[[Checkpoint, Path], None]
 
 
 class Archive:
-    def __init__(self, folder: RunFolder, keep: int, export: Exporter) -> None:
+    """Every rank calls `save`, whose thread has `peers` to itself. All the rest is for rank 0."""
+
+    def __init__(self, folder: RunFolder, keep: int, export: Exporter, peers: Peers) -> None:
+        self.on_change: Callable[[], None] = lambda: None  # called when checkpoints and exports are in order
+        self._peers = peers
         self.folder = folder
         self.store = store_of(folder)
         self.background = Background()
-        self._keep = keep
+        self.keep = keep
         self._export = export
 
     def newest(self) -> Checkpoint | None:
@@ -66,7 +71,7 @@ class Archive:
 
     def save(
         self,
-        state: dict[str, Any],
+        take_snapshot: Callable[[], Snapshot],
         step: int,
         best_step: int | None,
         *,
@@ -76,18 +81,24 @@ class Archive:
     ) -> None:
         """Take a snapshot now. In the background: write it, export from it, and only then prune."""
         self.background.wait()  # first, so that there is never more than one snapshot in memory
-        snapshot = Snapshot.of(state)
+        held, peers = [take_snapshot()], self._peers
 
-        def write() -> None:
+        def sync_history() -> None:
             with writing(self.folder.history):
                 sync(self.folder.history)  # the lines that the checkpoint counts on
-            self.store.write(snapshot, step, best_step, permanent)
+
+        def follow_up() -> None:
             on_saved()
-            if best_step == step:
-                self._publish(self.folder.best, snapshot, step)
-            if final:
-                self._publish(self.folder.final, snapshot, step)
-            self.store.prune(self._keep)
+            for export, is_due in ((self.folder.best, best_step == step), (self.folder.final, final)):
+                if is_due:
+                    self._publish(export, step)
+            self.prune()
+            self.on_change()
+
+        def write() -> None:
+            peers.from_first("the history", sync_history)
+            self.store.write(held.pop(), step, best_step, permanent, peers)
+            peers.from_first("the exports", follow_up)
 
         self.background.start(write)
 
@@ -104,8 +115,11 @@ class Archive:
             logger.warning("The best weights cannot be rebuilt, so the next evaluation counts as best. %s", error)
             return False
         if final_step is not None:
-            self.store.prune(self._keep)
+            self.prune()
         return True
+
+    def prune(self) -> None:
+        self.store.prune(self.keep)
 
     def _rebuild(self, export: Path, step: int | None) -> None:
         if export.exists():
@@ -119,12 +133,13 @@ class Archive:
                 if step is None or exported > step:  # an earlier one was about to be overwritten anyway
                     set_aside(export, self.folder.shelf, "superseded")
         if step is not None:
-            self._publish(export, self.store.open(step), step)
+            self._publish(export, step)
             logger.info("Wrote %s again from the checkpoint at step %d.", export, step)
 
-    def _publish(self, export: Path, source: Checkpoint | Snapshot, step: int) -> None:
+    def _publish(self, export: Path, step: int) -> None:
+        checkpoint = self.store.open(step)
         with sealed.publishing(export, step=step) as staging:
-            self._export(source, staging)
+            self._export(checkpoint, staging)
 
 
 def store_of(folder: RunFolder) -> Store:

@@ -1,21 +1,23 @@
 """Evaluating and predicting: every sample once, in order, and no trace on training."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from samerun.base import nested, seeds
 from samerun.base.errors import DataError
-from samerun.base.notes import Notes, current_timers
+from samerun.base.notes import Notes, Unaveraged, current_timers
 from samerun.base.scalars import to_floats, widest
 from samerun.data.batches import MicroBatch, Position
 from samerun.data.feed import Feed
 from samerun.data.source import Source, for_evaluation, is_plain_iterator
 from samerun.engine.engine import Engine
 from samerun.engine.measures import Measures, Seen
+from samerun.parallel.peers import on_every_rank
 from samerun.training import losses, memory, modes
 from samerun.training.executor import Executor
 from samerun.training.handler import evaluation_weights
@@ -24,6 +26,14 @@ from samerun.training.steps import Step
 
 T = TypeVar("T")
 MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether there are others
+
+
+class _Measured(NamedTuple):
+    """By one rank."""
+
+    sums: dict[str, float]
+    totals: losses.Counts
+    notes: Unaveraged
 
 
 class Evaluator:
@@ -45,28 +55,47 @@ class Evaluator:
             return for_evaluation(data, runtime.eval_batch_size, runtime.fixed_micro_batch_size, batch_size)
 
     def evaluate(self, source: Source) -> dict[str, Any]:
-        return self._over(source, self._evaluate)
+        layout, notes = self._executor.layout, Notes(current_timers())
+        with self._executor.watched():
+            shares = layout.gather("the end of evaluate", self._over(source, self._measure))
+            self._metrics.synchronize(layout)
+        means, totals = losses.add_up(each.sums for each in shares), losses.add_up(each.totals for each in shares)
+        if totals and not means:
+            error = DataError(
+                "The evaluation data has no targets: the count of every batch is 0. "
+                "Check that its labels are not all ignored, and what count_fn returns."
+            )
+            raise on_every_rank(error)
+        if not self._step.is_sum:
+            means = {name: total / totals.get(name, totals[losses.UNNAMED]) for name, total in means.items()}
+        notes.take_over(each.notes for each in shares)
+        logged = {name.removeprefix("train/").removeprefix("valid/"): value for name, value in notes.take().items()}
+        results = losses.summarise(means) | self._metrics.report()
+        return results | {name: value for name, value in logged.items() if name not in results}
 
     def predict(self, source: Source, step_fn: Callable[[Any, Any], Any] | None, first: int | None = None) -> Any:
         """The outputs for all samples, or for as many batches as it takes to have the `first`."""
+        step_fn, layout = step_fn or self._step.predict, self._executor.layout
 
         def outputs_of(micro_batches: MicroBatches) -> Any:
-            outputs, sizes = [], []
+            own = []
             for micro, _ in micro_batches:
-                outputs.append(nested.map_leaves(_kept, self._executor.run(step_fn or self._step.predict, micro)))
-                sizes.append(micro.size)
-                if first is not None and sum(sizes) >= first:
+                own.append((micro.position, micro.size, nested.map_leaves(_kept, self._executor.run(step_fn, micro))))
+                if first is not None and sum(size for _, size, _ in own) >= first:
                     break
-            return nested.concatenate(outputs, sizes)
+            return own
 
-        return self._over(source, outputs_of)
+        with self._executor.watched():
+            shares = layout.gather("the end of predict", self._over(source, outputs_of))
+        _, sizes, outputs = zip(*sorted(itertools.chain(*shares), key=lambda each: each[0]), strict=True)
+        return nested.concatenate(outputs, sizes)
 
-    def _evaluate(self, micro_batches: MicroBatches) -> dict[str, Any]:
+    def _measure(self, micro_batches: MicroBatches) -> _Measured:
         layout, notes = self._executor.layout, Notes(current_timers())
         self._metrics.reset()
         sums: dict[str, torch.Tensor] = {}
         totals: losses.Counts = {}
-        for number, (micro, is_split) in enumerate(micro_batches):
+        for micro, is_split in micro_batches:
             notes.weight = micro.size
             with notes.listening():
                 output = self._executor.run(self._step.evaluate, micro)
@@ -76,20 +105,8 @@ class Evaluator:
                     term = term.to(widest(term.device))
                     sums[name] = sums.get(name, 0) + (term if self._step.is_sum else term * counts[counted])
                 totals = losses.add_up([totals, counts])
-            self._metrics.observe([Seen(output, micro.data, micro.size, number, layout.device)])
-        if totals and not sums:
-            raise DataError(
-                "The evaluation data has no targets: the count of every batch is 0. "
-                "Check that its labels are not all ignored, and what count_fn returns."
-            )
-        means = dict(zip(sums, to_floats(list(sums.values())), strict=True))
-        if not self._step.is_sum:
-            means = {name: total / totals.get(name, totals[losses.UNNAMED]) for name, total in means.items()}
-        for metric in self._metrics.sources():
-            metric.synchronize(layout)
-        logged = {name.removeprefix("train/").removeprefix("valid/"): value for name, value in notes.take().items()}
-        results = losses.summarise(means) | self._metrics.report()
-        return results | {name: value for name, value in logged.items() if name not in results}
+            self._metrics.observe([Seen(output, micro.data, micro.size, micro.position, layout.device)])
+        return _Measured(dict(zip(sums, to_floats(list(sums.values())), strict=True)), totals, notes.hand_over())
 
     def _over(self, source: Source, consume: Callable[[MicroBatches], T]) -> T:
         runtime, fitted, sizes = self._executor.runtime, self._standing.fitted_sizes, [1]
@@ -100,10 +117,14 @@ class Evaluator:
                 yield micro, is_split
 
         def attempt() -> T:
-            with self._micro_batches(source, fitted.get("evaluation")) as micro_batches:
-                return consume(noting_sizes(micro_batches))
+            with self._micro_batches(source, fitted.get(phase)) as micro_batches:
+                return self._executor.runner.without_gradients(lambda: consume(noting_sizes(micro_batches)))
 
-        if runtime.micro_batch_size != "auto" or runtime.eval_batch_size or is_plain_iterator(source.dataset):
+        # One rank of many cannot start over by itself, so they all go by the size that fits in training.
+        is_alone = self._executor.layout.peers.size == 1
+        phase = "evaluation" if is_alone or runtime.eval_batch_size else "training"
+        may_retry = runtime.micro_batch_size == "auto" and not runtime.eval_batch_size and is_alone
+        if not may_retry or is_plain_iterator(source.dataset):
             return attempt()
         return memory.until_it_fits(
             attempt, lambda: sizes[0], lambda size: fitted.update(evaluation=size), "evaluation"
@@ -120,13 +141,13 @@ class Evaluator:
         with (
             layout.activated(runtime.deterministic),
             seeds.preserved(),
-            modes.evaluating(self._executor.modules()),
-            evaluation_weights(self._engine),
+            modes.evaluating(self._executor.modules),
+            modes.with_weights(evaluation_weights(self._engine)),
             closing(feed.batches(Position())) as batches,
         ):
             try:
                 yield (
-                    (micro, batch.is_split or number > 0 or not batch.after.ends_sweep)
+                    (micro, batch.parts > 1 or number > 0 or not batch.after.ends_sweep)
                     for number, batch in enumerate(batches)
                     for micro in batch.micro_batches
                 )

@@ -1,6 +1,7 @@
 """One call of `fit`, from taking the run folder to leaving the run finished, paused or failed."""
 
 import logging
+import signal
 from contextlib import suppress
 
 from samerun.base import seeds
@@ -14,6 +15,7 @@ from samerun.training import modes, resume
 from samerun.training.archive import Archive
 from samerun.training.contents import Contents
 from samerun.training.loop import Loop
+from samerun.training.premises import premises
 from samerun.training.recorder import Recorder
 from samerun.training.setup import Job
 from samerun.training.state import TrainerState
@@ -30,36 +32,38 @@ class Fit:
         self._state = state
         self._job = job
         self._standing = setup.standing
+        layout = self._layout = setup.executor.layout
         model, scheduler = setup.executor.model, setup.plan.schedule.scheduler
-        self._contents = Contents(engine, model, job.optimizer, scheduler, setup.scaler, setup.standing)
-        keep, export = setup.checkpoints.keep, self._contents.export
-        self._archive = None if setup.folder is None else Archive(setup.folder, keep, export)
+        self._contents = Contents(engine, model, job.optimizer, scheduler, setup.scale, setup.standing, layout)
+        keep, export, peers = setup.checkpoints.keep, self._contents.export, layout.world.background_peers
+        self._archive = None if setup.folder is None else Archive(setup.folder, keep, export, peers)
 
-    def run(self, start: resume.Start) -> None:
-        setup, engine = self._job.setup, self._engine
-        runtime, layout = setup.executor.runtime, setup.executor.layout
+    def run(self, start: resume.Start) -> list[signal.Signals]:
+        """Returns the signals that any rank has received."""
+        setup, engine, layout = self._job.setup, self._engine, self._layout
+        runtime = setup.executor.runtime
         engine.should_terminate = engine.should_interrupt = False
         engine.notes = Notes(Timers(layout.device))
         modes.enter_training(setup.executor.model)
         with engine.scope as scope:
             signals = scope.enter_context(pausing_on_signals(engine.interrupt))
-            scope.enter_context(logs.to_terminal(runtime.log_level))
-            if setup.folder is not None:
+            scope.enter_context(logs.to_terminal(runtime.log_level, layout.peers.rank))
+            if self._archive is not None:
                 self._contents.require_saveable()
-                scope.enter_context(setup.folder.owned())
-                scope.enter_context(logs.to_file(setup.folder.log, layout.rank))
+                scope.enter_context(
+                    premises(self._archive, setup.checkpoints.mirror, layout, lambda: self._standing.finished)
+                )
             scope.enter_context(layout.activated(runtime.deterministic))
             scope.enter_context(seeds.preserved())
             scope.enter_context(engine.notes.listening())
             scope.callback(setup.note_what_is_left, self._job.optimizer)
             self._take_up_and_train(start)
-        if signals:
-            raise SystemExit(128 + signals[0])
+        return [each for received in layout.peers.gather("the end of fit", signals) for each in received]
 
     def _take_up_and_train(self, start: resume.Start) -> None:
         job, setup, standing = self._job, self._job.setup, self._standing
         rates, checkpoint = resume.take_up(job, self._contents, self._archive, start)
-        updater = Updater(setup.executor, job.optimizer, setup.step, setup.plan.max_grad_norm, setup.scaler)
+        updater = Updater(setup.executor, job.optimizer, setup.step, setup.plan.max_grad_norm, setup.scale)
         stepper = Stepper(setup.executor, updater, job.train, setup.plan.seed, standing.fitted_sizes)
         recorder = Recorder(job, self._contents, self._archive, checkpoint.step if checkpoint else None)
         loop = Loop(self._engine, self._state, job, stepper, rates, recorder)
@@ -70,6 +74,8 @@ class Fit:
         else:
             resume.announce(job, self._contents, checkpoint, start)
         recorder.open(has_work=not standing.finished)
+        if (watchdog := self._layout.world.watchdog) is not None:
+            watchdog.last_words = lambda reason: recorder.record("failed", error=reason)
         try:
             self._state.status = "finished" if standing.finished else "running"
             self._state.is_starting_again = checkpoint is not None or self._state.epoch > 0
@@ -90,7 +96,7 @@ class Fit:
             unclaimed.clear()
         with recorder.progress.shown():
             loop.train()
-            if not self._engine.should_interrupt:
+            if not loop.is_paused:
                 loop.finish()
         recorder.save_and_wait()
         recorder.show_time()
@@ -102,15 +108,17 @@ class Fit:
             logger.info("Paused and saved at step %d. Start it again to go on.", self._state.iteration)
 
     def _fail(self, recorder: Recorder, error: BaseException) -> None:
-        is_between_steps = isinstance(error, NonFiniteError | DataError) and not self._standing.mid_step
+        watchdog = self._layout.world.watchdog
+        elsewhere = watchdog and watchdog.blame(error)
+        can_save = isinstance(error, NonFiniteError | DataError) and (watchdog is None or error.is_on_every_rank)
         try:
-            if is_between_steps and self._state.in_epoch and self._state.status == "running":
+            if can_save and not self._standing.mid_step and self._state.in_epoch and self._state.status == "running":
                 recorder.save_and_wait()
             elif self._archive is not None and not isinstance(error, SystemExit):
                 self._archive.background.wait()
         finally:
             with suppress(StorageError):  # the first error is the one to show
-                recorder.record("failed", error=f"{type(error).__name__}: {error}")
+                recorder.record("failed", error=elsewhere.reason if elsewhere else f"{type(error).__name__}: {error}")
             with suppress(StorageError):
                 recorder.close()
         if isinstance(error, Exception):

@@ -1,8 +1,10 @@
 """The base of handlers that take part in a trainer's fixed phases."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
 
 from samerun.base.errors import ConfigError
 from samerun.engine.engine import Engine
@@ -34,9 +36,9 @@ class Handler:
     def after_update(self, engine: Engine) -> None:
         """After an update that was applied."""
 
-    def evaluation_weights(self) -> AbstractContextManager[None]:
-        """While this is entered, the model has the weights that are evaluated and exported."""
-        return nullcontext()
+    def evaluation_weights(self) -> dict[nn.Parameter, torch.Tensor]:
+        """What is evaluated and exported in the place of these parameters."""
+        return {}
 
     def after_evaluation(self, engine: Engine) -> None:
         pass
@@ -45,9 +47,6 @@ class Handler:
         """After each evaluation but the one that closes a run."""
 
 
-@contextmanager
-def evaluation_weights(engine: Engine) -> Iterator[None]:
-    with ExitStack() as stack:
-        for handler in engine.parts.of_kind(Handler):
-            stack.enter_context(handler.evaluation_weights())
-        yield
+def evaluation_weights(engine: Engine) -> dict[nn.Parameter, torch.Tensor]:
+    handlers = engine.parts.of_kind(Handler)
+    return {live: value.to(live.dtype) for each in handlers for live, value in each.evaluation_weights().items()}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from samerun.base.denominators import IGNORED_LABEL, count_labels
-from samerun.checkpoint.weights import is_pretrained
+from samerun.base.modules import is_pretrained
 
 _NEXT_LABEL_HEADS = ("ForCausalLM", "LMHeadModel", "DoubleHeadsModel", "ForConditionalGeneration")
 _ALIGNED_HEADS = ("XLNetLMHeadModel", "WithLMHeadModel", "CpmAntForCausalLM")

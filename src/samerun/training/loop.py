@@ -2,6 +2,7 @@
 
 import logging
 import time
+from numbers import Real
 from typing import Any
 
 from samerun.base import seeds
@@ -17,7 +18,7 @@ from samerun.training.rates import Rates
 from samerun.training.recorder import Recorder
 from samerun.training.setup import Job
 from samerun.training.state import TrainerState
-from samerun.training.stepper import Stepper
+from samerun.training.stepper import Stepper, Wish
 from samerun.training.update import Update
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Loop:
         self._handlers = engine.parts.of_kind(Handler)
         self._evaluation = Cadence(self._plan.evaluate_every, state.epoch_length, self._standing.total_steps)
         self._reported_skips: set[str] = set()
+        self._layout = job.setup.executor.layout
+        self._agreed = Wish.GO_ON  # what the engine's own flags say holds for this rank only
 
     def train(self) -> None:
         """Until the run is over or asked to pause."""
@@ -48,15 +51,20 @@ class Loop:
             self._decide()
             self._save_if_due(epoch_ended=False)
         with self._stepper.reading_from(standing.position, state.iteration + 1):
-            while not self._is_stopping:
+            while not self.is_over and not self._agreed.stops:
                 if state.in_epoch:
                     self._step()
-                    continue
-                state.open_epoch()
-                standing.epoch_losses = {}
-                engine.attached_metrics.reset(running_too=False)
-                self.announce(Events.EPOCH_STARTED)
-        standing.terminated |= engine.should_terminate
+                elif not self._agrees_to_stop():
+                    state.open_epoch()
+                    standing.epoch_losses = {}
+                    engine.attached_metrics.reset(running_too=False)
+                    self.announce(Events.EPOCH_STARTED)
+        self._agrees_to_stop()
+        standing.terminated |= Wish.TERMINATE in self._agreed
+
+    @property
+    def is_paused(self) -> bool:
+        return Wish.PAUSE in self._agreed
 
     def finish(self) -> None:
         if self._standing.terminated:
@@ -80,12 +88,23 @@ class Loop:
             return self._standing.terminated or state.iteration >= plan.steps
         return self._standing.terminated or state.has_done(plan.epochs)
 
-    @property
-    def _is_stopping(self) -> bool:
-        return self.is_over or self._engine.should_terminate or self._engine.should_interrupt
+    def _own_wish(self) -> Wish:
+        engine = self._engine
+        stop = Wish.TERMINATE * engine.should_terminate | Wish.PAUSE * engine.should_interrupt
+        return Wish(stop | Wish.SAVE * self._recorder.wants_to_save)
+
+    def _agrees_to_stop(self) -> bool:
+        """Between epochs and before a save. Between two updates, the wishes travel with the batch's counts."""
+        self._agreed = Wish.of_any(self._layout.peers.gather("a pause between steps", int(self._own_wish())))
+        return self._agreed.stops
 
     def _step(self) -> None:
         engine, state, standing, started = self._engine, self._state, self._standing, time.perf_counter()
+        if not (wish := self._own_wish()).stops:
+            self._fire(Events.GET_BATCH_STARTED)
+        self._agreed = self._stepper.read_batch(wish)
+        if self._agreed.stops:
+            return
         try:
             batch, update, line = self._update()
             standing.position, standing.mid_step = batch.after, True
@@ -124,9 +143,7 @@ class Loop:
     def _update(self) -> tuple[GlobalBatch, Update, Line]:
         """If this raises, the run is as it was after the step before."""
         engine, state, model = self._engine, self._state, self._job.setup.executor.model
-        self._fire(Events.GET_BATCH_STARTED)
-        with self._timers.on_host("data"):
-            batch = state.global_batch = self._stepper.next_batch()
+        batch = state.global_batch = self._stepper.batch
         self._fire(Events.GET_BATCH_COMPLETED)
         state.count_iteration()
         try:
@@ -142,7 +159,7 @@ class Loop:
             line |= {f"train/{name}": value for name, value in update.losses.items()}
             line |= {"train/grad_norm": update.grad_norm, **engine.take_notes()}
             if update.verdict == "non-finite" and not any(handler.skips_non_finite() for handler in self._handlers):
-                raise self._recorder.report_non_finite(update, batch, line)
+                raise self._recorder.report_non_finite(update, line)
         except BaseException:
             state.count_iteration(-1)
             raise
@@ -158,9 +175,11 @@ class Loop:
             for name, (value, count) in update.terms.items():
                 total, weight = standing.epoch_losses.get(name, (0.0, 0.0))
                 standing.epoch_losses[name] = (total + value * count, weight + count)
-            metrics.observe(update.seen)
+            metrics.observe(update.seen, self._layout)
         else:
             measured["train/skipped"] = self._count_skip(update)
+        if epoch_ended:
+            metrics.synchronize(self._layout)
         if metrics:  # none is computable if every update so far was skipped
             measured |= metrics.report("train/", only_running=not epoch_ended, if_computable=True)
         if epoch_ended and standing.epoch_losses:
@@ -189,6 +208,9 @@ class Loop:
         self._fire(Events.EVALUATION_COMPLETED)
         notes = engine.take_notes()
         state.metrics.update((f"valid/{name}", value) for name, value in notes.items() if "/" not in name)
+        # A handler may have added a score on rank 0 only, and every rank decides by it.
+        scores = {name: value for name, value in state.metrics.items() if isinstance(value, Real)}
+        state.metrics.update(self._layout.peers.from_first("the end of an evaluation", lambda: scores))
         results = loggable(results) | notes
         if best is not None and best.improves(value := best.read(state.metrics), standing.best_value):
             standing.best_step, standing.best_value = state.iteration, value
@@ -206,7 +228,8 @@ class Loop:
         self._engine.fire_event(event)
 
     def _save_if_due(self, epoch_ended: bool) -> None:
-        if self._recorder.is_save_due(epoch_ended) and not self._is_stopping:  # stopping saves anyway
+        is_due = self._recorder.is_save_due(epoch_ended) or Wish.SAVE in self._agreed
+        if is_due and not self.is_over and not self._agrees_to_stop():  # stopping saves anyway
             self._recorder.save()
 
     def _require_learning(self) -> None:

@@ -51,7 +51,7 @@ def add_up(counts: Iterable[Counts]) -> Counts:
 
 def counted_terms(output: Any, counts: Counts, named: Counts) -> dict[str, tuple[torch.Tensor, str]]:
     """Each term whose count is not 0, with the name of that count. `named` has every name in use."""
-    terms = _terms(output)
+    terms = terms_of(output)
     strays = [name for name, count in counts.items() if name != UNNAMED and count and name not in terms]
     if strays:
         returned = "a single loss" if UNNAMED in terms else f"the terms {list(terms)}"
@@ -71,7 +71,7 @@ def summarise(values: Mapping[str, float]) -> dict[str, float]:
     return {"loss": sum(values.values()), **named} if values else {}
 
 
-def _terms(output: Any) -> dict[str, torch.Tensor]:
+def terms_of(output: Any) -> dict[str, torch.Tensor]:
     if not has_loss(output):
         raise ConfigError(f'The step returned a dict with {list(output)}. It needs a "loss" entry.')
     loss = output[0] if isinstance(output, tuple | list) and output else output

@@ -1,14 +1,16 @@
 """Which parts of a model are in training mode, and keeping its buffers from a step that does not count."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from samerun.base.modules import buffer_slots, can_change, is_pretrained, own_name, own_parameters, unwrap
 from samerun.base.scalars import to_floats
-from samerun.checkpoint.weights import is_expanded, is_pretrained, own_name, unwrap
+from samerun.parallel import shards
+from samerun.parallel.peers import ALONE, Peers
 
 
 def enter_training(model: nn.Module) -> None:
@@ -36,10 +38,11 @@ def enter_training(model: nn.Module) -> None:
         module.training = False
 
 
-def non_finite_parameters(model: nn.Module) -> list[str]:
-    named = {own_name(name): p.detach() for name, p in unwrap(model).named_parameters() if not is_lazy(p)}
+def non_finite_parameters(model: nn.Module, peers: Peers = ALONE) -> list[str]:
+    named = {name: shards.local(p).detach() for name, p in own_parameters(model).items() if not is_lazy(p)}
     are_finite = to_floats([parameter.isfinite().all() for parameter in named.values()])
-    return [name for name, is_finite in zip(named, are_finite, strict=True) if not is_finite]
+    own = [name for name, is_finite in zip(named, are_finite, strict=True) if not is_finite]
+    return list(dict.fromkeys(name for names in peers.gather("a check of the weights", own) for name in names))
 
 
 def frozen_parts(model: nn.Module) -> dict[str, list[str]]:
@@ -74,26 +77,37 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         buffers.restore()
 
 
-def _can_change(buffer: torch.Tensor) -> bool:
-    return not is_lazy(buffer) and buffer.layout == torch.strided and not is_expanded(buffer)
+@contextmanager
+def with_weights(weights: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]:
+    """For a while, each of these parameters has the given value."""
+    # FSDP gathers from the memory that a shard had at first, so a shard must be overwritten.
+    own = {live: shards.local(live).detach().clone() if shards.is_sharded(live) else live.data for live in weights}
+
+    def put(values: Mapping[nn.Parameter, torch.Tensor]) -> None:
+        for live, value in values.items():
+            if shards.is_sharded(live):
+                shards.local(live).detach().copy_(shards.local(value))
+            else:
+                live.data = value
+
+    try:
+        put(weights)
+        yield
+    finally:
+        put(own)
 
 
 class Buffers:
     """A copy of the buffers that belong to a model's state, such as BatchNorm's statistics."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [
-            (module._buffers, name)
-            for module in model.modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
-        ]
+        self._slots = buffer_slots(model)
         self._held: list[tuple[dict[str, torch.Tensor | None], str, torch.Tensor]] = []
         self._copies: list[torch.Tensor] = []
 
     def remember(self) -> None:
         slots = ((buffers, name, buffers[name]) for buffers, name in self._slots)
-        self._held = [(buffers, name, b) for buffers, name, b in slots if b is not None and _can_change(b)]
+        self._held = [(buffers, name, b) for buffers, name, b in slots if b is not None and can_change(b)]
         live = [buffer.detach() for _, _, buffer in self._held]
         if [buffer.shape for buffer in live] != [copy.shape for copy in self._copies]:
             self._copies = [buffer.clone() for buffer in live]

@@ -1,11 +1,13 @@
 """The trainer's options. `Runtime` is how a run executes; `Plan` is what it computes."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from samerun.base.durations import Duration
+from samerun.base.durations import Duration, seconds_in
 from samerun.base.errors import ConfigError, require_choice, require_count
 from samerun.training.schedule import Schedule
 
@@ -20,13 +22,27 @@ class Runtime:
     mixed_precision: Literal["bf16", "fp16"] | None = None
     compile: bool = False
     deterministic: bool = False
+    shard: bool = False
+    shard_size: int | None = None
+    tensor_parallel: int = 1
+    tensor_plan: Mapping[str, Any] | None = None
+    recompute: bool = False
+    timeout: str | float = "30 minutes"
     progress: bool = True
     log_level: str = "info"
+    timeout_seconds: float = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.micro_batch_size != "auto":
             require_count('micro_batch_size, unless it is "auto",', self.micro_batch_size)
         require_count("eval_batch_size", self.eval_batch_size)
+        require_count("shard_size", self.shard_size)
+        require_count("tensor_parallel", self.tensor_parallel or 0)
+        if not isinstance(self.shard, bool):
+            raise ConfigError(f"shard must be True or False, not {self.shard!r}. A number of ranks is shard_size.")
+        if self.tensor_plan is not None and not (isinstance(self.tensor_plan, Mapping) and self.tensor_plan):
+            raise ConfigError(f'tensor_plan must be a dict such as {{"up": "colwise"}}, not {self.tensor_plan!r}.')
+        object.__setattr__(self, "timeout_seconds", seconds_in(self.timeout, "timeout"))
         require_choice("mixed_precision", self.mixed_precision, (None, "bf16", "fp16"))
         require_choice("log_level", str(self.log_level).lower(), ("debug", "info", "warning", "error"))
 
@@ -37,13 +53,17 @@ class Runtime:
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
-    """When to save and what to keep. `best` names a metric, and `mode` says which way is better."""
+    """When to save and what to keep. `best` names a metric, and `mode` says which way is better.
+
+    `mirror` is an fsspec URL, to which the run is copied as it goes, and from which it can resume.
+    """
 
     every: str | int = "10 minutes"
     keep: int = 3
     keep_every: str | int | None = None
     best: str | None = None
     mode: Literal["min", "max"] | None = None
+    mirror: str | os.PathLike[str] | None = None
     interval: Duration | None = field(init=False, repr=False)
     keep_interval: Duration | None = field(init=False, repr=False)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from samerun.base import seeds
@@ -21,7 +21,9 @@ from samerun.checkpoint.codec import Snapshot
 from samerun.data.batches import Position
 from samerun.data.source import for_training, is_plain_iterator
 from samerun.data.streams import why_replayed
+from samerun.parallel import shards
 from samerun.training import modes
+from samerun.training.gradients import LossScale
 from samerun.training.setup import Setup, checked_optimizer
 from samerun.training.stepper import Stepper
 from samerun.training.update import Updater
@@ -46,8 +48,7 @@ def find_rate(setup: Setup, data: Any, start: float, end: float, steps: int) -> 
     optimizer, executor, source = checked_optimizer(setup), setup.executor, for_training(data, setup.plan.batch_size)
     if is_plain_iterator(source.dataset):
         raise ConfigError("The sweep would use up this iterator. Pass something that can be iterated again.")
-    scaler = torch.GradScaler(executor.layout.device.type, enabled=setup.scaler.is_enabled())
-    updater = Updater(executor, optimizer, setup.step, setup.plan.max_grad_norm, scaler)
+    updater = Updater(executor, optimizer, setup.step, setup.plan.max_grad_norm, LossScale(setup.scale.is_enabled))
     stepper = Stepper(executor, updater, source, setup.plan.seed, {})
     own_rates, notes = [float(group["lr"]) for group in optimizer.param_groups], Notes(Timers(executor.layout.device))
     rates: list[float] = []
@@ -57,7 +58,7 @@ def find_rate(setup: Setup, data: Any, start: float, end: float, steps: int) -> 
         for step, rate in enumerate(np.geomspace(start, end, steps).tolist(), 1):
             for group, own in zip(optimizer.param_groups, own_rates, strict=True):
                 group["lr"] = rate * (own / own_rates[0] if own_rates[0] else 1)  # groups keep their proportions
-            stepper.next_batch()
+            stepper.read_batch()
             update = stepper.update(step, notes, keep_outputs=False)
             if update.verdict == "non-finite":
                 break
@@ -68,7 +69,8 @@ def find_rate(setup: Setup, data: Any, start: float, end: float, steps: int) -> 
                 if losses[-1] > losses[0] + 3 * abs(losses[0]):
                     break
     sweep = RateSweep(rates, losses, _steepest(rates, losses))
-    logger.info("The loss falls fastest at a learning rate of about %.2g.", sweep.suggestion)
+    if executor.layout.is_first:
+        logger.info("The loss falls fastest at a learning rate of about %.2g.", sweep.suggestion)
     return sweep
 
 
@@ -88,9 +90,11 @@ def _steepest(rates: list[float], losses: list[float]) -> float:
 @contextmanager
 def _undone(setup: Setup, optimizer: Optimizer, dataset: Any) -> Iterator[None]:
     """Put back all that training changes."""
-    modules = setup.executor.modules()
+    modules = setup.executor.modules
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    saved = Snapshot.of({"model": weights.model_state(modules), "parameters": parameters})
+    values = {parameter: shards.local(parameter).detach().to("cpu", copy=True) for parameter in parameters}
+    rest = {name: each for name, each in weights.model_state(modules).items() if not isinstance(each, nn.Parameter)}
+    saved = Snapshot.of({"rest": rest})
     gradients = {parameter: parameter.grad for parameter in (*modules.parameters(), *parameters)}
     were_training = {module: module.training for module in modules.modules()}
     state, options = optimizer.state, [dict(group) for group in optimizer.param_groups]
@@ -101,9 +105,9 @@ def _undone(setup: Setup, optimizer: Optimizer, dataset: Any) -> Iterator[None]:
         with setup.executor.layout.activated(setup.executor.runtime.deterministic), seeds.preserved():
             yield
     finally:
-        weights.load_model_state(modules, saved.section("model"))
-        for parameter, value in zip(parameters, saved.section("parameters"), strict=True):
-            parameter.detach().copy_(value)
+        weights.load_model_state(modules, saved.section("rest"))
+        for parameter, value in values.items():
+            shards.local(parameter).detach().copy_(value)
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         for module, training in were_training.items():

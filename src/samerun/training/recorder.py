@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from samerun.base.durations import Cadence
-from samerun.base.errors import NonFiniteError, listing
-from samerun.data.batches import GlobalBatch
+from samerun.base.errors import NonFiniteError, SamerunError, listing
 from samerun.engine.state import Status
+from samerun.parallel.peers import on_every_rank
 from samerun.tracking.board import TensorBoard
 from samerun.tracking.history import Line
 from samerun.tracking.journal import Journal
@@ -27,11 +27,12 @@ _MOST_SHOWN = 8
 
 
 class Recorder:
-    """With no archive, only the terminal and the trackers hear of the run."""
+    """With no archive, only the terminal and the trackers hear of the run. They hear from rank 0 alone."""
 
     def __init__(self, job: Job, contents: Contents, archive: Archive | None, saved_at: int | None) -> None:
         engine, standing, options = contents.engine, contents.standing, job.setup.checkpoints
-        state, enabled = engine.state, job.setup.executor.runtime.progress
+        state, layout = engine.state, contents.layout
+        enabled = job.setup.executor.runtime.progress and layout.is_first
         running = [f"train/{name}" for name, metric in engine.attached_metrics.items() if metric.is_running]
         self.progress = Progress(state.iteration, standing.total_steps, enabled=enabled, names=["train/loss", *running])
         self._state = state
@@ -40,15 +41,23 @@ class Recorder:
         self._best = job.best
         self._contents = contents
         self._archive = archive
+        self._peers = layout.peers
+        self._folder = archive.folder if archive is not None and layout.is_first else None
+        self._journal = Journal(None, [], 0, 0, has_work=False)
         self._saving = Cadence(options.interval, state.epoch_length, standing.total_steps)
         self._keeping = Cadence(options.keep_interval, state.epoch_length, standing.total_steps)
         self._saved_at = saved_at
         self._permanent_at: int | None = None
         self._last_words: Line | None = None
-        self._infinite_by_design = set(non_finite_parameters(contents.model))
+        self._infinite_by_design = set(non_finite_parameters(contents.model, layout.peers))
 
     def open(self, has_work: bool) -> None:
         """Cut the history back to where the run stands, and repair the exports."""
+        if not self._peers.from_first("opening the run folder", lambda: self._open(has_work)):
+            self._standing.best_step = self._standing.best_value = None
+
+    def _open(self, has_work: bool) -> bool:
+        """`False` if the best weights are lost."""
         standing, step, archive = self._standing, self._state.iteration, self._archive
         trackers = self._contents.engine.parts.of_kind(Tracker)
         if archive is not None and not any(isinstance(tracker, TensorBoard) for tracker in trackers):
@@ -56,14 +65,15 @@ class Recorder:
         self._journal = Journal(archive.folder if archive else None, trackers, standing.history_lines, step, has_work)
         standing.history_lines = self._journal.length
         if archive is None:
-            return
-        if not archive.repair(standing.best_step, None if has_work else self._saved_at):
-            standing.best_step = standing.best_value = None
+            return True
+        has_best = archive.repair(standing.best_step, None if has_work else self._saved_at)
         if has_work:
             start = {**this_start(), "step": step, "layout": standing.conditions}
             starts = [*archive.folder.read_record().get("starts", []), start]
             latest = {name: start[name] for name in ("versions", "git_commit")}
             self.record("running", total_steps=standing.total_steps, **latest, starts=starts)
+        archive.on_change()
+        return has_best
 
     def log(self, line: Line) -> None:
         self._journal.write(line)
@@ -82,10 +92,14 @@ class Recorder:
         mark = "  (best)" if self._standing.best_step == state.iteration else ""
         logger.info("step %d  epoch %d  %s%s", state.iteration, state.epoch, values, mark)
 
+    @property
+    def wants_to_save(self) -> bool:
+        """For a reason that other ranks may not see yet: the clock, or a failed write, which saving brings to light."""
+        return self._archive is not None and (self._saving.has_run_out() or self._archive.background.has_failed)
+
     def is_save_due(self, epoch_ended: bool) -> bool:
         if self._archive is None:
             return False
-        self._archive.background.check()
         step, epoch = self._state.iteration, self._state.epoch if epoch_ended else None
         if step > 0 and self._keeping.is_due(step, epoch):
             self._permanent_at = step
@@ -104,9 +118,9 @@ class Recorder:
         with self._timers.on_host("checkpoint"):
             self._require_finite_weights()
             self._journal.flush()
-            state, permanent = self._contents.gather(), step == self._permanent_at
+            snapshot, permanent = self._contents.snapshot, step == self._permanent_at
             archive.save(
-                state, step, standing.best_step, permanent=permanent, final=standing.finished, on_saved=on_saved
+                snapshot, step, standing.best_step, permanent=permanent, final=standing.finished, on_saved=on_saved
             )
         self._saved_at = step
         self._saving.restart_clock()
@@ -119,29 +133,29 @@ class Recorder:
             with self._timers.on_host("checkpoint"):
                 self._archive.background.wait()
 
-    def report_non_finite(self, update: Update, batch: GlobalBatch, line: Line) -> NonFiniteError:
+    def report_non_finite(self, update: Update, line: Line) -> SamerunError:
         self._last_words, step = line, self._state.iteration
         self._require_finite_weights()
         saved = "" if self._archive is None else f"The run is saved as it was at step {step - 1}. "
-        return update.error(
+        error = update.error(
             step,
-            batch,
             f"{saved}Look at those samples for NaN or extreme values, or lower the learning rate or set "
             "max_grad_norm, and start it again with accept_changes=[...] (--accept-changes). "
             "To pass over such updates, add the handler SkipNonFinite.",
         )
+        return on_every_rank(error)
 
     def show_time(self) -> None:
         self._timers.take()
         for line in summarise_time(self._timers.totals):
             logger.info("%s", line)
-        if self._archive is not None:
-            self._archive.folder.record(seconds={name: round(each, 3) for name, each in self._timers.totals.items()})
+        if self._folder is not None:
+            self._folder.record(seconds={name: round(each, 3) for name, each in self._timers.totals.items()})
 
     def record(self, status: Status, **facts: Any) -> None:
         self._state.status = status
-        if self._archive is not None:
-            self._archive.folder.record(**{"error": None, **self._facts(), **facts}, status=status)
+        if self._folder is not None:
+            self._folder.record(**{"error": None, **self._facts(), **facts}, status=status)
 
     def close(self) -> None:
         """What is written here comes after the last checkpoint, so the next start cuts it off again."""
@@ -151,9 +165,8 @@ class Recorder:
 
     def _require_finite_weights(self) -> None:
         """An optimizer can make NaN from finite gradients. Saving that would prune a good checkpoint for it."""
-        if spoiled := [
-            name for name in non_finite_parameters(self._contents.model) if name not in self._infinite_by_design
-        ]:
+        not_finite = non_finite_parameters(self._contents.model, self._peers)
+        if spoiled := [name for name in not_finite if name not in self._infinite_by_design]:
             self._standing.mid_step = True
             raise NonFiniteError(
                 f"By step {self._state.iteration} the optimizer has made {listing(spoiled, most=3)} NaN or infinite, "

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 _SHAPES_EPOCHS = ("batch_size", "data_length", "data_order", "epoch_length")
 # After a change to one of these, new scores cannot be compared with the best so far.
 _SHAPES_SCORES = ("best", "valid_length", "data.")
+# After a change to one of these, another micro-batch size may fit.
+_SHAPES_MEMORY = ("processes", "shard_size", "tensor_parallel", "recompute")
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,14 @@ def take_up(job: Job, contents: Contents, archive: Archive | None, start: Start)
     """Restore and plan the run. Nothing on disk is rewound before every check has passed."""
     state, standing, wanted = contents.engine.state, contents.standing, job.settings()
     settings.require_known(start.accept_changes, wanted)
-    checkpoint, goes_back_to = _choose(archive, start.resume_from, wanted)
+    peers = contents.layout.peers
+    checkpoint, goes_back_to = peers.from_first(
+        "the choice of a checkpoint", lambda: _choose(archive, start.resume_from, wanted)
+    )
     if checkpoint is None:
         changes = _stay(contents, wanted, start)
     else:
-        saved_model = checkpoint.section("model")
+        saved_model = checkpoint.section("model", like=weights.model_state(contents.model))
         changes = settings.differences(checkpoint.section("standing")["settings"], wanted)
         changes |= {f"model.{name}": pair for name, pair in weights.mismatches(contents.model, saved_model).items()}
         settings.require_accepted(changes, start.accept_changes, checkpoint.step)
@@ -58,7 +63,8 @@ def take_up(job: Job, contents: Contents, archive: Archive | None, start: Start)
     if checkpoint is not None and restarts_scheduler(changes):
         rates.catch_up(state.iteration, state.epoch - state.in_epoch)
     if archive is not None and checkpoint is not None and goes_back_to is not None:
-        archive.go_back_to(checkpoint, goes_back_to, wanted)
+        peers.gather("the end of loading", None)
+        peers.from_first("going back to a checkpoint", lambda: archive.go_back_to(checkpoint, goes_back_to, wanted))
     return rates, checkpoint
 
 
@@ -69,10 +75,11 @@ def announce(job: Job, contents: Contents, checkpoint: Checkpoint | None, start:
         logger.info("Resuming from step %d (%s).", checkpoint.step, checkpoint.path)
     if checkpoint is not None and start.init_from:
         logger.info("The weights in %s are not loaded again, since the run has started.", start.init_from)
-    for name, (old, new) in settings.differences(standing.conditions, conditions).items():
+    changes = settings.differences(standing.conditions, conditions)
+    for name, (old, new) in changes.items():
         logger.warning("%s. The run goes on, but its last bits may differ.", settings.describe(name, old, new))
     standing.conditions = conditions
-    if conditions["micro_batch_size"] != "auto":
+    if conditions["micro_batch_size"] != "auto" or not changes.keys().isdisjoint(_SHAPES_MEMORY):
         standing.fitted_sizes.clear()
     if not job.train.is_stream:
         return

@@ -18,6 +18,7 @@ from samerun.tracking.folder import RunFolder
 from samerun.training import settings
 from samerun.training.evaluation import Evaluator
 from samerun.training.executor import Executor
+from samerun.training.gradients import LossScale
 from samerun.training.handler import Handler
 from samerun.training.options import Checkpoints, Plan
 from samerun.training.state import Standing
@@ -38,7 +39,7 @@ class Setup:
     checkpoints: Checkpoints
     metrics: Measures
     evaluator: Evaluator
-    scaler: torch.GradScaler
+    scale: LossScale
     folder: RunFolder | None
     standing: Standing
     spent_iterator: Any = None
@@ -76,6 +77,8 @@ class Job:
             raise ConfigError("One metric object measures both training and evaluation. Make one for each.")
         for handler in engine.parts.of_kind(Handler):
             handler.prepare(self)
+        if setup.executor.layout.peers.size > 1:
+            self._prepare_for_many_processes()
 
     def watch(self, metric: Watched, mode: Mode | None, watcher: str) -> Watch:
         """Follow a metric from one evaluation to the next. A name that cannot come up is refused now."""
@@ -121,10 +124,12 @@ class Job:
     def conditions(self) -> dict[str, Any]:
         """What only the last bits of the result depend on."""
         runtime, layout = self.setup.executor.runtime, self.setup.executor.layout
-        chosen = ("micro_batch_size", "eval_batch_size", "mixed_precision", "compile", "deterministic")
+        chosen = ("micro_batch_size", "eval_batch_size", "mixed_precision", "compile", "deterministic", "recompute")
         on_cuda = layout.device.type == "cuda"
         return {
             "processes": layout.size,
+            "shard_size": layout.shard_size,
+            "tensor_parallel": layout.tensor_size,
             "threads": torch.get_num_threads(),
             "device": layout.device.type,
             "processor": torch.cuda.get_device_name(layout.device)
@@ -133,6 +138,23 @@ class Job:
             "torch": str(torch.__version__),
             **{name: getattr(runtime, name) for name in chosen},
         }
+
+    def _prepare_for_many_processes(self) -> None:
+        setup, attached = self.setup, self._engine.attached_metrics
+        for source in attached.sources():
+            source.prepare_to_merge()
+        runtime = setup.executor.runtime
+        alike = {
+            **self.settings(),
+            "length": (setup.plan.epochs, setup.plan.steps),
+            "run_dir": setup.folder and str(setup.folder.path),
+            "checkpoints": setup.checkpoints,
+            "micro_batch_size": (runtime.micro_batch_size, runtime.eval_batch_size),
+            "metrics": (sorted(setup.metrics), sorted(attached)),
+            "handlers": [name for name, part in sorted(self._engine.parts.items()) if isinstance(part, Handler)],
+        }
+        fix = "Give every rank the same settings and all of the data: the Trainer deals it out and seeds each part."
+        setup.executor.layout.peers.require_same("their settings", alike, fix)
 
     def _refuse_what_runs_out(self) -> None:
         plan = self.setup.plan
@@ -181,7 +203,7 @@ def checked_optimizer(setup: Setup) -> Optimizer:
     setup.plan.schedule.require_for(optimizer)
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     trainable = {id(parameter) for parameter in setup.executor.model.parameters() if parameter.requires_grad}
-    if setup.scaler.is_enabled() and any(p.dtype == torch.float16 and p.requires_grad for p in held):
+    if setup.scale.is_enabled and any(p.dtype == torch.float16 and p.requires_grad for p in held):
         raise ConfigError('mixed_precision="fp16" needs the weights that train in float32. Call model.float().')
     if trainable and trainable.isdisjoint(map(id, held)):
         raise ConfigError(

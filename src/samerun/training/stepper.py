@@ -1,23 +1,49 @@
 """A feed and an updater together: the next batch, and its update in micro-batches that fit."""
 
-from collections.abc import Iterator
+import enum
+import functools
+import logging
+import operator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Self
 
-from samerun.base.notes import Notes
+from samerun.base.notes import Notes, Timers, current_timers
 from samerun.data.batches import GlobalBatch, Position
 from samerun.data.feed import Feed
 from samerun.data.source import Source
-from samerun.training import memory
+from samerun.training import losses, memory
 from samerun.training.executor import Executor
 from samerun.training.update import Update, Updater
 
+logger = logging.getLogger(__name__)
+
+
+class Wish(enum.IntFlag):
+    """What one rank may want, and all must then do."""
+
+    GO_ON = 0
+    SAVE = enum.auto()
+    PAUSE = enum.auto()
+    TERMINATE = enum.auto()
+
+    @classmethod
+    def of_any(cls, wishes: Iterable[int]) -> "Wish":
+        return cls(functools.reduce(operator.or_, wishes))
+
+    @property
+    def stops(self) -> bool:
+        return self > Wish.SAVE
+
 
 class Stepper:
+    batch: GlobalBatch
+
     def __init__(self, executor: Executor, updater: Updater, source: Source, seed: int, fitted: dict[str, int]) -> None:
         self._is_auto = executor.runtime.micro_batch_size == "auto"
         size = fitted.get("training") if self._is_auto else executor.runtime.fixed_micro_batch_size
         self._feed = Feed(source, executor.layout, seed, True, size, keeps_orders=self._is_auto)
+        self._layout = executor.layout
         self._updater = updater
         self._seed = seed
         self._fitted = fitted
@@ -27,21 +53,49 @@ class Stepper:
         with closing(self._feed.batches(position, first_step)) as self._batches:
             yield self
 
-    def next_batch(self) -> GlobalBatch:
-        self._batch = self._feed.recut(next(self._batches))  # workers may have read ahead with an older size
-        return self._batch
+    def read_batch(self, wish: Wish = Wish.GO_ON) -> Wish:
+        """Read and count the next batch. Every rank's wish travels with its counts, and all are returned."""
+
+        def read() -> tuple[int, list[losses.Counts]]:
+            if wish.stops:
+                return int(wish), []
+            with current_timers().on_host("data"):
+                self._take(next(self._batches))
+            return int(wish), self._counts
+
+        reports = self._layout.peers.gather_results("the start of an update", read)
+        self._totals = losses.add_up(each for _, counts in reports[:: self._layout.tensor_size] for each in counts)
+        return Wish.of_any(wish for wish, _ in reports)
 
     def update(self, step: int, notes: Notes, *, keep_outputs: bool) -> Update:
-        """With the batch that `next_batch` gave."""
+        """With the batch that was read last."""
 
         def attempt() -> Update:
-            return self._updater.update(self._batch, (self._seed, "update", step), notes, keep_outputs=keep_outputs)
+            key = (self._seed, "update", step)
+            return self._updater.update(self.batch, self._counts, self._totals, key, notes, keep_outputs)
 
         def shrink(size: int) -> None:
-            self._feed.micro_batch_size = self._fitted["training"] = size
-            self._batch = self._feed.recut(self._batch)
+            self._cut_to(size)
             notes.take()  # what the failed attempt logged
 
-        if not self._is_auto:
-            return attempt()
-        return memory.until_it_fits(attempt, lambda: self._batch.micro_batches[0].size, shrink, "training")
+        if self._is_auto and self._layout.peers.size == 1:
+            return memory.until_it_fits(attempt, lambda: self.batch.micro_batches[0].size, shrink, "training")
+        if self._is_auto and "training" not in self._fitted:
+            self._probe()
+        return attempt()
+
+    def _probe(self) -> None:
+        """An update cannot be repeated on one rank while the others wait in it. So the size is settled first."""
+        with Notes(Timers()).listening():
+            while not self._updater.fits_in_memory(micro := self._feed.first_part(self.batch)):
+                self._feed.micro_batch_size = memory.halved(micro.size, "training")
+        logger.info("Micro-batches of %d fit on every rank.", micro.size)
+        self._cut_to(micro.size)
+
+    def _cut_to(self, size: int) -> None:
+        self._feed.micro_batch_size = self._fitted["training"] = size
+        self._take(self.batch)
+
+    def _take(self, batch: GlobalBatch) -> None:
+        batch = self.batch = self._feed.recut(batch)  # workers may have read ahead with an older size
+        self._counts = [self._updater.counter.count(micro, batch.parts > 1) for micro in batch.micro_batches]

@@ -11,7 +11,7 @@ from torch import nn
 from samerun.base import nested
 from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError
-from samerun.checkpoint.weights import unwrap
+from samerun.base.modules import unwrap
 from samerun.training.huggingface import Head
 
 StepFn = Callable[[Any, Any], Any]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -14,12 +13,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError, require_count
 from samerun.engine.engine import Engine
+from samerun.engine.measures import Measures
 from samerun.metrics.adapters import as_measures
 from samerun.parallel.layout import Layout
+from samerun.parallel.world import join
 from samerun.tracking.folder import RunFolder
 from samerun.training.evaluation import Evaluator
 from samerun.training.executor import Executor
 from samerun.training.fit import Fit
+from samerun.training.gradients import LossScale
 from samerun.training.options import Checkpoints, Plan, Runtime, cadence
 from samerun.training.rate_finder import RateSweep, find_rate
 from samerun.training.resume import Start
@@ -71,6 +73,8 @@ class Trainer(Engine):
         _require_kind("runtime", runtime, Runtime)
         require_count("seed", seed, least=0)
         step = choose_step(model, step_fn, loss_fn, count_fn)
+        if checkpoints is not None and checkpoints.mirror is not None and run_dir is None:
+            raise ConfigError("Checkpoints(mirror=...) copies the run's folder, so the Trainer needs a run_dir too.")
         super().__init__(step.train)
         standing = Standing()
         self.state = TrainerState(standing)
@@ -89,9 +93,11 @@ class Trainer(Engine):
             evaluate_first=evaluate_first,
         )
         runtime, measures = runtime or Runtime(), as_measures(metrics)
-        layout = Layout.of_this_process(runtime.device)
-        loss_module = loss_fn.to(layout.device) if isinstance(loss_fn, nn.Module) else None
-        executor = Executor(model.to(layout.device), layout, runtime, loss_module)
+        layout = Layout.of(join(), runtime.device, runtime.shard, runtime.shard_size, runtime.tensor_parallel)
+        if layout.peers.size > 1:
+            _prepare_for_many_processes(measures)
+        with layout.world.watched(runtime.timeout_seconds):
+            executor = Executor.placing(model, loss_fn, optimizer, layout, runtime, plan.seed)
         self._setup = Setup(
             executor,
             optimizer,
@@ -100,14 +106,14 @@ class Trainer(Engine):
             checkpoints or Checkpoints(),
             measures,
             Evaluator(self, executor, step, measures, plan.seed, standing),
-            torch.GradScaler(layout.device.type, enabled=runtime.mixed_precision == "fp16"),
+            LossScale(is_enabled=runtime.mixed_precision == "fp16"),
             None if run_dir is None else RunFolder(run_dir),
             standing,
         )
         self._is_fitting = False
         # The class weights in one of torch's own losses are a setting, and no state.
-        if loss_module is not None and loss_module.state_dict() and denominator_of(loss_module).count is None:
-            self.register("loss_fn", loss_module)
+        if isinstance(loss_fn, nn.Module) and loss_fn.state_dict() and denominator_of(loss_fn).count is None:
+            self.register("loss_fn", loss_fn)
         for handler in handlers:
             self._add_handler(handler)
 
@@ -129,12 +135,14 @@ class Trainer(Engine):
         if self._is_fitting:
             raise ConfigError("fit() was called from inside fit(). Use a second Trainer.")
         start = Start(_path(resume_from), _path(init_from), accept_changes)
-        fit = Fit(self, self.state, Job(self, self._setup, train, valid))
         self._is_fitting = True
         try:
-            fit.run(start)
+            with self._setup.executor.watched():
+                signals = Fit(self, self.state, Job(self, self._setup, train, valid)).run(start)
         finally:
             self._is_fitting = False
+        if signals:
+            raise SystemExit(128 + signals[0])
         return self.state
 
     def evaluate(self, data: Any) -> dict[str, Any]:
@@ -149,7 +157,8 @@ class Trainer(Engine):
 
     def find_lr(self, data: Any, *, start: float = 1e-6, end: float = 1.0, steps: int = 100) -> RateSweep:
         """Train briefly at ever higher rates, suggest the one where the loss falls fastest, and undo it all."""
-        return find_rate(self._setup, data, start, end, steps)
+        with self._setup.executor.watched():
+            return find_rate(self._setup, data, start, end, steps)
 
     def terminate_epoch(self) -> None:
         raise ConfigError("A Trainer's epochs have a fixed length. To shorten them, give it epoch_length.")
@@ -170,6 +179,16 @@ class Trainer(Engine):
             )
         handler.attach(self)
         self.parts.add_handler(handler)
+
+
+def _prepare_for_many_processes(metrics: Measures) -> None:
+    for source in metrics.sources():
+        source.prepare_to_merge()
+        if source.is_running:
+            raise ConfigError(
+                "A running average depends on the order of the batches, which many processes evaluate side by side. "
+                "Attach it to the trainer to follow training, and give metrics the plain metric."
+            )
 
 
 def _path(path: PathLike | None) -> Path | None:

@@ -1,28 +1,27 @@
 """One update: from a global batch to new weights."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
 from samerun.base import nested, seeds
 from samerun.base.errors import NonFiniteError, listing
-from samerun.base.notes import Notes
+from samerun.base.notes import Notes, Unaveraged
 from samerun.base.scalars import to_floats
-from samerun.data.batches import GlobalBatch
+from samerun.data.batches import GlobalBatch, MicroBatch
 from samerun.engine.measures import Seen
-from samerun.training import losses, memory
+from samerun.parallel.placement import compiled
+from samerun.training import gradients, losses, memory
 from samerun.training.executor import Executor
+from samerun.training.losses import Counts
 from samerun.training.modes import Buffers
 from samerun.training.steps import Step
 
 Verdict = Literal["applied", "overflow", "no targets", "no gradient", "non-finite"]
-
-# Gradients that still overflow at this loss scale are not overflowing because of it.
-_LOWEST_SCALE = 2.0**-8
 
 
 @dataclass
@@ -31,19 +30,36 @@ class Update:
     losses: dict[str, float]
     terms: dict[str, tuple[float, float]]  # each term's value, and its count
     grad_norm: float | None
-    seen: list[Seen]  # each micro-batch's output, if they were asked for
-    suspects: list[Any]  # the samples of the micro-batches whose loss was not finite
+    seen: list[Seen]  # the output of each of this rank's micro-batches, if they were asked for
+    suspects: list[Any]  # if it is not finite: the samples that may be the cause
 
-    def error(self, step: int, batch: GlobalBatch, way_on: str) -> NonFiniteError:
-        samples = self.suspects or [sample for micro in batch.micro_batches for sample in micro.samples]
+    def error(self, step: int, way_on: str) -> NonFiniteError:
         bad = {name: value for name, value in self.losses.items() if not math.isfinite(value)}
         what = f"{list(bad)[-1]} is {list(bad.values())[-1]}" if bad else f"gradient norm is {self.grad_norm}"
         return NonFiniteError(
-            f"The {what} at step {step}, on the training samples {listing(samples, most=64)}. "
+            f"The {what} at step {step}, on the training samples {listing(self.suspects, most=64)}. "
             f"The update was not applied. {way_on}",
             step,
-            samples,
+            self.suspects,
         )
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others after its backward passes."""
+
+    terms: list[tuple[int, str, float]]  # a micro-batch's position, a term's name, and its weighted value
+    norm: float
+    unreached: set[int]
+    notes: Unaveraged
+
+
+@dataclass
+class _Kept:
+    """What the forward passes leave behind."""
+
+    terms: list[torch.Tensor] = field(default_factory=list)
+    shares: list[tuple[int, str, float]] = field(default_factory=list)
+    seen: list[Seen] = field(default_factory=list)
 
 
 class Updater:
@@ -53,80 +69,112 @@ class Updater:
         optimizer: Optimizer,
         step: Step,
         max_grad_norm: float | None,
-        scaler: torch.GradScaler,
+        scale: gradients.LossScale,
     ) -> None:
+        self.counter = losses.Counter(step)
         self._executor = executor
         self._optimizer = optimizer
-        self._step_fn = _compiled(step.train) if executor.runtime.compile else step.train
+        is_compiled_by_block = bool(executor.runner.forwards)
+        self._step_fn = compiled(step.train) if executor.runtime.compile and not is_compiled_by_block else step.train
         self._is_sum = step.is_sum
-        self._counter = losses.Counter(step)
         self._max_grad_norm = max_grad_norm
         self._model_parameters = list(executor.model.parameters())
-        self._buffers = Buffers(executor.modules())
-        self._scaler = scaler
+        self._buffers = Buffers(executor.modules)
+        self._scale = scale
 
-    def update(self, batch: GlobalBatch, key: seeds.Key, notes: Notes, *, keep_outputs: bool) -> Update:
+    def update(
+        self, batch: GlobalBatch, counts: list[Counts], totals: Counts, key: seeds.Key, notes: Notes, keep_outputs: bool
+    ) -> Update:
         """Unless the verdict is "applied", weights, buffers and optimizer are as they were."""
-        layout, parameters = self._executor.layout, self._parameters()
-        counts = [self._counter.count(micro, batch.is_split) for micro in batch.micro_batches]
-        totals = losses.add_up(layout.gather(counts))
-        self._forget_gradients()
-        self._buffers.remember()
+        layout, runner, timers = self._executor.layout, self._executor.runner, notes.timers
+        parameters, kept = self._begin(), _Kept()
 
-        # Forward and backward. Each term is weighted by its share of the global count.
-        terms, shares, seen, timers = [], [], [], notes.timers
+        def loss_of(micro: MicroBatch, count: Counts) -> torch.Tensor | None:
+            """Each term is weighted by its share of the global count."""
+            notes.weight, loss = micro.size, None
+            output = self._executor.run(self._step_fn, micro)
+            for name, (term, counted) in losses.counted_terms(output, count, totals).items():
+                share = 1.0 if self._is_sum else count[counted] / totals[counted]
+                weighted = term if share == 1 else term * share
+                loss = weighted if loss is None else loss + weighted
+                kept.terms.append(term.detach())
+                kept.shares.append((micro.position, name, share))
+            if keep_outputs:
+                kept.seen.append(Seen(nested.detach(output), micro.data, micro.size, micro.position, layout.device))
+            return None if loss is None else self._scale.scaled(loss)
+
+        # Forward and backward. A rank that was dealt fewer micro-batches takes its last turn with no loss.
+        dealt, turns = zip(batch.micro_batches, counts, strict=True), -(-batch.parts // layout.size)
         try:
-            for micro, count in zip(batch.micro_batches, counts, strict=True):
-                notes.weight = micro.size
+            for turn in range(1, turns + 1):
                 with timers.on_device("forward"):
-                    output = self._executor.run(self._step_fn, micro)
-                loss = None
-                for name, (term, counted) in losses.counted_terms(output, count, totals).items():
-                    share = 1.0 if self._is_sum else count[counted] / totals[counted]
-                    weighted = term if share == 1 else term * share
-                    loss = weighted if loss is None else loss + weighted
-                    terms.append(term.detach())
-                    shares.append((name, share, micro.samples))
-                if loss is not None and loss.requires_grad:
-                    with timers.on_device("backward"):
-                        self._scaler.scale(loss).backward()
-                if keep_outputs:
-                    seen.append(Seen(nested.detach(output), micro.data, micro.size, device=layout.device))
-                del output, loss  # or they would stay in memory through the next forward
+                    loss = runner.forward(lambda: (own := next(dealt, None)) and loss_of(*own), is_last=turn == turns)
+                with timers.on_device("backward"):
+                    runner.backward(loss)
         except BaseException as error:
-            self._buffers.restore()
-            self._forget_gradients()
+            self._undo()
             memory.mark_if_repeatable(error)
             raise
         finally:
             notes.weight = 1
+        unreached = runner.end_update(parameters)
+        self._scale.unscale(parameters)
 
-        # The one wait for the device: the losses and the gradient norm together.
-        reached = [parameter for parameter in parameters if parameter.grad is not None]
-        if reached:
-            self._scaler.unscale_(self._optimizer)
-        norm = torch.nn.utils.get_total_norm([_dense_values(parameter.grad) for parameter in reached])
-        *values, grad_norm = to_floats([*terms, norm])
-        parts = layout.gather([(*share, value) for share, value in zip(shares, values, strict=True)])
-        by_term = losses.add_up({name: share * value} for name, share, _, value in parts)
+        # The one wait for the device, and then for the other ranks: the losses and the gradient norm together.
+        *values, norm = to_floats([*kept.terms, gradients.own_norm(parameters, layout.peers.rank)])
+        own_terms = [(at, name, share * value) for (at, name, share), value in zip(kept.shares, values, strict=True)]
+        reports = layout.peers.gather("the end of an update", _Report(own_terms, norm, unreached, notes.hand_over()))
+        by_rank = reports[:: layout.tensor_size]
+        terms = sorted(term for report in by_rank for term in report.terms)
+        notes.take_over(report.notes for report in by_rank)
+        for position in set.intersection(*(report.unreached for report in reports)):
+            parameters[position].grad = None
+        has_gradient = any(parameter.grad is not None for parameter in parameters)
+        grad_norm = math.hypot(*(report.norm for report in reports)) if has_gradient else None
+        by_term = losses.add_up({name: value} for _, name, value in terms)
         means = losses.summarise(by_term)
-        suspects = [sample for _, _, samples, value in parts if not math.isfinite(value) for sample in samples]
 
-        verdict = self._judge(means.get("loss"), grad_norm if reached else None)
+        verdict = self._judge(means.get("loss"), grad_norm)
         if verdict == "applied":
             with timers.on_device("optimizer"):
-                if self._max_grad_norm is not None and grad_norm + 1e-6 > self._max_grad_norm:
-                    _clip(reached, self._max_grad_norm, norm)
+                gradients.clip(parameters, self._max_grad_norm or math.inf, grad_norm or 0.0)
                 seeds.reseed(key)  # some optimizers draw noise
-                self._optimizer.step()
+                runner.step(self._optimizer)
         else:
             self._buffers.restore()
-        if reached:
-            self._scaler.update(self._scaler.get_scale() if verdict == "non-finite" else None)
+        if verdict in ("applied", "overflow"):
+            self._scale.adapt(overflowed=verdict == "overflow")
         counted_terms = {name: (value, totals.get(name, totals[losses.UNNAMED])) for name, value in by_term.items()}
-        return Update(
-            verdict, means, counted_terms, grad_norm if reached else None, seen, list(dict.fromkeys(suspects))
-        )
+        suspects = self._suspects(batch, terms) if verdict == "non-finite" else []
+        return Update(verdict, means, counted_terms, grad_norm, kept.seen, suspects)
+
+    def fits_in_memory(self, micro: MicroBatch) -> bool:
+        """Try it on every rank, twice as in accumulating, beside room for an optimizer's state. Nothing is kept."""
+        runner, parameters = self._executor.runner, self._begin()
+        trial = memory.Trial()
+
+        def loss() -> torch.Tensor | None:
+            with trial:  # within the forward pass, which the other ranks still need this one to finish
+                return torch.stack(list(losses.terms_of(self._executor.run(self._step_fn, micro)).values())).sum()
+            return None
+
+        with trial, trial.room_for([] if self._optimizer.state else parameters):
+            for _ in range(2):
+                runner.backward(runner.forward(loss, is_last=False))
+        self._undo()
+        return all(self._executor.layout.peers.gather("the trial of a micro-batch size", trial.has_fitted))
+
+    def _begin(self) -> list[torch.Tensor]:
+        parameters = self._parameters()
+        self._forget_gradients()
+        self._buffers.remember()
+        self._executor.runner.begin_update(parameters)
+        return parameters
+
+    def _undo(self) -> None:
+        self._executor.runner.reset()
+        self._buffers.restore()
+        self._forget_gradients()
 
     def _forget_gradients(self) -> None:
         for parameter in (*self._model_parameters, *self._parameters()):
@@ -139,24 +187,15 @@ class Updater:
             return "no gradient"
         if math.isfinite(loss) and math.isfinite(grad_norm or 0):
             return "applied"
-        may_be_overflow = self._scaler.is_enabled() and not math.isnan(loss) and grad_norm is not None
-        return "overflow" if may_be_overflow and self._scaler.get_scale() > _LOWEST_SCALE else "non-finite"
+        may_be_overflow = self._scale.can_fall and not math.isnan(loss) and grad_norm is not None
+        return "overflow" if may_be_overflow else "non-finite"
+
+    def _suspects(self, batch: GlobalBatch, terms: Sequence[tuple[int, str, float]]) -> list[Any]:
+        """The samples of the micro-batches whose loss is not finite or, if it is the gradient, of all."""
+        spoiled = {position for position, _, value in terms if not math.isfinite(value)}
+        own = {each.position: each.samples for each in batch.micro_batches if each.position in spoiled or not spoiled}
+        found = {at: samples for share in self._executor.layout.gather("a NaN", own) for at, samples in share.items()}
+        return list(dict.fromkeys(sample for at in sorted(found) for sample in found[at]))
 
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-
-
-def _compiled(step_fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    # Static shapes, or the kernel for a shape would depend on the shapes seen since the last start.
-    # The fallback makes dropout draw what it draws without compiling.
-    return torch.compile(step_fn, dynamic=False, options={"fallback_random": True})
-
-
-def _dense_values(gradient: Any) -> torch.Tensor:
-    values: torch.Tensor = gradient.coalesce().values() if gradient.is_sparse else gradient
-    return values
-
-
-def _clip(parameters: list[torch.Tensor], most: float, norm: torch.Tensor) -> None:
-    has_sparse = any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters)
-    torch.nn.utils.clip_grads_with_norm_(parameters, most, norm, foreach=False if has_sparse else None)

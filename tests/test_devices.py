@@ -1,28 +1,8 @@
 import pytest
 import torch
-import torch.distributed as dist
 import toys
-from processes import Child
 
 import samerun as sr
-from samerun.parallel.layout import Layout
-
-
-def test_every_rank_gathers_all_shares_in_rank_order(tmp_path):
-    def work(rank):
-        dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 3), rank=rank, world_size=3)
-        layout = Layout(torch.device("cpu"), rank, 3)
-        print(layout.gather([number for number, _ in layout.deal(4, None)]))
-        dist.barrier()
-
-    assert [child.wait().out.splitlines()[-1] for child in [Child(work, rank) for rank in range(3)]] == ["[0, 1]"] * 3
-
-
-def test_a_launch_on_many_processes_is_refused_rather_than_run_many_times(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(sr.ConfigError, match="one of 2"):
-        toys.trainer()
-
 
 ACCELERATORS = [
     pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not present, reason=f"there is no {name} device")])

@@ -1,0 +1,55 @@
+"""Looking at a user's module through whatever wraps it."""
+
+import torch
+from torch import nn
+
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's module inside `torch.compile` and the data-parallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else unwrap(inner)
+
+
+def own_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def own_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By the names that no wrapper changes. A tied one is there once."""
+    return {own_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
+
+
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """The names of each parameter that has more than one."""
+    by_parameter: dict[int, list[str]] = {}
+    for name, parameter in unwrap(model).named_parameters(remove_duplicate=False):
+        by_parameter.setdefault(id(parameter), []).append(own_name(name))
+    return [names for names in by_parameter.values() if len(names) > 1]
+
+
+def buffer_slots(model: nn.Module) -> list[tuple[dict[str, torch.Tensor | None], str]]:
+    """Where the buffers that belong to a model's state are kept. A module may put a new tensor in such a slot."""
+    return [
+        (module._buffers, name)
+        for module in model.modules()
+        for name in module._buffers
+        if name not in module._non_persistent_buffers_set
+    ]
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    """Whether this is a transformers model, found out without importing transformers."""
+    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Such a view cannot be written to, so it is a constant."""
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def can_change(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and not is_expanded(tensor)

@@ -1,0 +1,113 @@
+"""Files and sealed folders under an fsspec URL. As on disk, a folder counts only once its manifest is there."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+from samerun.base.errors import ConfigError, SamerunError, StorageError
+from samerun.checkpoint import sealed
+
+
+class Remote:
+    """Names are relative to the URL, with slashes."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.url = re.sub(r"//[^/@]*@", "//", url).rstrip("/")  # without a password, for messages
+        try:
+            self._fs, root = fsspec.url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            fix = 'Install samerun with its extra "s3".' if url.startswith("s3") else "Name a folder or an fsspec URL."
+            raise ConfigError(f"Cannot use {self.url} as a mirror: {str(error).rstrip('.')}. {fix}") from None
+        self._root = str(root).rstrip("/")
+        # Those have no folders and write each file whole. Asked for a folder, they would make a bucket.
+        self._is_object_store = self._fs.async_impl
+
+    @property
+    def local_path(self) -> Path | None:
+        return Path(self._root).resolve() if "file" in self._fs.protocol else None
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Each file system has errors of its own. This makes a `StorageError` of them."""
+        try:
+            yield
+        except SamerunError:
+            raise
+        except Exception as error:
+            raise StorageError(f"The mirror {self.url} failed with {type(error).__name__}: {error}") from error
+
+    def sizes(self) -> dict[str, int]:
+        """Of all files."""
+        self._fs.invalidate_cache()
+        found = self._fs.find(self._root, detail=True)
+        names = {path.removeprefix(self._root).lstrip("/"): facts["size"] for path, facts in found.items()}
+        return {name: size for name, size in names.items() if name and not name.endswith("/") and _stays_inside(name)}
+
+    def read(self, name: str) -> bytes:
+        return bytes(self._fs.cat_file(f"{self._root}/{name}"))
+
+    def manifest(self, folder: str) -> sealed.Manifest | None:
+        with suppress(FileNotFoundError, ValueError):
+            manifest = json.loads(self.read(f"{folder}/{sealed.MANIFEST}"))
+            if isinstance(manifest, dict) and sealed.is_intact(manifest, Path(self.url, folder)):
+                return manifest
+        return None
+
+    def put(self, path: Path, name: str) -> None:
+        target = f"{self._root}/{name}"
+        if self._is_object_store:
+            self._fs.put_file(str(path), target)
+        else:
+            self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self._fs.put_file(str(path), f"{target}.partial")
+            self._fs.mv(f"{target}.partial", target)
+
+    def get(self, name: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._fs.get_file(f"{self._root}/{name}", str(path))
+
+    def put_sealed(self, path: Path, folder: str) -> None:
+        manifest = sealed.read_manifest(path)
+        self.remove(folder)
+        for name in (*manifest["files"], sealed.MANIFEST):
+            self.put(path / name, f"{folder}/{name}")
+
+    def get_sealed(self, folder: str, manifest: sealed.Manifest, path: Path) -> None:
+        """Raises `DamageError` unless what arrives is whole."""
+        for name in filter(_stays_inside, (*manifest["files"], sealed.MANIFEST)):
+            with suppress(FileNotFoundError):
+                self.get(f"{folder}/{name}", path / name)
+        try:
+            sealed.verify(path)
+        except sealed.DamageError as error:
+            raise sealed.DamageError(f"{self.url}/{folder}", error.problem) from None
+
+    def remove(self, name: str) -> None:
+        """A manifest goes first, so that what an outage leaves behind is not taken for whole."""
+        for path in (f"{self._root}/{name}/{sealed.MANIFEST}", f"{self._root}/{name}"):
+            self._fs.invalidate_cache()
+            if self._fs.exists(path):
+                self._fs.rm(path, recursive=True)
+
+    def set_aside(self, names: list[str], reason: str) -> str:
+        """Move files or folders out of the way, and return where they are now."""
+        shelf = f"set-aside/{reason}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for file in self.sizes():
+            if any(f"{file}/".startswith(f"{name}/") for name in names):
+                target = f"{self._root}/{shelf}/{file}"
+                if not self._is_object_store:
+                    self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+                self._fs.cp_file(f"{self._root}/{file}", target)
+        for name in names:
+            self.remove(name)
+        return f"{self.url}/{shelf}"
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts

@@ -1,0 +1,111 @@
+"""Giving values to a model that was built on the meta device, one block at a time.
+
+Each block is initialised whole, from a seed of its own, and then only this rank's part of it is kept. So the
+first weights are the same on any layout, and no rank ever has more than one whole block.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from samerun.base import seeds
+from samerun.base.errors import ConfigError, listing
+from samerun.parallel import shards
+from samerun.parallel.blocks import outside
+
+
+@dataclass(frozen=True)
+class _Slot:
+    name: str
+    module: nn.Module
+    holder: dict[str, Any]
+    key: str
+    original: torch.Tensor
+
+
+class Blueprint:
+    """Take it before the model is split."""
+
+    def __init__(self, model: nn.Module, blocks: dict[str, nn.Module]) -> None:
+        self._model = model
+        self._blocks = blocks
+        self._slots = [
+            _Slot(f"{path}.{key}".lstrip("."), module, holder, key, tensor)
+            for path, module in model.named_modules()
+            for holder in (module._parameters, module._buffers)
+            for key, tensor in holder.items()
+            if tensor is not None
+        ]
+
+    def materialise(self, device: torch.device, seed: int) -> None:
+        placed = [slot.holder[slot.key] for slot in self._slots]
+        blanks = [torch.empty_like(slot.original, device="meta") for slot in self._slots]
+        made: dict[torch.Tensor, torch.Tensor] = {}
+        for name, modules in self._parts().items():
+            members = set(modules)
+            due = {s.original for s in self._slots if s.module in members and s.original.is_meta} - made.keys()
+            if not due:
+                continue
+            # An enclosing module may initialise all that is in it. On the meta device, that does nothing.
+            fresh = {original: _unset(original, device) for original in due}
+            for slot, blank in zip(self._slots, blanks, strict=True):
+                slot.holder[slot.key] = fresh.get(slot.original, blank)
+            with seeds.preserved(), torch.no_grad():
+                seeds.reseed((seed, "first weights", name))
+                self._initialise([*modules, *self._enclosing(name)])
+            self._require_set(fresh)
+            for slot, like in zip(self._slots, placed, strict=True):
+                if slot.original in due and slot.original not in made:
+                    made[slot.original] = _kept_part(like, slot.holder[slot.key], device)
+        for slot, tensor in zip(self._slots, placed, strict=True):
+            slot.holder[slot.key] = made.get(slot.original, tensor)
+
+    def _parts(self) -> dict[str, list[nn.Module]]:
+        rest = list(outside(self._model, list(self._blocks.values())))
+        return {"": rest} | {name: list(outside(block, [])) for name, block in self._blocks.items()}
+
+    def _enclosing(self, name: str) -> list[nn.Module]:
+        parts = name.split(".") if name else []
+        return [self._model.get_submodule(".".join(parts[:length])) for length in reversed(range(len(parts)))]
+
+    def _initialise(self, modules: list[nn.Module]) -> None:
+        """As constructors do: each module for itself, and then a model's `_init_weights` for all that are in it."""
+        for module in modules:
+            if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+                reset()
+        innermost: dict[nn.Module, Any] = {}
+        for owner in self._model.modules():
+            if hasattr(owner, "_init_weights"):
+                innermost |= dict.fromkeys(owner.modules(), owner._init_weights)
+        for module in modules:
+            if module in innermost:
+                innermost[module](module)
+
+    def _require_set(self, fresh: dict[torch.Tensor, torch.Tensor]) -> None:
+        held = {
+            slot.name: (slot.holder[slot.key], fresh[slot.original]) for slot in self._slots if slot.original in fresh
+        }
+        if unset := [name for name, (now, given) in held.items() if _is_unset(now, given)]:
+            raise ConfigError(
+                f"The model was built on the meta device, and nothing gives values to {listing(unset, most=4)}. "
+                "Give the module that holds each a reset_parameters() method, which sets it in place."
+            )
+
+
+def _unset(original: torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = torch.full_like(original, torch.nan if original.is_floating_point() else 0, device=device)
+    return nn.Parameter(tensor, original.requires_grad) if isinstance(original, nn.Parameter) else tensor
+
+
+def _is_unset(now: torch.Tensor, given: torch.Tensor) -> bool:
+    return now.is_meta or (bool(now.isnan().any()) if now.is_floating_point() else now is given and not now._version)
+
+
+def _kept_part(like: torch.Tensor, whole: torch.Tensor, device: torch.device) -> torch.Tensor:
+    part = whole.detach().to(device)
+    if shards.is_sharded(like):
+        box = part[shards.box(like)].reshape(shards.local(like).shape)
+        part = shards.from_local(like, box.clone(memory_format=torch.contiguous_format))
+    return nn.Parameter(part, like.requires_grad) if isinstance(like, nn.Parameter) else part

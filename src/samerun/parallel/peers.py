@@ -1,0 +1,103 @@
+"""Exchanging small Python values between the processes of a run, on the host."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from samerun.base.errors import ConfigError, SamerunError
+
+T = TypeVar("T")
+
+_LENGTH_BYTES = 8
+_LARGEST_ENVELOPE = 1 << 14
+
+
+class Peers:
+    """Every rank must make the same calls in the same order. `occasion` shows it when they do not."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+        self._group = group
+        self._envelope = 512
+
+    def gather(self, occasion: str, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        if self.size == 1:
+            return [value]
+        occasions, values = zip(*map(pickle.loads, self._exchange(pickle.dumps((occasion, value)))), strict=True)
+        if len(set(occasions)) > 1:
+            odd = next(rank for rank, other in enumerate(occasions) if other != occasions[0])
+            raise ConfigError(
+                f"The ranks are out of step: rank 0 is at {occasions[0]}, and rank {odd} at {occasions[odd]}. "
+                "Call fit, evaluate and predict on every rank alike, also from a handler."
+            )
+        return list(values)
+
+    def gather_results(self, occasion: str, work: Callable[[], T]) -> list[T]:
+        """What `work` returns on each rank. If it raises one of our errors on any, all raise it."""
+        if self.size == 1:
+            return [work()]
+        own: T | SamerunError
+        try:
+            own = work()
+        except SamerunError as error:
+            own = error
+        results: list[Any] = self.gather(occasion, own)
+        results[self.rank] = own  # with its traceback
+        for result in results:
+            if isinstance(result, SamerunError):
+                raise on_every_rank(result)
+        return results
+
+    def from_first(self, occasion: str, work: Callable[[], T]) -> T:
+        """Rank 0 does `work` while the others wait, and all get its result."""
+        results: list[Any] = self.gather_results(occasion, work if self.rank == 0 else lambda: None)
+        first: T = results[0]
+        return first
+
+    def require_same(self, subject: str, values: Mapping[str, Any], fix: str) -> None:
+        """Refuse to go on if any rank has other `values` than rank 0."""
+        if self.size == 1:
+            return
+        first = self.from_first(subject, lambda: values)
+
+        def compare() -> None:
+            for name in {**first, **values}:
+                if (there := repr(first.get(name))) != (here := repr(values.get(name))):
+                    raise ConfigError(
+                        f"The ranks differ in {subject}: {name} is {there} on rank 0, "
+                        f"and {here} on rank {self.rank}. {fix}"
+                    )
+
+        self.gather_results(subject, compare)
+
+    def _exchange(self, message: bytes) -> list[bytes]:
+        """In one collective if every message fits the envelope, where torch's all_gather_object takes two."""
+        envelopes = self._all_gather(len(message).to_bytes(_LENGTH_BYTES) + message, self._envelope)
+        lengths = [int.from_bytes(envelope[:_LENGTH_BYTES].tobytes()) for envelope in envelopes]
+        bodies = envelopes[:, _LENGTH_BYTES:]
+        if max(lengths) > bodies.shape[1]:
+            bodies = self._all_gather(message, max(lengths))
+            if 2 * max(lengths) <= _LARGEST_ENVELOPE:
+                self._envelope = 2 * max(lengths)
+        return [body[:length].tobytes() for body, length in zip(bodies, lengths, strict=True)]
+
+    def _all_gather(self, data: bytes, width: int) -> np.ndarray:
+        own = torch.frombuffer(bytearray(data[:width].ljust(width)), dtype=torch.uint8)
+        everyone = torch.empty(self.size, width, dtype=torch.uint8, device="cpu")
+        dist.all_gather(list(everyone), own, group=self._group)
+        return everyone.numpy()
+
+
+ALONE = Peers()
+
+
+def on_every_rank(error: SamerunError) -> SamerunError:
+    """Mark an error that all ranks raise at the same point, so that they can still save together."""
+    error.is_on_every_rank = True
+    return error

@@ -1,0 +1,74 @@
+"""This process's place among those of its launch, as torchrun, srun or our own launcher states it."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+
+from samerun.base.errors import ConfigError
+
+STORE_FILE = "SAMERUN_STORE_FILE"
+RESTART_COUNT = "SAMERUN_RESTART_COUNT"
+
+_FIRST_PORT, _PORTS = 20_000, 12_000  # below the range from which Linux takes ports for outgoing connections
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int | None = None  # known only if the launcher shows every process all of its host's GPUs
+
+    @classmethod
+    def of_this_process(cls) -> "Place":
+        size, local_rank = _number("WORLD_SIZE"), _number("LOCAL_RANK")
+        if size is not None and size > 1:
+            if (rank := _number("RANK")) is None:
+                raise ConfigError(
+                    f"WORLD_SIZE is {size}, but RANK is not set. Start it with torchrun, or unset WORLD_SIZE."
+                )
+            return cls(rank, size, rank if local_rank is None else local_rank, _number("LOCAL_WORLD_SIZE"))
+        # Not SLURM_NTASKS, which the one process of a batch script has too.
+        if size is None and (tasks := _number("SLURM_STEP_NUM_TASKS") or 1) > 1:
+            return cls(_number("SLURM_PROCID") or 0, tasks, _number("SLURM_LOCALID") or 0)
+        return cls()
+
+
+def rank() -> int:
+    """This process's number among those of the run. It is 0 if there is just one."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return Place.of_this_process().rank
+
+
+def is_restart() -> bool:
+    """Whether a launcher or a scheduler, and not the user, has started this command again."""
+    return any(map(_number, (RESTART_COUNT, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")))
+
+
+def name_meeting_point() -> None:
+    """Set MASTER_ADDR and MASTER_PORT from SLURM's variables, unless they are set already."""
+    if hosts := os.environ.get("SLURM_STEP_NODELIST"):
+        step = (_number("SLURM_JOB_ID") or 0) * 101 + (_number("SLURM_STEP_ID") or 0)
+        os.environ.setdefault("MASTER_ADDR", first_host(hosts))
+        os.environ.setdefault("MASTER_PORT", str(_FIRST_PORT + step % _PORTS))
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise ConfigError(
+            f"This process is one of several, but has no {' or '.join(missing)} to find the others by. "
+            "Start the processes with torchrun or srun, or name the host of rank 0 and a free port there."
+        )
+
+
+def first_host(hosts: str) -> str:
+    """`gpu[07-09,12],cpu3` starts with `gpu07`."""
+    return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise ConfigError(f"The environment has {name}={text!r}, which must be a whole number.") from None

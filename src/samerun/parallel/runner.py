@@ -1,0 +1,209 @@
+"""Running a model's passes so that every rank ends up with the gradient of the whole batch.
+
+The loss terms are weighted by their share already, so gradients are summed over ranks, and never averaged.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from samerun.base.modules import buffer_slots, can_change
+from samerun.parallel import shards
+from samerun.parallel.layout import Layout
+
+T = TypeVar("T")
+Forwards = dict[nn.Module, Callable[..., Any]]
+Loss = torch.Tensor | None
+
+_BYTES_PER_BROADCAST = 250 << 20
+
+
+class Runner:
+    """For a rank that has the whole batch. In training, each block runs by its entry in `forwards`."""
+
+    gathers_weights = False
+
+    def __init__(self, modules: nn.Module, layout: Layout, forwards: Forwards) -> None:
+        self.forwards = forwards
+        self._modules = modules
+        self._layout = layout
+
+    def begin_update(self, parameters: list[torch.Tensor]) -> None:
+        """`parameters` are the optimizer's."""
+
+    def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
+        """Returns what to give to `backward`. Each rank calls both equally often, if only with no loss."""
+        if not self.forwards:
+            return work()
+        # Only for now, so that the user can still copy and pickle the model.
+        own = {block: vars(block).get("forward") for block in self.forwards}
+        try:
+            for block, forward in self.forwards.items():
+                vars(block)["forward"] = forward
+            return work()
+        finally:
+            for block, original in own.items():
+                del vars(block)["forward"]
+                if original is not None:
+                    vars(block)["forward"] = original
+
+    def backward(self, loss: Loss) -> None:
+        if loss is not None and loss.requires_grad:
+            loss.backward()
+
+    def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
+        """Returns the positions of the parameters that have a gradient although this rank did not reach them."""
+        if self._layout.tensor_size > 1:
+            for parameter in parameters:
+                parameter.grad = shards.summed(parameter.grad)
+        return set()
+
+    def step(self, optimizer: Optimizer) -> None:
+        if self._layout.tensor_size == 1:
+            optimizer.step()
+            return
+        # An optimizer's kernels for many tensors at once need all of them on one mesh, or none on any.
+        groups = optimizer.param_groups
+        parts = [_by_mesh(group) for group in groups]
+        optimizer.param_groups = [part for each in parts for part in each]
+        try:
+            optimizer.step()
+        finally:
+            optimizer.param_groups = groups
+        for group, each in zip(groups, parts, strict=True):  # some optimizers count their steps in the group
+            group.update(*each[:1], params=group["params"])
+
+    def without_gradients(self, work: Callable[[], T]) -> T:
+        """All ranks call this together. Within it, each may run the model as often as it needs to."""
+        return work()
+
+    def reset(self) -> None:
+        """Forget passes that did not end in an update."""
+
+
+class DataParallel(Runner):
+    """What replicating and sharding have in common."""
+
+    def __init__(self, modules: nn.Module, layout: Layout, forwards: Forwards) -> None:
+        super().__init__(modules, layout, forwards)
+        self._buffers = buffer_slots(modules)
+        self._sparse = {module.weight for module in modules.modules() if getattr(module, "sparse", None) is True}
+
+    def without_gradients(self, work: Callable[[], T]) -> T:
+        self._share_buffers()
+        return work()
+
+    def _sum_by_hand(self, parameters: list[torch.Tensor], chosen: Iterable[int]) -> set[int]:
+        """For the few that torch's wrapper cannot take. Returns those of `chosen` that had no gradient here."""
+        is_copy = self._layout.peers.rank % self._layout.tensor_size > 0
+        unreached, dense = set(), dict[torch.dtype, list[Any]]()
+        for position in chosen:
+            parameter: Any = parameters[position]
+            if parameter.grad is None:
+                unreached.add(position)
+            if parameter.grad is None or is_copy:
+                parameter.grad = torch.zeros_like(
+                    parameter, layout=torch.sparse_coo if parameter in self._sparse else None
+                )
+            if parameter in self._sparse:
+                parameter.grad = _summed_rows(parameter.grad)
+            else:
+                dense.setdefault(parameter.dtype, []).append(parameter.grad)
+        for gradients in dense.values():
+            flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
+            dist.all_reduce(flat)
+            for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+                gradient.copy_(total.view(gradient.shape))
+        return unreached
+
+    def _share_buffers(self) -> None:
+        """After every update, since a resume gives each rank the buffers of rank 0 too."""
+        held = (buffers[name] for buffers, name in self._buffers)
+        if plain := [b.detach() for b in held if b is not None and not shards.is_sharded(b) and can_change(b)]:
+            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), plain, _BYTES_PER_BROADCAST, 0)
+
+
+class Replicated(DataParallel):
+    """DDP, which exchanges the gradients during the last backward pass of an update."""
+
+    _wrapper: DistributedDataParallel | None = None
+
+    def begin_update(self, parameters: list[torch.Tensor]) -> None:
+        trainable = [parameter for parameter in parameters if parameter.requires_grad and parameter not in self._sparse]
+        if self._wrapper is not None and list(map(id, trainable)) == self._wrapper.module.ids:
+            return
+        self._wrapper = None  # its buckets are freed first
+        # Looking for unused parameters also keeps the buckets in one order, on which the last bits depend.
+        self._wrapper = DistributedDataParallel(
+            _Shell(trainable, self._layout.device),
+            init_sync=False,
+            forward_sync_buffers=False,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
+        self._wrapper.register_comm_hook(None, _sum_bucket)
+
+    def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
+        assert self._wrapper is not None
+        with nullcontext() if is_last else self._wrapper.no_sync():
+            loss: Loss = self._wrapper(lambda: Runner.forward(self, work, is_last))
+        return loss
+
+    def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
+        self._share_buffers()
+        if not self._sparse:
+            return set()
+        chosen = [
+            at for at, parameter in enumerate(parameters) if parameter.requires_grad and parameter in self._sparse
+        ]
+        return self._sum_by_hand(parameters, chosen)
+
+    def reset(self) -> None:
+        self._wrapper = None
+
+
+class _Shell(nn.Module):
+    """What DDP wraps, so that the step gets the user's own model and may call any of its methods."""
+
+    def __init__(self, parameters: list[torch.Tensor], device: torch.device) -> None:
+        super().__init__()
+        self.ids = list(map(id, parameters))
+        # By this one, a rank that has no loss still joins the exchange.
+        anchor = nn.Parameter(torch.zeros((), dtype=parameters[0].real.dtype if parameters else None, device=device))
+        self._parameters.update({str(at): each for at, each in enumerate([anchor, *parameters])})  # type: ignore[misc]
+
+    def forward(self, work: Callable[[], Loss]) -> torch.Tensor:
+        anchor: Any = self._parameters["0"]
+        anchor.grad = None
+        nothing: torch.Tensor = anchor * 0
+        loss = work()
+        return nothing if loss is None else loss + nothing
+
+
+def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
+    members: dict[Any, list[torch.Tensor]] = {}
+    for parameter in group["params"]:
+        members.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return [group | {"params": parameters} for parameters in members.values()]
+
+
+def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    total: torch.futures.Future[torch.Tensor] = (
+        dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+    )
+    return total
+
+
+def _summed_rows(gradient: torch.Tensor) -> torch.Tensor:
+    """An embedding's sparse gradient, summed by way of the host, since NCCL has no sparse collectives."""
+    rows = (
+        gradient.coalesce().cpu() if gradient._nnz() else torch.zeros(gradient.shape, dtype=gradient.dtype).to_sparse(1)
+    )
+    dist.all_reduce(rows)
+    return rows.to(gradient.device)

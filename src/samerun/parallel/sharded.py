@@ -1,0 +1,222 @@
+"""FSDP2, block by block, for ranks whose passes need not be alike.
+
+FSDP gathers a block's weights in a collective, so it hangs when one rank is idle, skips a block or generates
+one token more. Here every rank takes laps over all the blocks in one order, and passes through empty-handed
+where it has no use for one. A lap follows for as long as any rank needs it.
+
+FSDP sees none of the model's activations, only a token that is handed from block to block. So the backward
+pass too visits every block on every rank, whatever the loss has reached.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from samerun.base.errors import ConfigError
+from samerun.parallel import shards
+from samerun.parallel.blocks import own_parameters_by_block
+from samerun.parallel.layout import Layout
+from samerun.parallel.runner import DataParallel, Forwards, Loss
+
+T = TypeVar("T")
+
+_OUTSIDE_ITS_BLOCK = (
+    "A sharded block has its weights only while it is being called, and the step uses one at another time. "
+    "Name the classes of the blocks that are always called whole, as in model._no_split_modules = ['Block']. "
+    "With an empty list, the model is gathered as one."
+)
+
+
+class Sharded(DataParallel):
+    gathers_weights = True
+
+    def __init__(
+        self, model: nn.Module, modules: nn.Module, layout: Layout, blocks: list[nn.Module], forwards: Forwards
+    ):
+        super().__init__(modules, layout, forwards)
+        self._reached: set[torch.Tensor] = set()
+        self._token: torch.Tensor | None = None
+        self._next = 0
+        self._is_in_backward = False
+        self._units: list[Any] = []
+        within_blocks: set[nn.Parameter] = set()
+        for block, own in own_parameters_by_block(model, blocks).items():
+            vars(block)["forward"] = _like(block.forward, self._call_block, len(self._units), block, block.forward)
+            self._units.append(self._shard(_Unit(block), own))
+            within_blocks.update(parameter for parameter in block.parameters() if parameter not in self._sparse)
+            within_blocks -= set(self._units[-1].left_out)
+        root = _Unit(model)
+        self._root = self._shard(root, [p for p in model.parameters() if p not in within_blocks])
+        root.units = nn.ModuleList(self._units)
+        vars(model)["forward"] = _like(model.forward, self._call_model, model.forward)
+
+    def begin_update(self, parameters: list[torch.Tensor]) -> None:
+        self._reached.clear()
+
+    def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
+        self._root.set_requires_all_reduce(is_last)  # between the groups, once is enough
+        loss, token = self._take_laps(work)
+        return token if loss is None else loss + token
+
+    def backward(self, loss: Loss) -> None:
+        self._is_in_backward = True
+        try:
+            # One thread runs the graph in just the reverse of the order in which it was made. So a block's
+            # own gradients are computed between the two visits of the token.
+            with torch.autograd.set_multithreading_enabled(False):
+                super().backward(loss)
+        finally:
+            self._is_in_backward = False
+
+    def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
+        self._share_buffers()
+        trainable = [at for at, parameter in enumerate(parameters) if parameter.requires_grad]
+        whole = {at for at in trainable if not shards.is_sharded(parameters[at])}
+        unreached = {at for at in trainable if at not in whole and parameters[at] not in self._reached}
+        return unreached | self._sum_by_hand(parameters, sorted(whole))
+
+    def without_gradients(self, work: Callable[[], T]) -> T:
+        self._share_buffers()
+        with torch.no_grad():
+            result, _ = self._take_laps(work)
+        self.reset()  # which shards again what the root has gathered
+        return result
+
+    def reset(self) -> None:
+        self._root.reset_iter_state()
+
+    def _shard(self, unit: "_Unit", parameters: list[nn.Parameter]) -> Any:
+        """FSDP takes neither scalars, nor sparse gradients, nor two types in one unit. Those stay whole."""
+        able = [parameter for parameter in parameters if parameter.ndim and parameter not in self._sparse]
+        sizes: Counter[torch.dtype] = Counter()
+        for parameter in able:
+            sizes[parameter.dtype] += parameter.numel()
+        taken = {parameter for parameter in able if parameter.dtype == sizes.most_common(1)[0][0]}
+        for parameter in taken:
+            if not parameter.is_contiguous():
+                parameter.data = parameter.data.contiguous()
+        unit.left_out = {parameter for parameter in unit.parameters() if parameter not in taken}
+        mesh = self._layout.mesh
+        mesh = mesh["shard"] if mesh["replica"].size() == 1 else mesh["replica", "shard"]
+        sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=unit.left_out)
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+        sharded.set_reduce_scatter_unused_params(True)
+        unit.slots = [
+            (module._parameters, name)
+            for module in unit.modules()
+            for name, parameter in module._parameters.items()
+            if parameter is not None and parameter not in unit.left_out
+        ]
+        return sharded
+
+    def _take_laps(self, work: Callable[[], T]) -> tuple[T, torch.Tensor]:
+        def laps() -> T:
+            self._next = 0
+            result = work()
+            self._pass_through(len(self._units))
+            while self._units and self._another_lap(is_needed=False):
+                self._pass_through(len(self._units))
+            return result
+
+        self._token = torch.zeros((), device=self._layout.device, requires_grad=torch.is_grad_enabled())
+        try:
+            return self._visit(self._root, laps), self._token
+        except BaseException as error:
+            if "mixed torch.Tensor and DTensor" in str(error):
+                error.add_note(_OUTSIDE_ITS_BLOCK)
+            self.reset()
+            raise
+        finally:
+            self._token = None
+
+    def _call_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """So that the user can call the model between steps too, as long as every rank does."""
+        if self._token is not None or self._is_in_backward:
+            return forward(*args, **kwargs)
+        self._layout.peers.gather("a call of the sharded model", None)
+        return self.without_gradients(lambda: forward(*args, **kwargs))
+
+    def _call_block(
+        self, number: int, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_in_backward:  # it is being recomputed, and has its weights
+            return forward(*args, **kwargs)
+        if self._token is None:
+            return self._call_model(block.forward, *args, **kwargs)
+        if number < self._next:
+            self._pass_through(len(self._units))
+            self._another_lap(is_needed=True)
+        self._pass_through(number)
+        self._next += 1
+        chosen = self.forwards.get(block, forward) if torch.is_grad_enabled() else forward
+        return self._visit(self._units[number], lambda: chosen(*args, **kwargs))
+
+    def _pass_through(self, end: int) -> None:
+        while self._next < end:
+            self._next += 1
+            self._visit(self._units[self._next - 1], lambda: None)
+
+    def _another_lap(self, is_needed: bool) -> bool:
+        self._next = 0
+        return any(self._layout.peers.gather("the end of a pass through the sharded model", is_needed))
+
+    def _visit(self, unit: Any, work: Callable[[], T]) -> T:
+        """Do `work` while the unit has its whole weights."""
+        assert self._token is not None
+        outcome: list[Any] = []
+        with_gradients, resting = torch.is_grad_enabled(), [slot[name] for slot, name in unit.slots]
+
+        def inside(token: torch.Tensor) -> torch.Tensor:
+            self._token = token
+            self._notice_gradients(unit, resting)
+            try:
+                with torch.set_grad_enabled(with_gradients):
+                    outcome.append(work())
+            except Exception as error:  # FSDP must leave the unit in order, for the sake of the other ranks
+                outcome.extend([None, error])
+            return self._token.clone()
+
+        with torch.set_grad_enabled(self._token.requires_grad):
+            self._token = unit(self._token, inside)
+        if len(outcome) > 1:
+            raise outcome.pop()
+        result: T = outcome[0]
+        return result
+
+    def _notice_gradients(self, unit: Any, resting: list[Any]) -> None:
+        """FSDP gives zeros to a parameter that nothing has reached, and weight decay would then move it."""
+        for (slot, name), sharded in zip(unit.slots, resting, strict=True):
+            gathered = slot[name]
+            if gathered.requires_grad and gathered is not sharded and not gathered._post_accumulate_grad_hooks:
+                gathered.register_post_accumulate_grad_hook(lambda _, sharded=sharded: self._reached.add(sharded))
+                sharded.register_hook(_refuse_gradient)
+
+
+class _Unit(nn.Module):
+    """What FSDP wraps, so that the user's modules keep their classes and names."""
+
+    left_out: set[nn.Parameter]
+    slots: list[tuple[dict[str, Any], str]]
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, token: torch.Tensor, inside: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        return inside(token)
+
+
+def _like(forward: Callable[..., Any], replacement: Callable[..., Any], *leading: Any) -> Callable[..., Any]:
+    """With the signature of `forward`, which transformers reads."""
+    return functools.update_wrapper(functools.partial(replacement, *leading), forward)
+
+
+def _refuse_gradient(gradient: torch.Tensor) -> None:
+    """It would hold only this rank's share."""
+    raise ConfigError(_OUTSIDE_ITS_BLOCK)

@@ -1,0 +1,71 @@
+"""Treating a tensor alike whether this rank has all of it or, as a DTensor, one box out of it."""
+
+import functools
+from typing import Any
+
+import torch
+
+Box = tuple[slice, ...]
+
+
+def is_sharded(value: object) -> bool:
+    """Found out without importing DTensor, which takes a second."""
+    return type(value).__name__ == "DTensor"
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part. Changing it changes the tensor."""
+    part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    return part
+
+
+def box(tensor: Any) -> Box:
+    """Where this rank's part lies in the whole."""
+    if not is_sharded(tensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def speaks_for(tensor: Any, rank: int) -> bool:
+    """True on exactly one of the ranks that have the same part."""
+    return _is_first_copy(tensor.device_mesh, tensor.placements) if is_sharded(tensor) else rank == 0
+
+
+def from_local(like: Any, part: torch.Tensor) -> torch.Tensor:
+    """The tensor that is split as `like` is, and of which this rank has `part`."""
+    if not is_sharded(like):
+        return part
+    mesh, placements = like.device_mesh, like.placements
+    whole: torch.Tensor = type(like).from_local(
+        part.to(mesh.device_type), mesh, placements, shape=like.shape, stride=like.stride()
+    )
+    return whole
+
+
+def placed_like(like: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """A copy of `value` with its own type, but with the device, memory format and split of `like`."""
+    part = local(value) if is_sharded(value) or not is_sharded(like) else value[box(like)].reshape(local(like).shape)
+    return from_local(like, torch.empty_like(local(like), dtype=value.dtype).copy_(part.detach()))
+
+
+def replicated(like: Any, value: torch.Tensor) -> torch.Tensor:
+    """`value` whole on each rank, in a form that can be computed with `like`."""
+    whole: torch.Tensor = value.to(like.device)
+    return type(like).from_local(whole, like.device_mesh) if is_sharded(like) else whole
+
+
+def summed(tensor: Any) -> torch.Tensor:
+    """With any sum over ranks that is still pending carried out. All of them must call this together."""
+    result: torch.Tensor = tensor
+    if is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
+        from torch.distributed.tensor import Replicate
+
+        result = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
+    return result
+
+
+@functools.cache
+def _is_first_copy(mesh: Any, placements: tuple[Any, ...]) -> bool:
+    along_copies = [at for at, each in zip(mesh.get_coordinate(), placements, strict=True) if each.is_replicate()]
+    return 0 in mesh.mesh and not any(along_copies)

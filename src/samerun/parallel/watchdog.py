@@ -1,0 +1,170 @@
+"""A thread that ends this rank when another has failed or hangs, since a collective would wait for it for ever.
+
+The watchdogs of all ranks talk through torch's key-value store, which works while the ranks themselves are stuck.
+"""
+
+import json
+import logging
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from samerun.base.errors import listing
+from samerun.parallel.place import Place
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TICK = 0.25
+_GRACE = 1.5  # seconds in which the failed rank prints its traceback, and all ranks their stacks
+_GRACE_WHILE_RUNNING = 10.0  # a rank that is not stuck may be about to raise the same error itself
+_LOST_CONTACT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting \d+ms|pair closure")
+
+
+class Alarm(NamedTuple):
+    rank: int  # that raised it
+    reason: str
+    collectives: int  # that the rank had begun. Any rank that has begun more is stuck.
+    late: list[int]  # empty unless this is a hang
+    is_exception: bool = False
+
+
+class Watchdog:
+    def __init__(self, board: Any, rank: int, size: int, collectives_begun: Callable[[], int], timeout: float) -> None:
+        self.last_words: Callable[[str], None] = lambda reason: None
+        self._board = board
+        self._rank = rank
+        self._size = size
+        self._collectives_begun = collectives_begun
+        self._timeout = timeout
+        self._watched_thread = threading.get_ident()
+        self._is_over = threading.Event()
+        self._speaking = threading.Lock()
+        self._roll_calls = 0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        threading.Thread(target=self._watch, name="samerun-watchdog", daemon=True).start()
+        try:
+            yield
+        except Exception as error:
+            alarm = self.blame(error)
+            if alarm is None:
+                reason = f"Rank {self._rank} failed with {type(error).__name__}: {error}"
+                self._raise(Alarm(self._rank, reason, self._collectives_begun(), [], is_exception=True))
+                raise
+            self._announce(alarm)
+            raise SystemExit(1) from None  # this rank's traceback would only bury the one that matters
+        finally:
+            self._is_over.set()
+
+    def blame(self, error: BaseException) -> Alarm | None:
+        """What went wrong elsewhere, if `error` only says that another rank is gone."""
+        if not isinstance(error, RuntimeError):
+            return None
+        if not isinstance(error, dist.DistError) and not _LOST_CONTACT.search(str(error)):
+            return None
+        detail = re.sub(r"^\[.*?] |\. This is typically.*", "", str(error).partition("\n")[0])
+        return self._raise(self._lost_contact(detail))
+
+    def _watch(self) -> None:
+        try:
+            alarm = self._wait_for_alarm()
+        except RuntimeError:
+            alarm = self._lost_contact("its launcher, or rank 0, does not answer")
+        if alarm is None:
+            return
+        if alarm.late:
+            self._announce(alarm)
+        deadline = time.monotonic() + _GRACE_WHILE_RUNNING
+        while self._collectives_begun() <= alarm.collectives and not alarm.late and time.monotonic() < deadline:
+            if self._is_over.wait(_TICK):
+                return
+        if not self._is_over.wait(_GRACE):
+            self._announce(alarm)
+            with suppress(Exception):
+                self.last_words(alarm.reason)
+            os._exit(1)
+
+    def _wait_for_alarm(self) -> Alarm | None:
+        begun, since = -1, time.monotonic()
+        while not self._is_over.wait(_TICK):
+            if self._board.check(["alarm"]):
+                return Alarm(*json.loads(self._board.get("alarm")))
+            self._answer_roll_call()
+            if begun != (begun := self._collectives_begun()):
+                since = time.monotonic()
+            elif time.monotonic() - since > self._timeout:
+                if (late := self._call_the_roll(begun)) and begun == self._collectives_begun():
+                    return self._raise(Alarm(self._rank, _hang(late, self._timeout), begun, late))
+                since = time.monotonic()
+        return None
+
+    def _call_the_roll(self, begun: int) -> list[int]:
+        """The ranks that are behind this one, or silent. If all are busy with the same long work, there are none."""
+        call = f"roll-call-{self._roll_calls}"
+        self._board.set(call, "")
+        self._answer_roll_call()
+        answers = [f"{call}/{rank}" for rank in range(self._size)]
+        deadline = time.monotonic() + min(max(self._timeout / 2, 2), 60)
+        while not self._board.check(answers) and time.monotonic() < deadline:
+            time.sleep(_TICK)
+        counts = [int(self._board.get(key)) if self._board.check([key]) else -1 for key in answers]
+        return [rank for rank, count in enumerate(counts) if count == min(counts) and count < begun]
+
+    def _answer_roll_call(self) -> None:
+        if self._board.check([call := f"roll-call-{self._roll_calls}"]):
+            self._board.set(f"{call}/{self._rank}", str(self._collectives_begun()))
+            self._roll_calls += 1
+
+    def _raise(self, alarm: Alarm) -> Alarm:
+        """Returns the first alarm that any rank has raised, which names the cause."""
+        first = attempt(lambda: self._board.compare_set("alarm", "", json.dumps(alarm)))
+        return Alarm(*json.loads(first)) if first else alarm
+
+    def _lost_contact(self, detail: str) -> Alarm:
+        reason = f"Rank {self._rank} lost contact with another, which was probably killed or cut off: {detail}."
+        return Alarm(self._rank, reason, self._collectives_begun(), [])
+
+    def _announce(self, alarm: Alarm) -> None:
+        """Once. Only errors reach the terminal from a rank other than 0."""
+        if not self._speaking.acquire(blocking=False):
+            return
+        is_own = alarm.rank == self._rank
+        speaks = Place.of_this_process().local_rank == 0 if alarm.is_exception else is_own
+        logger.log(logging.ERROR if speaks else logging.DEBUG, "%s", alarm.reason)
+        if alarm.late and (frame := sys._current_frames().get(self._watched_thread)):
+            level = logging.ERROR if is_own or self._rank in alarm.late else logging.WARNING
+            state = "is late" if self._rank in alarm.late else "waits"
+            logger.log(level, "Rank %d %s at:\n%s", self._rank, state, "".join(traceback.format_stack(frame)).rstrip())
+
+
+def attempt(call: Callable[[], T]) -> T | None:
+    """`None` if it fails or takes long, as a call to the store does once the network is down."""
+    results: list[T] = []
+
+    def run() -> None:
+        with suppress(RuntimeError):
+            results.append(call())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(5)
+    return results[0] if results else None
+
+
+def _hang(late: list[int], timeout: float) -> str:
+    who = f"Rank {late[0]} has" if len(late) == 1 else f"Ranks {listing(late)} have"
+    return (
+        f"{who} kept the others waiting for more than {timeout:g} seconds, so the run ends. The stack of each rank "
+        "that still answers follows. If such a wait is expected, raise Runtime(timeout=...)."
+    )

@@ -1,0 +1,167 @@
+"""Joining the other processes of a launch, and what this process then shares with them."""
+
+import atexit
+import functools
+import hashlib
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from samerun.parallel import place
+from samerun.parallel.peers import ALONE, Peers
+from samerun.parallel.place import Place
+from samerun.parallel.watchdog import Watchdog, attempt
+
+_PATIENCE_TO_JOIN = timedelta(minutes=30)
+_PATIENCE_FOR_RANK_ZERO = timedelta(hours=24)  # its download or its tokenising may take long
+
+
+class World:
+    """The processes of the launch. With just one, nothing here does anything."""
+
+    def __init__(self, store: Any = None) -> None:
+        self.peers = self.background_peers = ALONE
+        self.watchdog: Watchdog | None = None
+        self._store = store
+        self._meshes: dict[tuple[Any, ...], Any] = {}
+        self._watches = 0
+        if store is not None:
+            # Their own gloo groups: they need no device, and a thread must not share one with the training.
+            main, background = (dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_RANK_ZERO) for _ in range(2))
+            self.peers, self.background_peers = Peers(main), Peers(background)
+            self._groups: list[Any] = [main, dist.group.WORLD]
+
+    def mesh(self, device: torch.device, replicas: int, shards: int, tensor: int) -> Any:
+        key = (device.type, (replicas, shards, tensor))
+        if key not in self._meshes:
+            mesh = self._meshes[key] = dist.init_device_mesh(*key, mesh_dim_names=("replica", "shard", "tensor"))
+            self._groups += [mesh.get_group("replica"), mesh.get_group("shard")]
+        return self._meshes[key]
+
+    @contextmanager
+    def watched(self, timeout: float) -> Iterator[None]:
+        """Within this, a rank that fails or falls `timeout` seconds behind ends all the others."""
+        if self._store is None or self.watchdog is not None:
+            yield
+            return
+        self._watches += 1
+        board = dist.PrefixStore(f"samerun/watch-{self._watches}", self._store)
+        self.watchdog = Watchdog(board, self.peers.rank, self.peers.size, self._collectives_begun, timeout)
+        try:
+            with self.watchdog.watching():
+                self._set_timeout(2 * timeout + 30)  # for what the watchdog cannot see
+                yield
+                self.peers.gather("the end of a call to the Trainer", None)
+        finally:
+            self.watchdog = None
+
+    def is_first_to_say(self, message: str) -> bool:
+        """So that an error which every rank has is shown once."""
+        key = f"samerun/said/{hashlib.sha256(message.encode(errors='replace')).hexdigest()}"
+        return self._store is None or attempt(lambda: self._store.add(key, 1)) in (1, None)
+
+    def _collectives_begun(self) -> int:
+        """Every rank begins the same ones, so the rank with the fewest is the one that is waited for."""
+        backends = [group._get_backend(device) for group in self._groups for device in group._device_types]
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+    def _set_timeout(self, seconds: float) -> None:
+        for group in self._groups:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+_ONE_PROCESS = World()
+
+
+def join() -> World:
+    """The world of this process. If the user has made torch's process group already, that one is used."""
+    if not dist.is_initialized():
+        here = Place.of_this_process()
+        if here.size == 1:
+            return _ONE_PROCESS
+        _make_process_group(here)
+    return _ONE_PROCESS if dist.get_world_size() == 1 else _world_of(dist.group.WORLD)
+
+
+def joined() -> World:
+    """The same, for a caller that must not wait for the others."""
+    return join() if dist.is_initialized() and _world_of.cache_info().currsize else _ONE_PROCESS
+
+
+@contextmanager
+def rank_zero_first() -> Iterator[None]:
+    """Rank 0 runs the block, and the other ranks after it. So a download or a cache is made only once."""
+    world = join()
+    with world.watched(_PATIENCE_FOR_RANK_ZERO.total_seconds()):
+        if world.peers.rank > 0:
+            world.peers.gather("rank_zero_first", None)
+        yield
+        if world.peers.rank == 0:
+            world.peers.gather("rank_zero_first", None)
+
+
+@functools.lru_cache(maxsize=1)
+def _world_of(group: Any) -> World:
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun would leave its workers running
+        threading.Thread(target=_exit_without, args=[os.getppid()], name="samerun-orphan", daemon=True).start()
+    # A connection of its own, because a store serves one call at a time, and torch waits on it for long.
+    store: Any = dist.distributed_c10d._get_default_store()
+    return World(store.clone())
+
+
+def _make_process_group(here: Place) -> None:
+    store: Any
+    if path := os.environ.get(place.STORE_FILE):
+        store = dist.FileStore(path, -1)
+    else:
+        place.name_meeting_point()
+        store, _, _ = next(dist.rendezvous("env://", here.rank, here.size, timeout=_PATIENCE_TO_JOIN))
+        store = dist.PrefixStore(_name_this_start(store, here), store)
+    store.set_timeout(_PATIENCE_TO_JOIN)
+    # NCCL starts only when a tensor on a GPU needs it.
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=here.rank, world_size=here.size)
+    atexit.register(_leave, os.getpid())
+
+
+def _name_this_start(store: Any, here: Place) -> str:
+    """A name that all ranks agree on, and that no earlier start had.
+
+    torchrun's store outlives a restart, with the addresses of dead workers in it. Its restart count will not
+    do for a name, since hosts count differently. So rank 0 answers each greeting under that greeting's own key.
+    """
+    own = uuid.uuid4().hex
+    if here.rank > 0:
+        store.set(f"samerun/greeting/{here.rank}", own)
+        name: str = store.get(f"samerun/answer/{own}").decode()
+        store.set(f"{name}/arrived/{here.rank}", "")
+        return name
+    deadline = time.monotonic() + _PATIENCE_TO_JOIN.total_seconds()
+    awaited = list(range(1, here.size))
+    while awaited := [rank for rank in awaited if not store.check([f"{own}/arrived/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The ranks {awaited} have not joined in {_PATIENCE_TO_JOIN}. Look at their output.")
+        for rank in awaited:
+            store.set(f"samerun/answer/{store.get(f'samerun/greeting/{rank}').decode()}", own)
+        time.sleep(0.01)
+    return own
+
+
+def _exit_without(launcher: int) -> None:
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _leave(owner: int) -> None:
+    if os.getpid() == owner and dist.is_initialized():
+        with suppress(RuntimeError):
+            attempt(dist.destroy_process_group)

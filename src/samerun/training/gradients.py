@@ -1,0 +1,77 @@
+"""Scaling, measuring and clipping gradients. All of it works on this rank's parts, and needs no other rank."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from samerun.parallel import shards
+
+_UPDATES_BEFORE_DOUBLING = 2000
+# Gradients that still overflow at this loss scale are not overflowing because of it.
+_LOWEST_SCALE = 2.0**-8
+
+
+@dataclass
+class LossScale:
+    """fp16's, by the rule of torch's GradScaler, which cannot take a model that is only partly tensor-parallel."""
+
+    is_enabled: bool
+    factor: float = 2.0**16
+    updates_without_overflow: int = 0
+
+    @property
+    def can_fall(self) -> bool:
+        return self.is_enabled and self.factor > _LOWEST_SCALE
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss * self.factor if self.is_enabled else loss
+
+    def unscale(self, parameters: Sequence[torch.Tensor]) -> None:
+        if self.is_enabled:
+            _multiply(_parts(parameters), 1 / self.factor)
+
+    def adapt(self, *, overflowed: bool) -> None:
+        if not self.is_enabled:
+            return
+        self.updates_without_overflow += 1
+        if overflowed or self.updates_without_overflow == _UPDATES_BEFORE_DOUBLING:
+            self.factor *= 0.5 if overflowed else 2.0
+            self.updates_without_overflow = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved, is_enabled=self.is_enabled)
+
+
+def own_norm(parameters: Sequence[torch.Tensor], rank: int) -> torch.Tensor:
+    """The norm of the parts that this rank speaks for. The norm of all ranks' results is that of the whole."""
+    return torch.nn.utils.get_total_norm(_parts([each for each in parameters if shards.speaks_for(each, rank)]))
+
+
+def clip(parameters: Sequence[torch.Tensor], most: float, norm: float) -> None:
+    """To the same bits as torch's `clip_grad_norm_`."""
+    if norm + 1e-6 > most:
+        parts = _parts(parameters)
+        dtype = functools.reduce(torch.promote_types, {part.dtype.to_real() for part in parts})
+        _multiply(parts, (most / (torch.tensor(norm, dtype=dtype) + 1e-6)).clamp(max=1.0).item())
+
+
+def _parts(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    parts = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+            parts.append(parameter.grad._values())
+        elif parameter.grad is not None:
+            parts.append(shards.local(parameter.grad))
+    return parts
+
+
+def _multiply(parts: list[torch.Tensor], factor: float) -> None:
+    if parts:
+        torch._foreach_mul_(parts, factor)

@@ -1,0 +1,213 @@
+"""A copy of the run folder under a URL: what is there, taking a run from it, and bringing it up to date."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from samerun.base.errors import CheckpointError, ConfigError
+from samerun.base.files import require_readable_format, set_aside, writing
+from samerun.checkpoint import sealed
+from samerun.checkpoint.remote import Remote
+from samerun.checkpoint.store import Store, steps_to_keep
+from samerun.tracking.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_RECORD = "run.json"
+_LOGS = ("metrics.jsonl", "train.log", "config.yaml", "tensorboard", "samples", "wandb/samerun.json", _RECORD)
+_EXPORTS = ("best", "model")
+
+
+class Mirror:
+    def __init__(self, url: str | os.PathLike[str], folder: RunFolder) -> None:
+        self.remote = Remote(os.fspath(url))
+        self._folder = folder
+        self._sent: dict[str, tuple[int, int]] = {}  # a log's size and time when it went up
+        there, here = self.remote.local_path, folder.path.resolve()
+        if there is not None and (there.is_relative_to(here) or here.is_relative_to(there)):
+            raise ConfigError(f"The mirror {there} and the run folder {here} overlap. Choose a mirror elsewhere.")
+
+    def restore(self, has_checkpoint: bool) -> None:
+        """Take the run from the mirror if this folder has no whole checkpoint, or has missed a start elsewhere."""
+        with self.remote.reaching():
+            files = self.remote.sizes()
+            names = {name for name in _checkpoint_names(files) if f"{name}/{sealed.MANIFEST}" in files}
+            theirs, ours = self._record(files), self._folder.read_record()
+            if ours.get("starts"):
+                self._require_same_run(files)
+            if names and not (has_checkpoint and len(theirs.get("starts", ())) <= len(ours.get("starts", ()))):
+                self._download(files, sorted(names, reverse=True))
+
+    def update(self, store: Store, keep: int, has_news: Callable[[], bool]) -> None:
+        """Once `has_news`, older checkpoints are passed over for the next update's newer one."""
+        with self.remote.reaching():
+            files = self.remote.sizes()
+            self._require_same_run(files)
+            theirs = {name: self.remote.manifest(name) for name in _checkpoint_names(files)}
+            store.in_use = set(store.steps())
+            try:
+                ours = dict(_manifests(store))
+                newest = max(ours, default=-1)
+                if later := [name for name, manifest in theirs.items() if manifest and manifest["step"] > newest]:
+                    logger.info("The mirror's later checkpoints are in %s.", self.remote.set_aside(later, "superseded"))
+                    theirs = {name: manifest for name, manifest in theirs.items() if name not in later}
+                self._send_logs(files)  # first, so that the history covers every checkpoint there
+                first = [step for step in (ours[newest]["best_step"], newest) if step in ours] if ours else []
+                for step in dict.fromkeys([*first, *sorted(ours, reverse=True)]):
+                    if step in first or ours[step]["permanent"] or not has_news():
+                        self._send_checkpoint(store.path(step), ours[step], theirs)
+            finally:
+                store.in_use = set()
+            self._prune(theirs, ours, keep)
+            self._send_exports(files)
+
+    def set_aside(self) -> None:
+        with self.remote.reaching():
+            files = self.remote.sizes()
+            if _checkpoint_names(files) or _RECORD in files:
+                shelf = self.remote.set_aside(["checkpoints", *_EXPORTS, *_LOGS], "old")
+                logger.info("The old run in the mirror is set aside as %s.", shelf)
+
+    def _record(self, files: dict[str, int]) -> dict[str, Any]:
+        with suppress(ValueError):
+            if _RECORD in files and isinstance(record := json.loads(self.remote.read(_RECORD)), dict):
+                require_readable_format(record, Path(self.remote.url))
+                return record
+        return {}
+
+    def _require_same_run(self, files: dict[str, int]) -> None:
+        owner = self._record(files).get("id")
+        is_strangers = (
+            owner is None and _RECORD not in files and any(_is_under(name, _LOGS + _EXPORTS) for name in files)
+        )
+        if is_strangers or (_checkpoint_names(files) and owner not in (None, self._folder.read_record().get("id"))):
+            raise ConfigError(
+                f"The mirror {self.remote.url} holds another run than {self._folder.path} does. Give each run a "
+                "mirror of its own or, to go on with the one that is there, use an empty run_dir."
+            )
+
+    def _download(self, files: dict[str, int], names: list[str]) -> None:
+        folder, staging = self._folder, sealed.staging_for(self._folder.path / "mirror")
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            step = self._download_newest_whole(names, staging)
+            for name in filter(lambda name: _is_under(name, _LOGS), files):
+                self.remote.get(name, staging / name)
+            # The record goes last, so that a kill before then leads here again.
+            with writing(folder.path):
+                for name in ("checkpoints", *_LOGS):
+                    if (folder.path / name).exists() and (name != _RECORD or "starts" in folder.read_record()):
+                        set_aside(folder.path / name, folder.shelf, "superseded")
+                    if (staging / name).exists():
+                        (folder.path / name).parent.mkdir(exist_ok=True)
+                        (staging / name).replace(folder.path / name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        logger.info("Took the run from the mirror %s, where it stands at step %d.", self.remote.url, step)
+
+    def _download_newest_whole(self, names: list[str], staging: Path) -> int:
+        """With the checkpoint that it names as the best."""
+        store, problems = Store(staging / "checkpoints", staging), []
+
+        def fetch(name: str) -> sealed.Manifest | None:
+            manifest, scratch = self.remote.manifest(name), staging / "arriving"
+            shutil.rmtree(scratch, ignore_errors=True)
+            try:
+                if manifest is None:
+                    raise sealed.DamageError(f"{self.remote.url}/{name}", f"{sealed.MANIFEST} cannot be read")
+                self.remote.get_sealed(name, manifest, scratch)
+            except sealed.DamageError as error:
+                problems.append((name, error))
+                return None
+            store.folder.mkdir(exist_ok=True)
+            scratch.rename(store.path(manifest["step"]))
+            return manifest
+
+        newest = next(filter(None, map(fetch, names)), None)
+        if newest is None:
+            raise CheckpointError(
+                f"The mirror {self.remote.url} has checkpoints, but no whole one."
+                + "".join(f"\n  {error}" for _, error in problems)
+                + "\nNothing was changed. To train from the start, use another mirror (on the command line, --fresh)."
+            )
+        if newest["best_step"] not in (None, newest["step"]):
+            any(fetch(name) for name in names if _step_of(name) == newest["best_step"])
+        for name, error in problems:
+            logger.warning("%s It is set aside in %s.", error, self.remote.set_aside([name], "damaged"))
+        return int(newest["step"])
+
+    def _send_logs(self, files: dict[str, int]) -> None:
+        root = self._folder.path
+        paths = [
+            path for name in _LOGS for path in (root / name, *sorted((root / name).glob("**/*"))) if path.is_file()
+        ]
+        ours = {path.relative_to(root).as_posix(): path for path in paths}
+        for name in sorted(ours, key=lambda name: name != _RECORD):  # which says whose the others are
+            with tempfile.NamedTemporaryFile() as copy:  # the log itself may grow on the way
+                try:
+                    stat = ours[name].stat()
+                    is_there = (
+                        name.startswith("samples/") and name not in self._sent and files.get(name) == stat.st_size
+                    )
+                    if is_there or (name in files and self._sent.get(name) == (stat.st_size, stat.st_mtime_ns)):
+                        continue
+                    shutil.copyfile(ours[name], copy.name)
+                except FileNotFoundError:
+                    continue
+                self.remote.put(Path(copy.name), name)
+            self._sent[name] = (stat.st_size, stat.st_mtime_ns)
+        for name in files:
+            if _is_under(name, ("tensorboard", "samples")) and name not in ours:  # a resume has cut it back
+                self.remote.remove(name)
+
+    def _send_checkpoint(
+        self, path: Path, manifest: sealed.Manifest, theirs: dict[str, sealed.Manifest | None]
+    ) -> None:
+        if manifest not in theirs.values():
+            name = f"checkpoints/{path.name}"
+            if theirs.get(name):  # an earlier one of the same step, which stays until this one is whole
+                name += f"-{manifest['checksum'][:8]}"
+            self.remote.put_sealed(path, name)
+            theirs[name] = manifest
+
+    def _prune(self, theirs: dict[str, sealed.Manifest | None], ours: dict[int, sealed.Manifest], keep: int) -> None:
+        """By the mirror's own list, which may have checkpoints that this machine never had."""
+        whole = [manifest for manifest in theirs.values() if manifest]
+        whole = [each for each in whole if ours.get(each["step"]) not in whole or each == ours[each["step"]]]
+        needed = steps_to_keep([(each["step"], each["best_step"], each["permanent"]) for each in whole], keep)
+        for name, manifest in theirs.items():
+            if manifest is None or manifest not in whole or manifest["step"] not in needed:
+                self.remote.remove(name)
+
+    def _send_exports(self, files: dict[str, int]) -> None:
+        for name in _EXPORTS:
+            with suppress(sealed.DamageError):  # there is none yet, or it is being replaced
+                manifest = sealed.read_manifest(self._folder.path / name)
+                if f"{name}/{sealed.MANIFEST}" not in files or self.remote.manifest(name) != manifest:
+                    self.remote.put_sealed(self._folder.path / name, name)
+
+
+def _manifests(store: Store) -> Iterator[tuple[int, sealed.Manifest]]:
+    for step in sorted(store.in_use):
+        with suppress(sealed.DamageError):
+            store.open(step)
+            yield step, sealed.read_manifest(store.path(step))
+
+
+def _checkpoint_names(files: dict[str, int]) -> set[str]:
+    return {match[0] for name in files if (match := re.match(r"checkpoints/step-\d{8,}(-[0-9a-f]{8})?(?=/)", name))}
+
+
+def _step_of(name: str) -> int:
+    return int(name.split("-")[1])
+
+
+def _is_under(name: str, entries: tuple[str, ...]) -> bool:
+    return any(f"{name}/".startswith(f"{entry}/") for entry in entries)

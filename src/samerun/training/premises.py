@@ -1,0 +1,100 @@
+"""Taking the run folder for the length of a `fit`: its lock, its log and its mirror."""
+
+import logging
+import os
+import platform
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from samerun.base.errors import ConfigError, NonFiniteError, StorageError
+from samerun.base.files import writing
+from samerun.parallel.layout import Layout
+from samerun.parallel.peers import Peers
+from samerun.tracking import logs
+from samerun.training.archive import Archive
+from samerun.training.mirror import Mirror
+from samerun.training.uploads import Uploads
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_APPEAR = 3.0
+
+
+@contextmanager
+def premises(
+    archive: Archive, mirror: str | os.PathLike[str] | None, layout: Layout, is_finished: Callable[[], bool]
+) -> Iterator[None]:
+    folder, peers = archive.folder, layout.peers
+
+    def take() -> None:
+        owned.enter_context(folder.owned())
+        if mirror is not None:
+            owned.enter_context(_mirrored(archive, Mirror(mirror, folder), is_finished))
+
+    with ExitStack() as owned:
+        peers.from_first("taking the run folder", take)
+        if peers.size > 1:
+            _require_shared(folder.path, peers)
+        with logs.to_file(folder.log, peers.rank, f"Process {os.getpid()} on {platform.node()}, {layout.device}."):
+            yield
+        peers.from_first("leaving the run folder", owned.close)
+
+
+@contextmanager
+def _mirrored(archive: Archive, mirror: Mirror, is_finished: Callable[[], bool]) -> Iterator[None]:
+    has_checkpoint = archive.store.newest()[0] is not None
+    uploads = Uploads(lambda has_news: mirror.update(archive.store, archive.keep, has_news))
+    try:
+        mirror.restore(has_checkpoint)
+        if not archive.store.steps():  # so that a wrong bucket or key shows now, and not at the first checkpoint
+            mirror.update(archive.store, archive.keep, lambda: False)
+    except StorageError as error:
+        if not has_checkpoint:
+            raise StorageError(
+                f"{str(error).rstrip('.')}. It may hold this run's checkpoints, so the run does not start without "
+                "it. Check the URL and the credentials, or leave the mirror out."
+            ) from error
+        logger.warning("%s. The run goes on from the checkpoints on this machine.", str(error).rstrip("."))
+    archive.on_change = uploads.wake
+    try:
+        yield
+    except BaseException as error:
+        uploads.close(wait=isinstance(error, NonFiniteError))  # only then is there a last checkpoint to send
+        raise
+    if failure := uploads.close(wait=True):
+        message = f"{str(failure).rstrip('.')}. All is saved in {archive.folder.path}, but the mirror is behind"
+        if is_finished():
+            raise StorageError(f"{message}. Start the same command again to bring it up to date.")
+        logger.warning("%s until the run goes on here.", message)
+    archive.prune()  # what was spared while it went up
+
+
+def _require_shared(path: Path, peers: Peers) -> None:
+    """Each rank writes its part of a checkpoint itself."""
+
+    def leave_mark() -> str:
+        with writing(path):
+            for stale in path.glob(".mark-*"):
+                stale.unlink()
+            (path / (name := f".mark-{uuid.uuid4().hex}")).touch()
+        return name
+
+    def find_mark() -> None:
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while not (path.is_dir() and path / mark in path.iterdir()):
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    f"Rank {peers.rank} on {platform.node()} does not see the files that rank 0 writes in {path}. "
+                    "Put run_dir on a file system that all hosts share."
+                )
+            time.sleep(0.1)
+
+    mark = peers.from_first("marking the run folder", leave_mark)
+    try:
+        peers.gather_results("finding the run folder", find_mark)
+    finally:
+        if peers.rank == 0:
+            (path / mark).unlink(missing_ok=True)

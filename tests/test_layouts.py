@@ -1,0 +1,125 @@
+"""Every layout gives the run that one process gives."""
+
+import functools
+import os
+
+import pytest
+import tagging
+import torch
+import toys
+from ranks import LAYOUTS, on_each_layout, runtime
+from tagging import assert_close, in_order, sentences
+
+import samerun as sr
+
+MANY = [layout for layout in LAYOUTS if layout != "one"]
+DATA_PARALLEL = ["ddp2", "ddp3", "fsdp2", "fsdp3", "hybrid4"]
+
+
+def plain(layout, run):
+    tagging.trainer(runtime(layout), run, tagging.tagger(seed=sr.rank())).fit(in_order(sentences(22)))
+
+
+def with_dropout(layout, run):
+    tagging.trainer(runtime(layout, micro_batch_size=2), run, tagging.tagger(0.3)).fit(sentences(22), sentences(9, 1))
+
+
+def with_everything(layout, run):
+    handlers = [
+        sr.handlers.Ema(0.8),
+        sr.handlers.Freeze("blocks.2", until=3),
+        sr.handlers.Freeze("embed", at=5),
+        sr.handlers.ReduceOnPlateau(patience=0, threshold=0.2, factor=0.5),
+        sr.handlers.EarlyStopping(patience=3, min_delta=10),
+        sr.handlers.SkipNonFinite(),
+        sr.handlers.LogSamples(lambda model, batch: [str(row) for row in model(batch[0]).argmax(2).tolist()], count=2),
+        sr.handlers.TimeLimit("1 hour"),
+    ]
+    trainer = tagging.trainer(
+        runtime(layout, micro_batch_size=3, recompute=True),
+        run,
+        optimizer=functools.partial(tagging.adamw, foreach=True),
+        epochs=4,
+        schedule=sr.Schedule("cosine", warmup=2),
+        metrics={"accuracy": sr.metrics.Accuracy(), "f1": sr.metrics.F1(average="micro")},
+        checkpoints=sr.Checkpoints(every=3, best="loss"),
+        evaluate_every=3,
+        handlers=handlers,
+    )
+    sr.metrics.Accuracy().attach(trainer, "accuracy")
+    sr.metrics.RunningAverage(sr.metrics.Accuracy()).attach(trainer, "lately")
+    trainer.fit(sentences(22), sentences(9, 1))
+
+
+def from_meta(layout, run):
+    with torch.device("meta"):
+        model = tagging.tagger()
+    tagging.trainer(runtime(layout), run, model, functools.partial(tagging.adamw, fused=True)).fit(sentences(22))
+
+
+class Stream:
+    def __iter__(self):
+        return zip(*sentences(23), strict=True)
+
+
+def from_a_stream(layout, run):
+    tagging.trainer(runtime(layout), run, metrics={"accuracy": sr.metrics.Accuracy()}).fit(Stream(), Stream())
+
+
+SCENARIOS = [plain, with_dropout, with_everything, from_meta, from_a_stream]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Every scenario on every layout, from one launch for each number of processes."""
+    folder = tmp_path_factory.mktemp("layouts")
+
+    def work(layout):
+        os.chdir(folder)
+        for scenario in SCENARIOS:
+            scenario(layout, f"{scenario.__name__}/{layout}")
+
+    on_each_layout(work)
+    return folder
+
+
+def assert_same_to_rounding(run, reference):
+    assert_close(toys.weights(run), toys.weights(reference))
+    for line, expected in zip(toys.history(run), toys.history(reference), strict=True):
+        assert line == {
+            name: pytest.approx(value, abs=1e-10, rel=0) if isinstance(value, float) else value
+            for name, value in expected.items()
+        }
+
+
+@pytest.mark.xdist_group("layouts")
+class TestEveryLayout:
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_weights_losses_and_norms_are_those_of_a_plain_loop_from_rank_zeros_weights(self, runs, layout):
+        weights, losses, norms = tagging.by_hand(sentences(22))
+        assert max(norms) > 0.5  # so it was clipped
+        assert_close(toys.weights(runs / "plain" / layout), dict(weights))
+        assert_close(toys.curve(runs / "plain" / layout, "train/loss"), losses)
+        assert_close(toys.curve(runs / "plain" / layout, "train/grad_norm"), norms)
+
+    @pytest.mark.parametrize("layout", MANY)
+    @pytest.mark.parametrize("scenario", ["with_dropout", "with_everything", "from_meta", "from_a_stream"])
+    def test_weights_and_history_are_those_of_one_process(self, runs, scenario, layout):
+        assert_same_to_rounding(runs / scenario / layout, runs / scenario / "one")
+
+    @pytest.mark.parametrize("layout", MANY)
+    def test_the_handlers_decide_alike_and_the_best_average_is_exported(self, runs, layout):
+        run, reference = runs / "with_everything" / layout, runs / "with_everything" / "one"
+        assert toys.record(run)["step"] == toys.record(reference)["step"] < 16
+        assert toys.curve(run, "samples/1")
+        assert_close(toys.weights(run, "best"), toys.weights(reference, "best"))
+
+    @pytest.mark.parametrize("layout", MANY)
+    def test_every_rank_writes_a_part_of_the_checkpoint_and_nothing_is_there_twice(self, runs, layout):
+        def elements(layout):
+            files = sorted(toys.checkpoint(runs / "plain" / layout, 8).glob("tensors-*"))
+            return [sum(tensor.numel() for tensor in toys.load_file(file).values()) for file in files]
+
+        assert len(elements(layout)) == LAYOUTS[layout][0]
+        assert min(elements(layout)) > 0
+        assert sum(elements(layout)) == sum(elements("one"))
