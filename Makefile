@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-gpu test-install accuracy clean
+.PHONY: demo test lint test-gpu test-hosts test-install accuracy bench-scale clean
 
 demo: $(READY)
 	$(BIN)/samerun train classify
@@ -21,6 +21,10 @@ lint: $(READY)
 test-gpu: $(READY)
 	TEST_ON_GPU=1 $(BIN)/pytest -m gpu
 
+# Two hosts made from network namespaces. It needs root and iproute2.
+test-hosts: $(READY)
+	$(BIN)/pytest -m hosts
+
 # Builds a wheel, and installs it and the last commit in new environments.
 test-install: $(READY)
 	$(BIN)/pytest -m install
@@ -28,6 +32,10 @@ test-install: $(READY)
 # The figures in docs/classify.md.
 accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
+
+# The figures in docs/scale.md.
+bench-scale: $(READY)
+	$(BIN)/python benchmarks/scale.py
 
 clean:
 	rm -rf .venv dist

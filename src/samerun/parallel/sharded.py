@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from samerun.base.errors import ConfigError
+from samerun.base.modules import is_pretrained
 from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
 from samerun.parallel.layout import Layout
@@ -53,6 +54,9 @@ class Sharded(DataParallel):
         root = _Unit(model)
         self._root = self._shard(root, [p for p in model.parameters() if p not in within_blocks])
         root.units = nn.ModuleList(self._units)
+        for module in filter(is_pretrained, model.modules()):
+            # Or its `generate` would keep the ranks in step too, in a way that an idle one cannot follow.
+            vars(module).pop("_is_fsdp_managed_module", None)
         vars(model)["forward"] = _like(model.forward, self._call_model, model.forward)
 
     def begin_update(self, parameters: list[torch.Tensor]) -> None:

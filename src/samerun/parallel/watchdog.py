@@ -39,12 +39,14 @@ class Alarm(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, board: Any, rank: int, size: int, collectives_begun: Callable[[], int], timeout: float) -> None:
+    def __init__(
+        self, board: Any, rank: int, size: int, begun_by_group: Callable[[], list[int]], timeout: float
+    ) -> None:
         self.last_words: Callable[[str], None] = lambda reason: None
         self._board = board
         self._rank = rank
         self._size = size
-        self._collectives_begun = collectives_begun
+        self._begun_by_group = begun_by_group
         self._timeout = timeout
         self._watched_thread = threading.get_ident()
         self._is_over = threading.Event()
@@ -76,6 +78,9 @@ class Watchdog:
         detail = re.sub(r"^\[.*?] |\. This is typically.*", "", str(error).partition("\n")[0])
         return self._raise(self._lost_contact(detail))
 
+    def _collectives_begun(self) -> int:
+        return sum(self._begun_by_group())
+
     def _watch(self) -> None:
         try:
             alarm = self._wait_for_alarm()
@@ -104,13 +109,13 @@ class Watchdog:
             if begun != (begun := self._collectives_begun()):
                 since = time.monotonic()
             elif time.monotonic() - since > self._timeout:
-                if (late := self._call_the_roll(begun)) and begun == self._collectives_begun():
-                    return self._raise(Alarm(self._rank, _hang(late, self._timeout), begun, late))
+                if (late := self._call_the_roll()) and begun == self._collectives_begun():
+                    return self._raise(Alarm(self._rank, _hang(late, self._size, self._timeout), begun, late))
                 since = time.monotonic()
         return None
 
-    def _call_the_roll(self, begun: int) -> list[int]:
-        """The ranks that are behind this one, or silent. If all are busy with the same long work, there are none."""
+    def _call_the_roll(self) -> list[int]:
+        """The ranks that are silent, or furthest behind. If all are busy with the same long work, there are none."""
         call = f"roll-call-{self._roll_calls}"
         self._board.set(call, "")
         self._answer_roll_call()
@@ -118,12 +123,14 @@ class Watchdog:
         deadline = time.monotonic() + min(max(self._timeout / 2, 2), 60)
         while not self._board.check(answers) and time.monotonic() < deadline:
             time.sleep(_TICK)
-        counts = [int(self._board.get(key)) if self._board.check([key]) else -1 for key in answers]
-        return [rank for rank, count in enumerate(counts) if count == min(counts) and count < begun]
+        counts = [json.loads(self._board.get(key)) if self._board.check([key]) else [-1] for key in answers]
+        if all(each == counts[0] for each in counts):
+            return []
+        return [rank for rank, each in enumerate(counts) if sum(each) == min(map(sum, counts))]
 
     def _answer_roll_call(self) -> None:
         if self._board.check([call := f"roll-call-{self._roll_calls}"]):
-            self._board.set(f"{call}/{self._rank}", str(self._collectives_begun()))
+            self._board.set(f"{call}/{self._rank}", json.dumps(self._begun_by_group()))
             self._roll_calls += 1
 
     def _raise(self, alarm: Alarm) -> Alarm:
@@ -162,9 +169,10 @@ def attempt(call: Callable[[], T]) -> T | None:
     return results[0] if results else None
 
 
-def _hang(late: list[int], timeout: float) -> str:
+def _hang(late: list[int], size: int, timeout: float) -> str:
     who = f"Rank {late[0]} has" if len(late) == 1 else f"Ranks {listing(late)} have"
+    what = f"{who} kept the others waiting" if len(late) < size else "The ranks have waited in different collectives"
     return (
-        f"{who} kept the others waiting for more than {timeout:g} seconds, so the run ends. The stack of each rank "
-        "that still answers follows. If such a wait is expected, raise Runtime(timeout=...)."
+        f"{what} for more than {timeout:g} seconds, so the run ends. The stack of each rank that still answers "
+        "follows. If such a wait is expected, raise Runtime(timeout=...)."
     )

@@ -54,7 +54,7 @@ class World:
             return
         self._watches += 1
         board = dist.PrefixStore(f"samerun/watch-{self._watches}", self._store)
-        self.watchdog = Watchdog(board, self.peers.rank, self.peers.size, self._collectives_begun, timeout)
+        self.watchdog = Watchdog(board, self.peers.rank, self.peers.size, self.collectives_begun, timeout)
         try:
             with self.watchdog.watching():
                 self._set_timeout(2 * timeout + 30)  # for what the watchdog cannot see
@@ -68,10 +68,10 @@ class World:
         key = f"samerun/said/{hashlib.sha256(message.encode(errors='replace')).hexdigest()}"
         return self._store is None or attempt(lambda: self._store.add(key, 1)) in (1, None)
 
-    def _collectives_begun(self) -> int:
-        """Every rank begins the same ones, so the rank with the fewest is the one that is waited for."""
-        backends = [group._get_backend(device) for group in self._groups for device in group._device_types]
-        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    def collectives_begun(self) -> list[int]:
+        """In each group. Every rank begins the same ones, so the rank with the fewest is the one that is waited for."""
+        backends = (group._get_backend(device) for group in self._groups for device in group._device_types)
+        return [backend._get_sequence_number_for_group() for backend in dict.fromkeys(backends)]
 
     def _set_timeout(self, seconds: float) -> None:
         for group in self._groups:

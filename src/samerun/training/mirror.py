@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from samerun.base.errors import CheckpointError, ConfigError
+from samerun.base.errors import CheckpointError, ConfigError, listing
 from samerun.base.files import require_readable_format, set_aside, writing
 from samerun.checkpoint import sealed
 from samerun.checkpoint.remote import Remote
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 _RECORD = "run.json"
 _LOGS = ("metrics.jsonl", "train.log", "config.yaml", "tensorboard", "samples", "wandb/samerun.json", _RECORD)
 _EXPORTS = ("best", "model")
+
+Sealed = dict[str, sealed.Manifest | None]  # by folder. One that is not whole has `None`.
 
 
 class Mirror:
@@ -51,13 +53,12 @@ class Mirror:
             files = self.remote.sizes()
             self._require_same_run(files)
             theirs = {name: self.remote.manifest(name) for name in _checkpoint_names(files)}
+            exports = {name: self.remote.manifest(name) for name in _EXPORTS if f"{name}/{sealed.MANIFEST}" in files}
             store.in_use = set(store.steps())
             try:
                 ours = dict(_manifests(store))
                 newest = max(ours, default=-1)
-                if later := [name for name, manifest in theirs.items() if manifest and manifest["step"] > newest]:
-                    logger.info("The mirror's later checkpoints are in %s.", self.remote.set_aside(later, "superseded"))
-                    theirs = {name: manifest for name, manifest in theirs.items() if name not in later}
+                self._set_aside_after(newest, theirs, exports)
                 self._send_logs(files)  # first, so that the history covers every checkpoint there
                 first = [step for step in (ours[newest]["best_step"], newest) if step in ours] if ours else []
                 for step in dict.fromkeys([*first, *sorted(ours, reverse=True)]):
@@ -66,7 +67,7 @@ class Mirror:
             finally:
                 store.in_use = set()
             self._prune(theirs, ours, keep)
-            self._send_exports(files)
+            self._send_exports(exports)
 
     def set_aside(self) -> None:
         with self.remote.reaching():
@@ -143,6 +144,15 @@ class Mirror:
             logger.warning("%s It is set aside in %s.", error, self.remote.set_aside([name], "damaged"))
         return int(newest["step"])
 
+    def _set_aside_after(self, step: int, *kinds: Sealed) -> None:
+        """What the run has gone back from."""
+        for theirs in kinds:
+            if later := [name for name, manifest in theirs.items() if manifest and manifest["step"] > step]:
+                shelf = self.remote.set_aside(later, "superseded")
+                logger.info("The mirror's %s, from after step %d, are set aside in %s.", listing(later), step, shelf)
+                for name in later:
+                    del theirs[name]
+
     def _send_logs(self, files: dict[str, int]) -> None:
         root = self._folder.path
         paths = [
@@ -167,9 +177,7 @@ class Mirror:
             if _is_under(name, ("tensorboard", "samples")) and name not in ours:  # a resume has cut it back
                 self.remote.remove(name)
 
-    def _send_checkpoint(
-        self, path: Path, manifest: sealed.Manifest, theirs: dict[str, sealed.Manifest | None]
-    ) -> None:
+    def _send_checkpoint(self, path: Path, manifest: sealed.Manifest, theirs: Sealed) -> None:
         if manifest not in theirs.values():
             name = f"checkpoints/{path.name}"
             if theirs.get(name):  # an earlier one of the same step, which stays until this one is whole
@@ -177,7 +185,7 @@ class Mirror:
             self.remote.put_sealed(path, name)
             theirs[name] = manifest
 
-    def _prune(self, theirs: dict[str, sealed.Manifest | None], ours: dict[int, sealed.Manifest], keep: int) -> None:
+    def _prune(self, theirs: Sealed, ours: dict[int, sealed.Manifest], keep: int) -> None:
         """By the mirror's own list, which may have checkpoints that this machine never had."""
         whole = [manifest for manifest in theirs.values() if manifest]
         whole = [each for each in whole if ours.get(each["step"]) not in whole or each == ours[each["step"]]]
@@ -186,17 +194,17 @@ class Mirror:
             if manifest is None or manifest not in whole or manifest["step"] not in needed:
                 self.remote.remove(name)
 
-    def _send_exports(self, files: dict[str, int]) -> None:
+    def _send_exports(self, theirs: Sealed) -> None:
         for name in _EXPORTS:
             with suppress(sealed.DamageError):  # there is none yet, or it is being replaced
                 manifest = sealed.read_manifest(self._folder.path / name)
-                if f"{name}/{sealed.MANIFEST}" not in files or self.remote.manifest(name) != manifest:
+                if theirs.get(name) != manifest:
                     self.remote.put_sealed(self._folder.path / name, name)
 
 
 def _manifests(store: Store) -> Iterator[tuple[int, sealed.Manifest]]:
     for step in sorted(store.in_use):
-        with suppress(sealed.DamageError):
+        with suppress(sealed.DamageError, FileNotFoundError):  # it may have been pruned just now
             store.open(step)
             yield step, sealed.read_manifest(store.path(step))
 

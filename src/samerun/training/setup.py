@@ -127,7 +127,7 @@ class Job:
         chosen = ("micro_batch_size", "eval_batch_size", "mixed_precision", "compile", "deterministic", "recompute")
         on_cuda = layout.device.type == "cuda"
         return {
-            "processes": layout.size,
+            "processes": layout.peers.size,
             "shard_size": layout.shard_size,
             "tensor_parallel": layout.tensor_size,
             "threads": torch.get_num_threads(),

@@ -1,0 +1,262 @@
+"""What happens on one rank is agreed on by all, or ends all."""
+
+import itertools
+import logging
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import tagging
+import torch
+import toys
+from processes import KILLED, kill_self
+from ranks import Ranks, on_each_layout, on_ranks, runtime
+from tagging import in_order, sentences
+
+import samerun as sr
+from samerun.parallel.world import join
+
+
+def on_rank(rank, trainer, step, action, event=sr.Events.ITERATION_COMPLETED):
+    return toys.at_step(trainer, step, action, event) if sr.rank() == rank else trainer
+
+
+def collectives_in(work):
+    before = sum(join().collectives_begun())
+    work()
+    return sum(join().collectives_begun()) - before
+
+
+@pytest.mark.parametrize("step", [2, 3, 4], ids=["in an epoch", "at a save", "at an epoch's end"])
+@pytest.mark.parametrize(("wish", "status"), [("terminate", "finished"), ("interrupt", "paused")])
+def test_a_stop_that_one_rank_asks_for_takes_effect_on_all_at_that_very_step(wish, status, step):
+    def work(layout):
+        trainer = tagging.trainer(runtime(layout), layout, checkpoints=sr.Checkpoints(every=3, keep=1))
+        state = on_rank(1, trainer, step, getattr(trainer, wish)).fit(sentences(22))
+        return state.status, state.iteration, state.epoch
+
+    for layout, ends in on_each_layout(work, ["ddp2", "fsdp2", "tensor2"]).items():
+        assert ends == ((status, step, 1),) * 2
+        assert (toys.saved_steps(layout), toys.record(layout)["status"]) == ([step], status)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_one_rank_pauses_all_and_the_run_goes_on_to_the_same_bits(number):
+    def make(run):
+        return tagging.trainer(runtime("ddp3"), run)
+
+    outcomes = Ranks(
+        3, lambda: on_rank(2, make("cut"), 2, lambda: os.kill(os.getpid(), number)).fit(sentences(22))
+    ).wait()
+    assert [outcome.code for outcome in outcomes] == [128 + number] * 3
+    assert toys.saved_steps("cut") == [2]
+    on_ranks(3, lambda: [make(run).fit(sentences(22)).status for run in ("whole", "cut")])
+    toys.assert_same_run("whole", "cut")
+
+
+def test_only_the_clock_of_one_rank_need_say_that_a_save_is_due_or_time_is_up():
+    def work():
+        limit = [sr.handlers.TimeLimit(1e-6)] * sr.rank()
+        timed = tagging.trainer(runtime("ddp2"), "timed", handlers=limit).fit(sentences(22))
+        tagging.trainer(runtime("ddp2"), "saving", checkpoints=sr.Checkpoints(every="0.001 seconds", keep=9)).fit(
+            sentences(22)
+        )
+        return timed.status, timed.iteration
+
+    assert on_ranks(2, work) == [("paused", 1)] * 2
+    assert len(toys.saved_steps("saving")) > 2
+
+
+def test_an_update_takes_two_small_exchanges_and_under_ddp_one_of_gradients_however_it_is_split():
+    def per_update(micro):
+        def fit(steps):
+            trainer = toys.trainer(None, toys.plain_net(), runtime=runtime("ddp2", micro_batch_size=micro), steps=steps)
+            trainer.add_event_handler(sr.Events.ITERATION_COMPLETED, lambda: None)
+            return collectives_in(lambda: trainer.fit(toys.points(400)))
+
+        fit(2)
+        return (fit(12) - fit(2)) / 10
+
+    # The counts, the gradients, which parameters were used, and the losses.
+    assert on_ranks(2, lambda: [per_update(4), per_update(1)]) == [[4, 4]] * 2
+
+
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
+def test_a_nan_on_one_rank_stops_all_at_that_update_with_the_state_before_it_saved(layout):
+    x, y = toys.points(40)
+    x[21] = torch.nan
+
+    def work():
+        with pytest.raises(sr.NonFiniteError) as caught:
+            toys.trainer("run", runtime=runtime(layout)).fit(in_order((x, y)))
+        skipping = toys.trainer("run", runtime=runtime(layout), handlers=[sr.handlers.SkipNonFinite()])
+        saved = toys.saved_steps("run")
+        return caught.value.step, caught.value.samples, saved, skipping.fit(in_order((x, y))).metrics["train/skipped"]
+
+    assert on_ranks(2, work) == [(3, [20, 21, 22, 23], [2], 3)] * 2
+    assert all(tensor.isfinite().all() for tensor in toys.weights("run").values())
+
+
+def test_an_overflow_on_one_rank_skips_the_update_on_all():
+    def work(layout):
+        model = tagging.tagger(dtype=torch.float32)
+        options = {"handlers": [sr.handlers.Ema(0.5)], "steps": 3, "epochs": None}
+
+        def step(model, batch):
+            output = tagging.step(model, batch)
+            if trainer.state.iteration == 2 and sr.rank() == (layout != "one"):
+                output["loss"]["size"].register_hook(lambda gradient: gradient * torch.inf)
+            return {"loss": {name: term.float() / 1000 for name, term in output["loss"].items()}}
+
+        trainer = tagging.trainer(runtime(layout, mixed_precision="fp16"), layout, model, step_fn=step, **options)
+        outputs = []
+        trainer.add_event_handler(
+            sr.Events.ITERATION_COMPLETED, lambda: outputs.append(trainer.predict(sentences(3)[0]))
+        )
+        trainer.fit(sentences(22))
+        return [torch.equal(*pair) for pair in itertools.pairwise(outputs)]
+
+    for layout, unchanged in on_each_layout(work, ["one", "ddp2", "fsdp2", "tensor2", "tensor2-fsdp2"]).items():
+        assert set(map(tuple, unchanged)) == {(True, False)}
+        assert toys.curve(layout, "train/skipped") == [1]
+        assert toys.curve(layout, "train/grad_norm")[0] == pytest.approx(
+            toys.curve("one", "train/grad_norm")[0], rel=0.01
+        )
+
+
+@pytest.mark.parametrize("layout", ["ddp3", "fsdp3"])
+@pytest.mark.parametrize("lingers", [False, True], ids=["exits", "catches it and lingers"])
+def test_an_exception_on_one_rank_ends_all_and_only_its_traceback_is_shown(layout, lingers):
+    def work():
+        def step(model, batch):
+            if sr.rank() == 1 and trainer.state.iteration == 5:
+                raise KeyError("the fault of rank one")
+            return tagging.step(model, batch)
+
+        trainer = tagging.trainer(runtime(layout, timeout="1 hour"), "run", step_fn=step)
+        try:
+            trainer.fit(sentences(22))
+        finally:
+            while lingers and sr.rank() == 1 and not Path("the others are gone").exists():
+                time.sleep(0.05)
+
+    ranks = Ranks(3, work)
+    others = [ranks.children[rank].wait() for rank in (0, 2)]
+    Path("the others are gone").touch()
+    failed = ranks.children[1].wait()
+    assert [outcome.code for outcome in (failed, *others)] == [1, 1, 1]
+    assert "raise KeyError" in failed.err
+    assert not any("Traceback" in outcome.err for outcome in others)
+    assert "Rank 1 failed with KeyError: 'the fault of rank one'" in others[0].err
+    assert "Rank 1 failed with KeyError" in toys.record("run")["error"]
+    assert any(
+        "[rank 1]" in line and "raise KeyError" in line for line in Path("run/train.log").read_text().splitlines()
+    )
+
+
+def test_a_killed_rank_ends_the_others_with_a_message():
+    outcomes = Ranks(
+        2, lambda: on_rank(1, tagging.trainer(runtime("ddp2"), "run"), 2, kill_self).fit(sentences(22))
+    ).wait()
+    assert [outcome.code for outcome in outcomes] == [1, KILLED]
+    assert "lost contact with another" in outcomes[0].err
+    assert "Traceback" not in outcomes[0].err
+
+
+@pytest.mark.parametrize(("layout", "how"), [("ddp3", "asleep"), ("fsdp3", "asleep"), ("ddp3", "stopped")])
+def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(layout, how):
+    def wait_for_ever():
+        os.kill(os.getpid(), signal.SIGSTOP) if how == "stopped" else time.sleep(1000)
+
+    def work():
+        def step(model, batch):
+            if sr.rank() == 2 and trainer.state.iteration == 2:
+                wait_for_ever()
+            return tagging.step(model, batch)
+
+        trainer = tagging.trainer(runtime(layout, timeout=3), "run", step_fn=step)
+        trainer.fit(sentences(22))
+
+    ranks = Ranks(3, work)
+    waiting = [child.wait() for child in ranks.children[:2]]
+    if how == "stopped":
+        os.kill(ranks.children[2].pid, signal.SIGKILL)
+    late, log = ranks.children[2].wait(), Path("run/train.log").read_text()
+    assert [outcome.code for outcome in waiting] == [1, 1]
+    assert (
+        "".join(each.err for each in waiting).count("Rank 2 has kept the others waiting for more than 3 seconds") == 1
+    )
+    assert "Rank 0 waits at" in log
+    assert "Rank 1 waits at" in log
+    assert "Rank 2 has kept" in toys.record("run")["error"]
+    assert how == "stopped" or (late.code == 1 and "in wait_for_ever" in late.err and "in wait_for_ever" in log)
+
+
+def test_a_collective_of_the_users_that_only_one_rank_enters_ends_in_a_timeout_too():
+    def work():
+        trainer = tagging.trainer(runtime("ddp2", timeout=2))
+        on_rank(1, trainer, 2, torch.distributed.barrier).fit(sentences(22))
+
+    outcomes = Ranks(2, work).wait()
+    assert "waited in different collectives" in outcomes[0].err + outcomes[1].err
+    assert "in barrier" in outcomes[1].err
+
+
+def test_long_work_that_all_ranks_do_is_no_hang():
+    def work():
+        trainer = tagging.trainer(runtime("ddp2", timeout=2), epochs=1)
+        return toys.at_step(trainer, 2, lambda: time.sleep(3.5)).fit(sentences(22)).status
+
+    assert on_ranks(2, work) == ["finished"] * 2
+
+
+def test_data_that_one_rank_cannot_read_is_an_error_on_all_and_the_steps_so_far_are_saved():
+    class Broken(toys.Noisy):
+        def __getitem__(self, index):
+            if index == 21:
+                raise sr.DataError("Sample 21 is broken.")
+            return super().__getitem__(index)
+
+    def work():
+        with pytest.raises(sr.DataError, match="Sample 21"):
+            toys.trainer("run", runtime=runtime("ddp2")).fit(torch.utils.data.DataLoader(Broken(40)))
+
+    on_ranks(2, work)
+    assert toys.saved_steps("run") == [2]
+
+
+def test_evaluating_on_one_rank_only_is_an_error_and_no_hang():
+    def work():
+        trainer = tagging.trainer(runtime("ddp2"))
+        with pytest.raises(sr.ConfigError, match="out of step: rank 0 is at the end of evaluate"):
+            on_rank(0, trainer, 2, lambda: trainer.evaluate(sentences(3))).fit(sentences(22))
+
+    on_ranks(2, work)
+
+
+def test_a_score_that_only_rank_zero_logs_decides_for_all():
+    def work():
+        stopping = sr.handlers.EarlyStopping("judged", mode="max", patience=1)
+        trainer = tagging.trainer(runtime("ddp2"), epochs=5, handlers=[stopping])
+        if sr.rank() == 0:
+            trainer.add_event_handler(sr.Events.EVALUATION_COMPLETED, lambda: sr.log("judged", 1.0))
+        return trainer.fit(sentences(22), sentences(3)).epoch
+
+    assert on_ranks(2, work) == [2, 2]
+
+
+def test_rank_zero_alone_prints_and_the_log_has_the_lines_of_all():
+    def work():
+        trainer = tagging.trainer(runtime("ddp2"), "run")
+        toys.at_step(trainer, 2, lambda: logging.getLogger("mine").warning("hello from %d", sr.rank())).fit(
+            sentences(22)
+        )
+
+    first, second = Ranks(2, work).wait()
+    assert "Finished at step 8" in first.err
+    assert (second.code, second.err) == (0, "")
+    log = Path("run/train.log").read_text()
+    assert all(f"[rank {rank}] WARNING mine: hello from {rank}" in log for rank in range(2))
+    assert log.count("Finished at step 8") == 1
