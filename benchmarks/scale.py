@@ -1,5 +1,6 @@
 """Each rank's memory under sharding, and the speed of two processes beside a hand-written DDP loop. Linux only."""
 
+import ctypes
 import functools
 import itertools
 import os
@@ -24,6 +25,7 @@ from samerun.parallel.world import join
 
 WORDS, LENGTH = 256, 64
 ROUNDS, WARM_UP = 9, 3
+M_MMAP_THRESHOLD = -3
 
 
 class Block(nn.Module):
@@ -59,6 +61,7 @@ def anonymous_megabytes():
 
 
 def memory(folder):
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # or glibc would hold on to what has been freed
     peers, before = join().peers, anonymous_megabytes()
     peak = [before]
 

@@ -1,4 +1,9 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
+import tagging
 import torch
 import toys
 
@@ -28,3 +33,18 @@ def test_a_deterministic_run_resumes_bit_identical_on_each_device(device, precis
     assert toys.record("cut")["seconds"].keys() >= {"forward", "backward", "optimizer", "ema"}
     assert make(None).predict(data).device.type == "cpu"
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2", "tensor2"])
+def test_two_gpus_give_the_run_of_a_plain_loop(layout, monkeypatch):
+    fit = (
+        f"tagging.trainer(ranks.runtime({layout!r}, device='cuda'), 'run').fit(tagging.in_order(tagging.sentences(22)))"
+    )
+    Path("script.py").write_text(f"import ranks, tagging\n{fit}\n")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "script.py"], check=True
+    )
+    tagging.assert_close(toys.weights("run"), dict(tagging.by_hand(tagging.sentences(22))[0]))

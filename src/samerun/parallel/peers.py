@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from samerun.base.errors import ConfigError, SamerunError
 
@@ -22,6 +21,7 @@ class Peers:
     def __init__(self, group: Any = None) -> None:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
+        self.exchanges = 0
         self._group = group
         self._envelope = 512
 
@@ -77,7 +77,7 @@ class Peers:
         self.gather_results(subject, compare)
 
     def _exchange(self, message: bytes) -> list[bytes]:
-        """In one collective if every message fits the envelope, where torch's all_gather_object takes two."""
+        """In one exchange if every message fits the envelope, where torch's all_gather_object takes two."""
         envelopes = self._all_gather(len(message).to_bytes(_LENGTH_BYTES) + message, self._envelope)
         lengths = [int.from_bytes(envelope[:_LENGTH_BYTES].tobytes()) for envelope in envelopes]
         bodies = envelopes[:, _LENGTH_BYTES:]
@@ -88,10 +88,21 @@ class Peers:
         return [body[:length].tobytes() for body, length in zip(bodies, lengths, strict=True)]
 
     def _all_gather(self, data: bytes, width: int) -> np.ndarray:
-        own = torch.frombuffer(bytearray(data[:width].ljust(width)), dtype=torch.uint8)
-        everyone = torch.empty(self.size, width, dtype=torch.uint8, device="cpu")
-        dist.all_gather(list(everyone), own, group=self._group)
-        return everyone.numpy()
+        """Each rank doubles what it has in every round. gloo's own takes a round per rank, on another thread."""
+        self.exchanges += 1
+        rows = np.zeros((self.size, width), np.uint8)  # row i is that of the i-th rank after this one
+        rows[0, : len(data)] = np.frombuffer(data[:width], np.uint8)
+        held = 1
+        while held < self.size:
+            count = min(held, self.size - held)
+            arriving = self._group.recv(
+                [torch.from_numpy(rows[held : held + count])], (self.rank + held) % self.size, 0
+            )
+            leaving = self._group.send([torch.from_numpy(rows[:count])], (self.rank - held) % self.size, 0)
+            arriving.wait()
+            leaving.wait()
+            held += count
+        return np.roll(rows, self.rank, axis=0)
 
 
 ALONE = Peers()

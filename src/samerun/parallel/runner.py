@@ -174,9 +174,10 @@ class _Shell(nn.Module):
     def __init__(self, parameters: list[torch.Tensor], device: torch.device) -> None:
         super().__init__()
         self.ids = list(map(id, parameters))
-        # By this one, a rank that has no loss still joins the exchange.
-        anchor = nn.Parameter(torch.zeros((), dtype=parameters[0].real.dtype if parameters else None, device=device))
-        self._parameters.update({str(at): each for at, each in enumerate([anchor, *parameters])})  # type: ignore[misc]
+        # By the first, a rank that has no loss still joins the exchange. DDP warns unless one is left unused.
+        dtype = parameters[0].real.dtype if parameters else None
+        own = [nn.Parameter(torch.zeros((), dtype=dtype, device=device)) for _ in range(2)]
+        self._parameters.update({str(at): each for at, each in enumerate([*own, *parameters])})  # type: ignore[misc]
 
     def forward(self, work: Callable[[], Loss]) -> torch.Tensor:
         anchor: Any = self._parameters["0"]

@@ -37,7 +37,8 @@ class World:
             # Their own gloo groups: they need no device, and a thread must not share one with the training.
             main, background = (dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_RANK_ZERO) for _ in range(2))
             self.peers, self.background_peers = Peers(main), Peers(background)
-            self._groups: list[Any] = [main, dist.group.WORLD]
+            self._own_group = main
+            self._groups: list[Any] = [dist.group.WORLD]
 
     def mesh(self, device: torch.device, replicas: int, shards: int, tensor: int) -> Any:
         key = (device.type, (replicas, shards, tensor))
@@ -71,10 +72,10 @@ class World:
     def collectives_begun(self) -> list[int]:
         """In each group. Every rank begins the same ones, so the rank with the fewest is the one that is waited for."""
         backends = (group._get_backend(device) for group in self._groups for device in group._device_types)
-        return [backend._get_sequence_number_for_group() for backend in dict.fromkeys(backends)]
+        return [self.peers.exchanges, *(each._get_sequence_number_for_group() for each in dict.fromkeys(backends))]
 
     def _set_timeout(self, seconds: float) -> None:
-        for group in self._groups:
+        for group in (self._own_group, *self._groups):
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
 
