@@ -24,9 +24,9 @@ def on_rank(rank, trainer, step, action, event=sr.Events.ITERATION_COMPLETED):
 
 
 def collectives_in(work):
-    before = sum(join().collectives_begun())
+    before = sum(join().collectives_begun().values())
     work()
-    return sum(join().collectives_begun()) - before
+    return sum(join().collectives_begun().values()) - before
 
 
 @pytest.mark.parametrize("step", [2, 3, 4], ids=["in an epoch", "at a save", "at an epoch's end"])
@@ -194,6 +194,17 @@ def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(
     assert how == "stopped" or (late.code == 1 and "in wait_for_ever" in late.err and "in wait_for_ever" in log)
 
 
+@pytest.mark.parametrize(("layout", "count"), [("tensor2", 2), ("tensor2-fsdp2", 4)])
+def test_a_late_rank_is_told_apart_from_its_tensor_parallel_neighbour(layout, count):
+    def work():
+        trainer = tagging.trainer(runtime(layout, timeout=4))
+        if sr.rank() == 1:
+            trainer.model.blocks[2].down.register_forward_pre_hook(lambda *_: time.sleep(1000), prepend=True)
+        trainer.fit(sentences(22))
+
+    assert "Rank 1 has kept the others waiting" in "".join(outcome.err for outcome in Ranks(count, work).wait())
+
+
 def test_a_collective_of_the_users_that_only_one_rank_enters_ends_in_a_timeout_too():
     def work():
         trainer = tagging.trainer(runtime("ddp2", timeout=2))
@@ -230,7 +241,7 @@ def test_data_that_one_rank_cannot_read_is_an_error_on_all_and_the_steps_so_far_
 def test_evaluating_on_one_rank_only_is_an_error_and_no_hang():
     def work():
         trainer = tagging.trainer(runtime("ddp2"))
-        with pytest.raises(sr.ConfigError, match="out of step: rank 0 is at the end of evaluate"):
+        with pytest.raises(sr.ConfigError, match="out of step: rank 0 is at the start of an evaluation"):
             on_rank(0, trainer, 2, lambda: trainer.evaluate(sentences(3))).fit(sentences(22))
 
     on_ranks(2, work)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from processes import KILLED, forked, kill_self, refuse, succeed, wait_until
 from ranks import on_layout, runtime
 
 import samerun as sr
+from samerun.checkpoint.remote import Remote
 
 DATA = toys.Noisy(40), toys.Noisy(10, 1)
 
@@ -175,6 +177,35 @@ def test_the_mirror_stands_in_for_checkpoints_that_were_lost_here():
     assert first_steps("run") == [0, 7]
 
 
+@pytest.mark.parametrize(("here", "there"), [(5, 11), (11, 5)])
+def test_of_two_machines_that_have_each_missed_a_start_the_further_goes_on_and_nothing_is_lost(here, there):
+    make("whole", None).fit(*DATA)
+    toys.paused_at(make("first", "mirror"), 4).fit(*DATA)
+    toys.paused_at(make("first", None), here).fit(*DATA)  # as in an outage
+    toys.paused_at(make("second", "mirror"), there).fit(*DATA)
+    make("first", "mirror").fit(*DATA)
+    assert first_steps("first") == [0, 4, 11]
+    toys.assert_same_run("first", "whole")
+    assert toys.history("mirror") == toys.history("whole")
+    (shelved,) = Path("first" if here < there else "mirror").glob("set-aside/**/*metrics.jsonl")
+    assert json.loads(shelved.read_text().splitlines()[-1])["step"] == 5
+
+
+def test_a_slow_mirror_is_no_hang_and_gets_the_checkpoints_before_an_exception(monkeypatch):
+    put = Remote.put
+    monkeypatch.setattr(Remote, "put", lambda *arguments: time.sleep(0.4) or put(*arguments))
+    with pytest.raises(ZeroDivisionError):
+        toys.at_step(make("failing", "first", best=None), 4, lambda: 1 / 0).fit(*DATA)
+    assert toys.saved_steps("first") == [3]
+
+    def work():
+        saving = sr.Checkpoints(mirror="second", every=2)
+        return tagging.trainer(runtime("ddp2", timeout=2), "run", checkpoints=saving).fit(tagging.sentences(22)).status
+
+    assert on_layout("ddp2", work) == ["finished"] * 2
+    assert toys.saved_steps("second")[-1] == 8
+
+
 def test_going_back_sets_the_mirrors_later_checkpoints_aside():
     make("run", "mirror", keep=9, best=None).fit(*DATA)
     toys.paused_at(make("run", "mirror", keep=9, best=None), 7).fit(*DATA, resume_from=toys.checkpoint("run", 6))
@@ -188,10 +219,13 @@ def test_a_mirror_that_cannot_serve_is_refused_and_left_as_it_is():
     make("second", None).fit(*DATA)
     Path("strangers/model").mkdir(parents=True)
     Path("strangers/model/mine.txt").write_text("mine")
+    Path("strangers/checkpoints/step-00001000").mkdir(parents=True)
+    Path("strangers/checkpoints/step-00001000/mine.pth").write_text("mine")
+    Path("strangers/run.json").write_text("{}")
     before = toys.contents("mirror") | toys.contents("strangers")
     cases = {
         "holds another run than second": ("second", "mirror"),
-        "holds another run than third": ("third", "strangers"),
+        "which a run would overwrite": ("third", "strangers"),
         "overlap": ("fourth", "fourth/mirror"),
         "Cannot use nowhere://host/run as a mirror": ("fifth", "nowhere://me:secret@host/run"),
         "needs a run_dir": (None, "mirror"),

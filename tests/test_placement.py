@@ -183,6 +183,35 @@ def test_a_split_model_takes_whole_weights_a_second_trainer_and_a_rate_sweep():
         assert_close(by_rank[-1], (results["one"][0][0], expected, expected))
 
 
+def test_an_optimizer_that_was_built_before_the_first_trainer_works_in_the_second():
+    def work(layout):
+        model = tagging.tagger()
+        optimizers = [torch.optim.SGD(part.parameters(), lr=0.1) for part in (model.blocks[2], model)]
+        for optimizer, run in zip(optimizers, (None, layout), strict=True):
+            tagging.trainer(runtime(layout), run, model, lambda _, optimizer=optimizer: optimizer).fit(sentences(8))
+
+    assert_all_alike(work, ["fsdp2", "tensor2"])
+
+
+def test_a_gradient_penalty_under_sharding_is_told_to_gather_the_model_as_one_and_then_works():
+    def step(model, batch):
+        x = batch[0].requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+
+    def work(layout):
+        def fit(model, run=None):
+            toys.trainer(run, model, step_fn=step, runtime=runtime(layout)).fit(toys.points(8, dtype=torch.float64))
+
+        if layout != "one":
+            with pytest.raises(RuntimeError, match="With an empty list"):
+                fit(toys.plain_net(torch.float64))
+        model = toys.plain_net(torch.float64)
+        model._no_split_modules = []
+        fit(model, layout)
+
+    assert_all_alike(work, ["fsdp2"])
+
+
 def test_registered_state_that_is_sharded_is_saved_and_comes_back_on_another_layout():
     class Total:
         def __init__(self, model):
@@ -266,6 +295,35 @@ def test_a_layout_that_cannot_work_is_refused_on_every_rank_with_the_fix():
 
         tagging.trainer(runtime("fsdp2"), step_fn=step, count_fn=None).fit(sentences(8))
 
+    def use_a_parameter_from_before():
+        model = tagging.tagger()
+        weight = model.embed.weight
+        tagging.trainer(runtime("fsdp2"), model=model, step_fn=lambda *_: weight.sum(), count_fn=None).fit(sentences(8))
+
+    def hooked():
+        model = tagging.tagger()
+        model.temperature.register_hook(lambda gradient: gradient)
+        return model
+
+    def with_a_new_head():
+        model = build(shard=True).model
+        model.head = nn.Linear(6, 7)
+        return model
+
+    def fit_with_a_slope_between_split_layers():
+        model = nn.Sequential(nn.Linear(4, 8), nn.PReLU(), nn.Linear(8, 3))
+        plan = {"0": "colwise", "2": "rowwise"}
+        toys.trainer(None, model, runtime=runtime("tensor2", tensor_plan=plan)).fit(toys.points(8))
+
+    def fit_with_a_buffer_that_grows():
+        model = toys.plain_net()
+        model.register_buffer("cache", torch.zeros(1))
+        model.register_forward_hook(lambda model, x, y: setattr(model, "cache", torch.zeros(len(y))))
+        toys.trainer(None, model, runtime=runtime("ddp2")).fit(toys.points(7))
+
+    def split_by_rank(data):
+        return torch.utils.data.random_split(data, [8, 4], torch.Generator().manual_seed(sr.rank()))[0]
+
     split = functools.partial(build, tensor_parallel=2)
     cases = {
         "multiple of 4 processes, and this run has 2": lambda: build(tensor_parallel=4),
@@ -274,7 +332,7 @@ def test_a_layout_that_cannot_work_is_refused_on_every_rank_with_the_fix():
         "Did you mean 'blocks.0.up'": lambda: split(tensor_plan={"block.0.up": "colwise"}),
         "Did you mean 'colwise'": lambda: split(tensor_plan={"blocks.0.up": "columnwise"}),
         "untie embed.weight and head.weight": lambda: split(tensor_plan={"head": "colwise"}),
-        "it is a LayerNorm": lambda: split(tensor_plan={"blocks.*.norm": "colwise"}),
+        "it is a torch.*LayerNorm": lambda: split(tensor_plan={"blocks.*.norm": "colwise"}),
         "its 1 features do not divide": lambda: split(tensor_plan={"never_used": "colwise"}),
         "num_key_value_heads=1": lambda: split(model=language_model(num_key_value_heads=1)),
         "Pass the plain model": lambda: build(nn.parallel.DistributedDataParallel(tagging.tagger())),
@@ -287,6 +345,17 @@ def test_a_layout_that_cannot_work_is_refused_on_every_rank_with_the_fix():
         ),
         "data_length is 8 on rank 0, and 9": lambda: build().fit(sentences(8 + sr.rank())),
         "run_dir is '0' on rank 0": lambda: tagging.trainer(runtime("ddp2"), str(sr.rank())).fit(sentences(8)),
+        "training data is '.{8}' on rank 0": lambda: toys.trainer().fit(split_by_rank(toys.Noisy(12))),
+        "call sr.seed": lambda: toys.trainer().fit(toys.points(8, seed=sr.rank())),
+        "uses embed.weight as it was before": use_a_parameter_from_before,
+        "temperature has a gradient hook": lambda: build(hooked(), shard=True),
+        "given other parameters": lambda: build(with_a_new_head(), shard=True),
+        "1.weight sees only a part of the features": fit_with_a_slope_between_split_layers,
+        r"cache is \[4\] on rank 0, and \[3\]": fit_with_a_buffer_that_grows,
+        "has max_norm": lambda: build(nn.Embedding(3, 2, max_norm=1.0)),
+        "Adafactor cannot": lambda: tagging.trainer(
+            runtime("fsdp2"), optimizer=lambda model: torch.optim.Adafactor(model.parameters())
+        ),
         "has split this model as 2 shards": lambda: build(build(shard=True).model),
         "has its weights only while": lambda: reach_into_a_block(lambda layer: layer.weight.full_tensor().sum()),
         "uses one at another time": lambda: reach_into_a_block(lambda layer: layer.weight.square().sum()),

@@ -10,7 +10,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The user's module inside `torch.compile` and the data-parallel wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = getattr(model, "_orig_mod", None)
     return model if inner is None else unwrap(inner)
 
 

@@ -23,6 +23,7 @@ from samerun.recipes.loading import load_config
 from samerun.recipes.recipe import BUILT_IN
 from samerun.tracking import logs
 from samerun.tracking.folder import RunFolder
+from samerun.training.archive import open_checkpoint
 from samerun.training.mirror import Mirror
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,8 @@ def _clear_the_way(experiment: Experiment, flags: Flags) -> tuple[Path, Path | N
     if flags.fresh and not flags.debug and not place.is_restart():
         if folder.is_live:
             raise folder.in_use()
+        if flags.resume_from is not None:
+            open_checkpoint(flags.resume_from)  # so that a mistake in it moves nothing
         if config.checkpoints.mirror is not None:
             Mirror(config.checkpoints.mirror, folder).set_aside()
         moved = _set_aside(folder) if folder.holds_run else {}

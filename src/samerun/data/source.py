@@ -1,10 +1,12 @@
 """One description for every kind of data. A `DataLoader` is read as a description, and never run."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -12,10 +14,12 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     WeightedRandomSampler,
     default_collate,
 )
 
+from samerun.base import nested
 from samerun.base.errors import ConfigError, DataError
 from samerun.base.iterables import length_of
 from samerun.data.columns import Columns
@@ -139,6 +143,18 @@ def for_evaluation(data: Any, exactly: int | None, at_most: int | None, otherwis
 def is_plain_iterator(data: Any) -> bool:
     """A class of the user's own with `__next__` may well start over in `__iter__`. Python's do not."""
     return isinstance(data, Iterator) and type(data).__module__ in ("builtins", "itertools")
+
+
+def outline_of(dataset: Any) -> str:
+    """A digest of what can be seen without running the user's code: the rows that a subset picks, or a few values."""
+    digest = hashlib.sha256()
+    while isinstance(dataset, Subset):
+        digest.update(np.asarray(dataset.indices).tobytes())
+        dataset = dataset.dataset
+    if isinstance(dataset, Columns):
+        for column in nested.leaves(dataset.take(range(min(len(dataset), 8)))):
+            digest.update(repr(column.reshape(-1)[:1000].tolist() if hasattr(column, "reshape") else None).encode())
+    return digest.hexdigest()[:8]
 
 
 def _describe_loader(loader: DataLoader[Any]) -> Source:

@@ -9,16 +9,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from samerun.base.errors import ConfigError, listing
+from samerun.base.errors import ConfigError
 from samerun.base.modules import can_change, own_name
-from samerun.parallel import shards
+from samerun.parallel import checks, shards
 from samerun.parallel.blocks import find_blocks
 from samerun.parallel.layout import Layout
 from samerun.parallel.materialise import Blueprint
 from samerun.parallel.recompute import leave_to_transformers, recomputing
 from samerun.parallel.runner import Forwards, Replicated, Runner
 
-_SPLIT = "_samerun_split"  # the attribute in which a model keeps how it was split, for the next Trainer
+# Attributes for the sake of the next Trainer: on a model that was split, and on a parameter that was replaced.
+_SPLIT, _SUCCESSOR = "_samerun_split", "_samerun_successor"
+
+
+@dataclass(frozen=True)
+class _Split:
+    runner: Runner
+    layout: Layout
+    own_forwards: Forwards
+    parameters: list[nn.Parameter]
 
 
 @dataclass(frozen=True)
@@ -31,23 +40,42 @@ class Placement:
 
     def place(self, model: nn.Module, modules: nn.Module, optimizer: Optimizer | None) -> Runner:
         """`modules` are all that a step runs: the model, and the loss if it is a module."""
-        layout, blocks = self.layout, find_blocks(model)
-        if _SPLIT in vars(model):
-            return self._again(model)
+        layout, earlier = self.layout, vars(model).get(_SPLIT)
         if layout.peers.size > 1:
-            _require_plain(model)
+            if earlier is None:
+                checks.require_placeable(model, layout)
+            checks.require_fit_optimizer(optimizer, layout)
+        runner = self._again(model, earlier) if earlier else self._first_time(model, modules, optimizer)
+        if optimizer is not None:
+            _point_at_successors(optimizer)
+            if layout.splits_weights and not isinstance(optimizer, torch.optim.Adam):
+                for group in (group for group in optimizer.param_groups if group.get("fused")):
+                    group["fused"] = False  # only Adam's takes DTensors, and it is only a choice of kernel
+        if earlier and layout.peers.size > 1:  # a loss or an optimizer may bring parameters of its own
             _start_from_rank_zero(modules, optimizer, layout)
-        forwards = self._forwards(model, {block: block.forward for block in blocks.values()})
-        before = dict(modules.named_parameters(remove_duplicate=False))
-        is_meta = any(tensor.is_meta for tensor in (*modules.parameters(), *modules.buffers()))
+        modules._apply(lambda tensor: tensor if shards.is_sharded(tensor) else tensor.to(layout.device))
+        return runner
+
+    def _first_time(self, model: nn.Module, modules: nn.Module, optimizer: Optimizer | None) -> Runner:
+        layout, blocks = self.layout, find_blocks(model)
+        if layout.peers.size > 1:
+            _start_from_rank_zero(modules, optimizer, layout)
+        own_forwards = {block: block.forward for block in blocks.values()}
+        forwards = self._forwards(model, own_forwards)
+        before = dict(model.named_parameters())
+        is_meta = any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
         blueprint = Blueprint(model, blocks) if is_meta else None
-        runner = self._split(model, modules, list(blocks.values()), forwards)
+        runner = self._split(model, modules, list(own_forwards), forwards)
         if blueprint is not None:
             blueprint.materialise(layout.device, self.seed)
-        modules._apply(lambda tensor: tensor if shards.is_sharded(tensor) else tensor.to(layout.device))
-        if optimizer is not None:
-            after = dict(modules.named_parameters(remove_duplicate=False))
-            _point_at(optimizer, {old: after[name] for name, old in before.items() if after[name] is not old})
+        after = dict(model.named_parameters())
+        for name, old in before.items():
+            if after[name] is not old:
+                vars(old)[_SUCCESSOR] = after[name]
+                checks.refuse_gradients(old, checks.REPLACED.format(name))
+        if layout.splits_weights:
+            vars(model)[_SPLIT] = _Split(runner, layout, own_forwards, list(model.parameters()))
+            model.register_load_state_dict_pre_hook(_take_own_parts)
         return runner
 
     def _split(self, model: nn.Module, modules: nn.Module, blocks: list[nn.Module], forwards: Forwards) -> Runner:
@@ -59,25 +87,24 @@ class Placement:
 
         if layout.tensor_size > 1:
             tensor_plan.split(tensor_plan.resolve(model, self.tensor_plan, layout.tensor_size), layout)
-        own_forwards = {block: block.forward for block in blocks}
-        if layout.size > 1:  # also to replicate, since DDP cannot take a tensor-parallel model
-            runner: Runner = sharded.Sharded(model, modules, layout, blocks, forwards)
-        else:
-            runner = Runner(modules, layout, forwards)
-        vars(model)[_SPLIT] = (runner, layout, own_forwards)
-        model.register_load_state_dict_pre_hook(_take_own_parts)
-        return runner
+        if layout.size == 1:
+            return Runner(modules, layout, forwards)
+        # Also to replicate, since DDP cannot take a tensor-parallel model.
+        return sharded.Sharded(model, modules, layout, blocks, forwards)
 
-    def _again(self, model: nn.Module) -> Runner:
-        earlier: tuple[Runner, Layout, Forwards] = vars(model)[_SPLIT]
-        runner, layout, own_forwards = earlier
-        if layout != self.layout:
+    def _again(self, model: nn.Module, earlier: _Split) -> Runner:
+        if earlier.layout != self.layout:
             raise ConfigError(
-                f"An earlier Trainer has split this model as {layout}, and it cannot become {self.layout}. "
+                f"An earlier Trainer has split this model as {earlier.layout}, and it cannot become {self.layout}. "
                 "Give this one the same Runtime, or build the model again."
             )
-        runner.forwards = self._forwards(model, own_forwards)
-        return runner
+        if list(map(id, earlier.parameters)) != list(map(id, model.parameters())):
+            raise ConfigError(
+                "This model has been given other parameters since an earlier Trainer split it. Build the new model "
+                "whole, and load the weights that it keeps from the earlier run's model/ folder."
+            )
+        earlier.runner.forwards = self._forwards(model, earlier.own_forwards)
+        return earlier.runner
 
     def _forwards(self, model: nn.Module, own: Forwards) -> Forwards:
         """How the blocks run in training, where that is not as they were written."""
@@ -100,22 +127,6 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, options={"fallback_random": True})
 
 
-def _require_plain(model: nn.Module) -> None:
-    is_wrapped = any(
-        isinstance(each, nn.DataParallel | nn.parallel.DistributedDataParallel) for each in model.modules()
-    )
-    if is_wrapped or any(map(shards.is_sharded, model.parameters())):
-        raise ConfigError(
-            "The model is wrapped or split for many processes already, and the Trainer does that itself. "
-            "Pass the plain model, and choose the layout with Runtime(shard=..., tensor_parallel=...)."
-        )
-    if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
-        raise ConfigError(
-            f"The lazy parameters {listing(lazy, most=3)} have no values to share between the processes yet. "
-            "Run one batch through the model before you give it to the Trainer."
-        )
-
-
 def _start_from_rank_zero(modules: nn.Module, optimizer: Optimizer | None, layout: Layout) -> None:
     named: dict[str, torch.Tensor] = dict(modules.named_parameters()) | dict(modules.named_buffers())
     held = [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
@@ -124,19 +135,21 @@ def _start_from_rank_zero(modules: nn.Module, optimizer: Optimizer | None, layou
     forms = {own_name(name): f"{t.dtype} {list(t.shape)}{' on meta' * t.is_meta}" for name, t in named.items()}
     layout.peers.require_same("the model", forms, "Build the same model on every rank.")
     for tensor in named.values():
-        if not tensor.is_meta and can_change(tensor) and tensor.numel():
+        if not (tensor.is_meta or shards.is_sharded(tensor)) and can_change(tensor) and tensor.numel():
             staged = tensor.detach().to(layout.device).contiguous()
             dist.broadcast(staged.reshape(-1).view(torch.uint8), 0)  # as bytes, since gloo lacks some types
             tensor.detach().copy_(staged)
 
 
-def _point_at(optimizer: Optimizer, successors: dict[nn.Parameter, nn.Parameter]) -> None:
+def _point_at_successors(optimizer: Optimizer) -> None:
     """Groups, their options and any state stay as they are."""
     for group in optimizer.param_groups:
-        group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
-    for old, new in successors.items():
-        if old in optimizer.state:
-            optimizer.state[new] = {key: state_for(new, key, each) for key, each in optimizer.state.pop(old).items()}
+        for at, old in enumerate(group["params"]):
+            new = group["params"][at] = vars(old).get(_SUCCESSOR, old)
+            if new is not old and old in optimizer.state:
+                optimizer.state[new] = {
+                    key: state_for(new, key, each) for key, each in optimizer.state.pop(old).items()
+                }
 
 
 def state_for(parameter: torch.Tensor, key: str, value: Any) -> Any:

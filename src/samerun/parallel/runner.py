@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from samerun.base.modules import buffer_slots, can_change
 from samerun.parallel import shards
+from samerun.parallel.checks import require_equal_gradients
 from samerun.parallel.layout import Layout
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class Runner:
     """For a rank that has the whole batch. In training, each block runs by its entry in `forwards`."""
 
     gathers_weights = False
+    _is_plan_checked = False
 
     def __init__(self, modules: nn.Module, layout: Layout, forwards: Forwards) -> None:
         self.forwards = forwards
@@ -62,7 +64,15 @@ class Runner:
         if self._layout.tensor_size > 1:
             for parameter in parameters:
                 parameter.grad = shards.summed(parameter.grad)
+            self._is_plan_checked = self._is_plan_checked or require_equal_gradients(self._modules, self._layout)
         return set()
+
+    def buffer_shapes(self) -> int:
+        """A digest, for `share_buffers`."""
+        return 0
+
+    def share_buffers(self, shapes_by_rank: list[int]) -> None:
+        """Take rank 0's. That is done after every update, since a resume does it too."""
 
     def step(self, optimizer: Optimizer) -> None:
         if self._layout.tensor_size == 1:
@@ -96,13 +106,30 @@ class DataParallel(Runner):
         self._sparse = {module.weight for module in modules.modules() if getattr(module, "sparse", None) is True}
 
     def without_gradients(self, work: Callable[[], T]) -> T:
-        self._share_buffers()
+        self.share_buffers(self._layout.peers.gather("the start of an evaluation", self.buffer_shapes()))
         return work()
+
+    def buffer_shapes(self) -> int:
+        return hash(tuple(buffer.shape for buffer in self._whole_buffers()))
+
+    def share_buffers(self, shapes_by_rank: list[int]) -> None:
+        if len(set(shapes_by_rank)) > 1:
+            shapes = {
+                name: list(each.shape) for name, each in self._modules.state_dict().items() if torch.is_tensor(each)
+            }
+            fix = "Each must have one shape on all ranks. Register a cache that grows with persistent=False."
+            self._layout.peers.require_same("their buffers", shapes, fix)
+        if buffers := self._whole_buffers():
+            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), buffers, _BYTES_PER_BROADCAST, 0)
+
+    def _is_for_torch(self, parameter: torch.Tensor) -> bool:
+        """Its wrappers take neither sparse gradients, nor a parameter that the user has left on another device."""
+        return parameter not in self._sparse and parameter.device == self._layout.device
 
     def _sum_by_hand(self, parameters: list[torch.Tensor], chosen: Iterable[int]) -> set[int]:
         """For the few that torch's wrapper cannot take. Returns those of `chosen` that had no gradient here."""
         is_copy = self._layout.peers.rank % self._layout.tensor_size > 0
-        unreached, dense = set(), dict[torch.dtype, list[Any]]()
+        unreached, dense = set(), dict[Any, list[Any]]()
         for position in chosen:
             parameter: Any = parameters[position]
             if parameter.grad is None:
@@ -114,7 +141,7 @@ class DataParallel(Runner):
             if parameter in self._sparse:
                 parameter.grad = _summed_rows(parameter.grad)
             else:
-                dense.setdefault(parameter.dtype, []).append(parameter.grad)
+                dense.setdefault((parameter.dtype, parameter.device), []).append(parameter.grad)
         for gradients in dense.values():
             flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
             dist.all_reduce(flat)
@@ -122,11 +149,9 @@ class DataParallel(Runner):
                 gradient.copy_(total.view(gradient.shape))
         return unreached
 
-    def _share_buffers(self) -> None:
-        """After every update, since a resume gives each rank the buffers of rank 0 too."""
+    def _whole_buffers(self) -> list[torch.Tensor]:
         held = (buffers[name] for buffers, name in self._buffers)
-        if plain := [b.detach() for b in held if b is not None and not shards.is_sharded(b) and can_change(b)]:
-            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), plain, _BYTES_PER_BROADCAST, 0)
+        return [b.detach() for b in held if b is not None and not shards.is_sharded(b) and can_change(b)]
 
 
 class Replicated(DataParallel):
@@ -135,7 +160,7 @@ class Replicated(DataParallel):
     _wrapper: DistributedDataParallel | None = None
 
     def begin_update(self, parameters: list[torch.Tensor]) -> None:
-        trainable = [parameter for parameter in parameters if parameter.requires_grad and parameter not in self._sparse]
+        trainable = [parameter for parameter in parameters if parameter.requires_grad and self._is_for_torch(parameter)]
         if self._wrapper is not None and list(map(id, trainable)) == self._wrapper.module.ids:
             return
         self._wrapper = None  # its buckets are freed first
@@ -156,13 +181,8 @@ class Replicated(DataParallel):
         return loss
 
     def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
-        self._share_buffers()
-        if not self._sparse:
-            return set()
-        chosen = [
-            at for at, parameter in enumerate(parameters) if parameter.requires_grad and parameter in self._sparse
-        ]
-        return self._sum_by_hand(parameters, chosen)
+        left = (at for at, each in enumerate(parameters) if each.requires_grad and not self._is_for_torch(each))
+        return self._sum_by_hand(parameters, left)
 
     def reset(self) -> None:
         self._wrapper = None

@@ -17,20 +17,14 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from samerun.base.errors import ConfigError
 from samerun.base.modules import is_pretrained
 from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
+from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain, refuse_gradients
 from samerun.parallel.layout import Layout
 from samerun.parallel.runner import DataParallel, Forwards, Loss
 
 T = TypeVar("T")
-
-_OUTSIDE_ITS_BLOCK = (
-    "A sharded block has its weights only while it is being called, and the step uses one at another time. "
-    "Name the classes of the blocks that are always called whole, as in model._no_split_modules = ['Block']. "
-    "With an empty list, the model is gathered as one."
-)
 
 
 class Sharded(DataParallel):
@@ -78,16 +72,15 @@ class Sharded(DataParallel):
             self._is_in_backward = False
 
     def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
-        self._share_buffers()
+        super().end_update(parameters)
         trainable = [at for at, parameter in enumerate(parameters) if parameter.requires_grad]
         whole = {at for at in trainable if not shards.is_sharded(parameters[at])}
         unreached = {at for at in trainable if at not in whole and parameters[at] not in self._reached}
         return unreached | self._sum_by_hand(parameters, sorted(whole))
 
     def without_gradients(self, work: Callable[[], T]) -> T:
-        self._share_buffers()
         with torch.no_grad():
-            result, _ = self._take_laps(work)
+            result, _ = super().without_gradients(lambda: self._take_laps(work))
         self.reset()  # which shards again what the root has gathered
         return result
 
@@ -132,8 +125,7 @@ class Sharded(DataParallel):
         try:
             return self._visit(self._root, laps), self._token
         except BaseException as error:
-            if "mixed torch.Tensor and DTensor" in str(error):
-                error.add_note(_OUTSIDE_ITS_BLOCK)
+            explain(error)
             self.reset()
             raise
         finally:
@@ -199,7 +191,7 @@ class Sharded(DataParallel):
             gathered = slot[name]
             if gathered.requires_grad and gathered is not sharded and not gathered._post_accumulate_grad_hooks:
                 gathered.register_post_accumulate_grad_hook(lambda _, sharded=sharded: self._reached.add(sharded))
-                sharded.register_hook(_refuse_gradient)
+                refuse_gradients(sharded, OUTSIDE_ITS_BLOCK)  # it would hold only this rank's share
 
 
 class _Unit(nn.Module):
@@ -219,8 +211,3 @@ class _Unit(nn.Module):
 def _like(forward: Callable[..., Any], replacement: Callable[..., Any], *leading: Any) -> Callable[..., Any]:
     """With the signature of `forward`, which transformers reads."""
     return functools.update_wrapper(functools.partial(replacement, *leading), forward)
-
-
-def _refuse_gradient(gradient: torch.Tensor) -> None:
-    """It would hold only this rank's share."""
-    raise ConfigError(_OUTSIDE_ITS_BLOCK)

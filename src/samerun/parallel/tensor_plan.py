@@ -105,6 +105,7 @@ def _why_not(module: nn.Module, style: ParallelStyle, size: int, tied_to: list[s
     if not isinstance(style, ColwiseParallel | RowwiseParallel):
         return None
     if not isinstance(module, nn.Linear | nn.Embedding):
-        return f"it is a {type(module).__name__}, not a Linear or an Embedding. Name such layers, or use shard=True"
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        return f"it is a {kind}, not an nn.Linear or nn.Embedding. Name such layers, or use shard=True"
     width = module.weight.shape[int(isinstance(style, RowwiseParallel) == isinstance(module, nn.Linear))]
     return f"its {width} features do not divide evenly. Set tensor_parallel to a divisor" if width % size else None

@@ -23,6 +23,7 @@ from samerun.parallel.place import Place
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Begun = dict[str, int]  # how many collectives a rank has entered, by group
 
 _TICK = 0.25
 _GRACE = 1.5  # seconds in which the failed rank prints its traceback, and all ranks their stacks
@@ -33,21 +34,21 @@ _LOST_CONTACT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Ti
 class Alarm(NamedTuple):
     rank: int  # that raised it
     reason: str
-    collectives: int  # that the rank had begun. Any rank that has begun more is stuck.
+    begun: Begun  # by that rank. Any other that has begun more is stuck.
     late: list[int]  # empty unless this is a hang
     is_exception: bool = False
 
 
 class Watchdog:
     def __init__(
-        self, board: Any, rank: int, size: int, begun_by_group: Callable[[], list[int]], timeout: float
+        self, board: Any, rank: int, size: int, collectives_begun: Callable[[], Begun], timeout: float
     ) -> None:
         self.last_words: Callable[[str], None] = lambda reason: None
         self._board = board
         self._rank = rank
         self._size = size
-        self._begun_by_group = begun_by_group
-        self._timeout = timeout
+        self._collectives_begun = collectives_begun
+        self.timeout = timeout
         self._watched_thread = threading.get_ident()
         self._is_over = threading.Event()
         self._speaking = threading.Lock()
@@ -78,9 +79,6 @@ class Watchdog:
         detail = re.sub(r"^\[.*?] |\. This is typically.*", "", str(error).partition("\n")[0])
         return self._raise(self._lost_contact(detail))
 
-    def _collectives_begun(self) -> int:
-        return sum(self._begun_by_group())
-
     def _watch(self) -> None:
         try:
             alarm = self._wait_for_alarm()
@@ -91,7 +89,7 @@ class Watchdog:
         if alarm.late:
             self._announce(alarm)
         deadline = time.monotonic() + _GRACE_WHILE_RUNNING
-        while self._collectives_begun() <= alarm.collectives and not alarm.late and time.monotonic() < deadline:
+        while not (alarm.late or _is_ahead(self._collectives_begun(), alarm.begun)) and time.monotonic() < deadline:
             if self._is_over.wait(_TICK):
                 return
         if not self._is_over.wait(_GRACE):
@@ -101,36 +99,41 @@ class Watchdog:
             os._exit(1)
 
     def _wait_for_alarm(self) -> Alarm | None:
-        begun, since = -1, time.monotonic()
+        begun, since = self._collectives_begun(), time.monotonic()
         while not self._is_over.wait(_TICK):
             if self._board.check(["alarm"]):
                 return Alarm(*json.loads(self._board.get("alarm")))
             self._answer_roll_call()
             if begun != (begun := self._collectives_begun()):
                 since = time.monotonic()
-            elif time.monotonic() - since > self._timeout:
+            elif time.monotonic() - since > self.timeout:
                 if (late := self._call_the_roll()) and begun == self._collectives_begun():
-                    return self._raise(Alarm(self._rank, _hang(late, self._size, self._timeout), begun, late))
+                    return self._raise(Alarm(self._rank, _hang(late, self._size, self.timeout), begun, late))
                 since = time.monotonic()
         return None
 
     def _call_the_roll(self) -> list[int]:
-        """The ranks that are silent, or furthest behind. If all are busy with the same long work, there are none."""
+        """The ranks that are silent, or that others wait for. If all are at the same long work, there are none."""
         call = f"roll-call-{self._roll_calls}"
         self._board.set(call, "")
         self._answer_roll_call()
         answers = [f"{call}/{rank}" for rank in range(self._size)]
-        deadline = time.monotonic() + min(max(self._timeout / 2, 2), 60)
+        deadline = time.monotonic() + min(max(self.timeout / 2, 2), 60)
         while not self._board.check(answers) and time.monotonic() < deadline:
+            if self._board.check(["alarm"]):  # whoever has raised it answers no more
+                return []
+            self._answer_roll_call()
             time.sleep(_TICK)
-        counts = [json.loads(self._board.get(key)) if self._board.check([key]) else [-1] for key in answers]
-        if all(each == counts[0] for each in counts):
-            return []
-        return [rank for rank, each in enumerate(counts) if sum(each) == min(map(sum, counts))]
+        if silent := [rank for rank, key in enumerate(answers) if not self._board.check([key])]:
+            return silent
+        begun = [json.loads(self._board.get(key)) for key in answers]
+        behind = [rank for rank, own in enumerate(begun) if any(_is_ahead(other, own) for other in begun)]
+        late = [rank for rank in behind if not any(_is_ahead(begun[rank], other) for other in begun)]
+        return late or (list(range(self._size)) if behind else [])
 
     def _answer_roll_call(self) -> None:
         if self._board.check([call := f"roll-call-{self._roll_calls}"]):
-            self._board.set(f"{call}/{self._rank}", json.dumps(self._begun_by_group()))
+            self._board.set(f"{call}/{self._rank}", json.dumps(self._collectives_begun()))
             self._roll_calls += 1
 
     def _raise(self, alarm: Alarm) -> Alarm:
@@ -167,6 +170,10 @@ def attempt(call: Callable[[], T]) -> T | None:
     thread.start()
     thread.join(5)
     return results[0] if results else None
+
+
+def _is_ahead(one: Begun, other: Begun) -> bool:
+    return any(count > other[group] for group, count in one.items() if group in other)
 
 
 def _hang(late: list[int], size: int, timeout: float) -> str:

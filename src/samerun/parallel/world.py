@@ -38,13 +38,17 @@ class World:
             main, background = (dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_RANK_ZERO) for _ in range(2))
             self.peers, self.background_peers = Peers(main), Peers(background)
             self._own_group = main
-            self._groups: list[Any] = [dist.group.WORLD]
+            self._groups: dict[str, Any] = {"all": dist.group.WORLD}
 
     def mesh(self, device: torch.device, replicas: int, shards: int, tensor: int) -> Any:
         key = (device.type, (replicas, shards, tensor))
         if key not in self._meshes:
             mesh = self._meshes[key] = dist.init_device_mesh(*key, mesh_dim_names=("replica", "shard", "tensor"))
-            self._groups += [mesh.get_group("replica"), mesh.get_group("shard")]
+            for group in mesh.get_all_groups():
+                if group not in self._groups.values():
+                    self._groups[f"{len(self._meshes)}: {dist.get_process_group_ranks(group)}"] = group
+            if self.watchdog is not None:
+                self._set_timeout(self.watchdog.timeout)
         return self._meshes[key]
 
     @contextmanager
@@ -58,25 +62,41 @@ class World:
         self.watchdog = Watchdog(board, self.peers.rank, self.peers.size, self.collectives_begun, timeout)
         try:
             with self.watchdog.watching():
-                self._set_timeout(2 * timeout + 30)  # for what the watchdog cannot see
+                self._set_timeout(timeout)
                 yield
                 self.peers.gather("the end of a call to the Trainer", None)
         finally:
             self.watchdog = None
+
+    @contextmanager
+    def waiting_for_rank_zero(self) -> Iterator[None]:
+        """For a download or an upload, which is no hang however long it takes."""
+        usual = self.watchdog and self.watchdog.timeout
+        if usual:
+            self._set_timeout(_PATIENCE_FOR_RANK_ZERO.total_seconds())
+        yield
+        if usual:
+            self._set_timeout(usual)
 
     def is_first_to_say(self, message: str) -> bool:
         """So that an error which every rank has is shown once."""
         key = f"samerun/said/{hashlib.sha256(message.encode(errors='replace')).hexdigest()}"
         return self._store is None or attempt(lambda: self._store.add(key, 1)) in (1, None)
 
-    def collectives_begun(self) -> list[int]:
-        """In each group. Every rank begins the same ones, so the rank with the fewest is the one that is waited for."""
-        backends = (group._get_backend(device) for group in self._groups for device in group._device_types)
-        return [self.peers.exchanges, *(each._get_sequence_number_for_group() for each in dict.fromkeys(backends))]
+    def collectives_begun(self) -> dict[str, int]:
+        """In each group that this rank is in, under a name that the group's members share."""
+        begun = {"peers": self.peers.exchanges}
+        for name, group in list(self._groups.items()):
+            backends = {group._get_backend(device) for device in group._device_types}
+            begun[name] = sum(backend._get_sequence_number_for_group() for backend in backends)
+        return begun
 
     def _set_timeout(self, seconds: float) -> None:
-        for group in (self._own_group, *self._groups):
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+        """torch's own is longer, for what the watchdog cannot see."""
+        assert self.watchdog is not None
+        self.watchdog.timeout = seconds
+        for group in (self._own_group, *self._groups.values()):
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2 * seconds + 30), group)
 
 
 _ONE_PROCESS = World()

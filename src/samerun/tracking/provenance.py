@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+import uuid
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,6 +14,7 @@ _LIBRARIES = ("samerun", "torch", "numpy", "safetensors", "transformers", "datas
 def this_start() -> dict[str, Any]:
     versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
     return {
+        "id": uuid.uuid4().hex[:12],
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "host": platform.node(),
         "pid": os.getpid(),

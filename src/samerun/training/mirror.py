@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _RECORD = "run.json"
 _LOGS = ("metrics.jsonl", "train.log", "config.yaml", "tensorboard", "samples", "wandb/samerun.json", _RECORD)
 _EXPORTS = ("best", "model")
+_ENTRIES = ("checkpoints", *_EXPORTS, *_LOGS)
 
 Sealed = dict[str, sealed.Manifest | None]  # by folder. One that is not whole has `None`.
 
@@ -36,22 +37,25 @@ class Mirror:
         if there is not None and (there.is_relative_to(here) or here.is_relative_to(there)):
             raise ConfigError(f"The mirror {there} and the run folder {here} overlap. Choose a mirror elsewhere.")
 
-    def restore(self, has_checkpoint: bool) -> None:
+    def restore(self, step_here: int | None) -> None:
         """Take the run from the mirror if this folder has no whole checkpoint, or has missed a start elsewhere."""
         with self.remote.reaching():
             files = self.remote.sizes()
-            names = {name for name in _checkpoint_names(files) if f"{name}/{sealed.MANIFEST}" in files}
-            theirs, ours = self._record(files), self._folder.read_record()
-            if ours.get("starts"):
-                self._require_same_run(files)
-            if names and not (has_checkpoint and len(theirs.get("starts", ())) <= len(ours.get("starts", ()))):
-                self._download(files, sorted(names, reverse=True))
+            theirs, ours = self._starts_of_same_run(files, is_new_here=True)
+            names = sorted(name for name in _checkpoint_names(files) if f"{name}/{sealed.MANIFEST}" in files)[::-1]
+            if not names or (step_here is not None and _leads_to(theirs, ours)):
+                return
+            # If each has had a start that the other has missed, the one that has come further goes on.
+            if step_here is None or _leads_to(ours, theirs) or _step_of(names[0]) > step_here:
+                self._download(files, names)
 
     def update(self, store: Store, keep: int, has_news: Callable[[], bool]) -> None:
         """Once `has_news`, older checkpoints are passed over for the next update's newer one."""
         with self.remote.reaching():
             files = self.remote.sizes()
-            self._require_same_run(files)
+            if not _leads_to(*self._starts_of_same_run(files)):
+                self.set_aside("superseded")
+                files = self.remote.sizes()
             theirs = {name: self.remote.manifest(name) for name in _checkpoint_names(files)}
             exports = {name: self.remote.manifest(name) for name in _EXPORTS if f"{name}/{sealed.MANIFEST}" in files}
             store.in_use = set(store.steps())
@@ -69,12 +73,11 @@ class Mirror:
             self._prune(theirs, ours, keep)
             self._send_exports(exports)
 
-    def set_aside(self) -> None:
+    def set_aside(self, reason: str = "old") -> None:
         with self.remote.reaching():
-            files = self.remote.sizes()
-            if _checkpoint_names(files) or _RECORD in files:
-                shelf = self.remote.set_aside(["checkpoints", *_EXPORTS, *_LOGS], "old")
-                logger.info("The old run in the mirror is set aside as %s.", shelf)
+            if "id" in self._record(self.remote.sizes()):
+                shelf = self.remote.set_aside(list(_ENTRIES), reason)
+                logger.info("The run that was in the mirror is set aside as %s.", shelf)
 
     def _record(self, files: dict[str, int]) -> dict[str, Any]:
         with suppress(ValueError):
@@ -83,16 +86,20 @@ class Mirror:
                 return record
         return {}
 
-    def _require_same_run(self, files: dict[str, int]) -> None:
-        owner = self._record(files).get("id")
-        is_strangers = (
-            owner is None and _RECORD not in files and any(_is_under(name, _LOGS + _EXPORTS) for name in files)
-        )
-        if is_strangers or (_checkpoint_names(files) and owner not in (None, self._folder.read_record().get("id"))):
+    def _starts_of_same_run(self, files: dict[str, int], is_new_here: bool = False) -> tuple[list[Any], list[Any]]:
+        """Those that the mirror knows of, and those that this folder does. With `is_new_here`, it may have none."""
+        theirs, ours = self._record(files), self._folder.read_record()
+        if "id" not in theirs and (in_the_way := [name for name in files if _is_under(name, _ENTRIES)]):
+            raise ConfigError(
+                f"The mirror {self.remote.url} has no {_RECORD} of a samerun run, but has "
+                f"{listing(in_the_way, most=3)} in it, which a run would overwrite. Choose an empty or new mirror."
+            )
+        if _checkpoint_names(files) and theirs["id"] != ours.get("id") and (ours.get("starts") or not is_new_here):
             raise ConfigError(
                 f"The mirror {self.remote.url} holds another run than {self._folder.path} does. Give each run a "
                 "mirror of its own or, to go on with the one that is there, use an empty run_dir."
             )
+        return theirs.get("starts", []), ours.get("starts", [])
 
     def _download(self, files: dict[str, int], names: list[str]) -> None:
         folder, staging = self._folder, sealed.staging_for(self._folder.path / "mirror")
@@ -103,7 +110,7 @@ class Mirror:
                 self.remote.get(name, staging / name)
             # The record goes last, so that a kill before then leads here again.
             with writing(folder.path):
-                for name in ("checkpoints", *_LOGS):
+                for name in _ENTRIES:
                     if (folder.path / name).exists() and (name != _RECORD or "starts" in folder.read_record()):
                         set_aside(folder.path / name, folder.shelf, "superseded")
                     if (staging / name).exists():
@@ -200,6 +207,10 @@ class Mirror:
                 manifest = sealed.read_manifest(self._folder.path / name)
                 if theirs.get(name) != manifest:
                     self.remote.put_sealed(self._folder.path / name, name)
+
+
+def _leads_to(earlier: list[Any], later: list[Any]) -> bool:
+    return later[: len(earlier)] == earlier
 
 
 def _manifests(store: Store) -> Iterator[tuple[int, sealed.Manifest]]:

@@ -6,10 +6,10 @@ import platform
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
-from samerun.base.errors import ConfigError, NonFiniteError, StorageError
+from samerun.base.errors import ConfigError, SamerunError, StorageError
 from samerun.base.files import writing
 from samerun.parallel.layout import Layout
 from samerun.parallel.peers import Peers
@@ -32,27 +32,36 @@ def premises(
     def take() -> None:
         owned.enter_context(folder.owned())
         if mirror is not None:
-            owned.enter_context(_mirrored(archive, Mirror(mirror, folder), is_finished))
+            owned.enter_context(_mirrored(archive, Mirror(mirror, folder), is_finished, is_alone=peers.size == 1))
+
+    def by_rank_zero(occasion: str, work: Callable[[], None]) -> None:
+        with nullcontext() if mirror is None else layout.world.waiting_for_rank_zero():
+            peers.from_first(occasion, work)
 
     with ExitStack() as owned:
-        peers.from_first("taking the run folder", take)
+        by_rank_zero("taking the run folder", take)
         if peers.size > 1:
             _require_shared(folder.path, peers)
-        with logs.to_file(folder.log, peers.rank, f"Process {os.getpid()} on {platform.node()}, {layout.device}."):
-            yield
-        peers.from_first("leaving the run folder", owned.close)
+        try:
+            with logs.to_file(folder.log, peers.rank, f"Process {os.getpid()} on {platform.node()}, {layout.device}."):
+                yield
+        except SamerunError as error:
+            if error.is_on_every_rank:
+                by_rank_zero("leaving the run folder", owned.close)
+            raise
+        by_rank_zero("leaving the run folder", owned.close)
 
 
 @contextmanager
-def _mirrored(archive: Archive, mirror: Mirror, is_finished: Callable[[], bool]) -> Iterator[None]:
-    has_checkpoint = archive.store.newest()[0] is not None
+def _mirrored(archive: Archive, mirror: Mirror, is_finished: Callable[[], bool], is_alone: bool) -> Iterator[None]:
+    newest, _ = archive.store.newest()
     uploads = Uploads(lambda has_news: mirror.update(archive.store, archive.keep, has_news))
     try:
-        mirror.restore(has_checkpoint)
+        mirror.restore(None if newest is None else newest.step)
         if not archive.store.steps():  # so that a wrong bucket or key shows now, and not at the first checkpoint
             mirror.update(archive.store, archive.keep, lambda: False)
     except StorageError as error:
-        if not has_checkpoint:
+        if newest is None:
             raise StorageError(
                 f"{str(error).rstrip('.')}. It may hold this run's checkpoints, so the run does not start without "
                 "it. Check the URL and the credentials, or leave the mirror out."
@@ -62,7 +71,9 @@ def _mirrored(archive: Archive, mirror: Mirror, is_finished: Callable[[], bool])
     try:
         yield
     except BaseException as error:
-        uploads.close(wait=isinstance(error, NonFiniteError))  # only then is there a last checkpoint to send
+        # Other ranks would be stuck for as long as this one waits.
+        if uploads.close(wait=is_alone and isinstance(error, Exception)) or uploads.is_behind:
+            logger.warning("The mirror may lack the last checkpoints in %s.", archive.folder.path)
         raise
     if failure := uploads.close(wait=True):
         message = f"{str(failure).rstrip('.')}. All is saved in {archive.folder.path}, but the mirror is behind"

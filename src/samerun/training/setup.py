@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from samerun.base.errors import ConfigError
-from samerun.data.source import Source, for_training, is_plain_iterator
+from samerun.data.source import Source, for_training, is_plain_iterator, outline_of
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events
 from samerun.engine.measures import Measures
@@ -146,6 +146,8 @@ class Job:
         runtime = setup.executor.runtime
         alike = {
             **self.settings(),
+            "training data": outline_of(self.train.dataset),
+            **{f"{prefix}data": outline_of(source.dataset) for prefix, source in self.valid.items()},
             "length": (setup.plan.epochs, setup.plan.steps),
             "run_dir": setup.folder and str(setup.folder.path),
             "checkpoints": setup.checkpoints,
@@ -153,7 +155,10 @@ class Job:
             "metrics": (sorted(setup.metrics), sorted(attached)),
             "handlers": [name for name, part in sorted(self._engine.parts.items()) if isinstance(part, Handler)],
         }
-        fix = "Give every rank the same settings and all of the data: the Trainer deals it out and seeds each part."
+        fix = (
+            "Give every rank the same settings and all of the data, and call sr.seed(n) before making or splitting "
+            "it. The Trainer deals it out, and seeds each part."
+        )
         setup.executor.layout.peers.require_same("their settings", alike, fix)
 
     def _refuse_what_runs_out(self) -> None:

@@ -14,6 +14,7 @@ from samerun.base.notes import Notes, Unaveraged
 from samerun.base.scalars import to_floats
 from samerun.data.batches import GlobalBatch, MicroBatch
 from samerun.engine.measures import Seen
+from samerun.parallel.checks import explain
 from samerun.parallel.placement import compiled
 from samerun.training import gradients, losses, memory
 from samerun.training.executor import Executor
@@ -50,6 +51,7 @@ class _Report(NamedTuple):
     terms: list[tuple[int, str, float]]  # a micro-batch's position, a term's name, and its weighted value
     norm: float
     unreached: set[int]
+    buffer_shapes: int
     notes: Unaveraged
 
 
@@ -114,6 +116,7 @@ class Updater:
         except BaseException as error:
             self._undo()
             memory.mark_if_repeatable(error)
+            explain(error)
             raise
         finally:
             notes.weight = 1
@@ -123,7 +126,9 @@ class Updater:
         # The one wait for the device, and then for the other ranks: the losses and the gradient norm together.
         *values, norm = to_floats([*kept.terms, gradients.own_norm(parameters, layout.peers.rank)])
         own_terms = [(at, name, share * value) for (at, name, share), value in zip(kept.shares, values, strict=True)]
-        reports = layout.peers.gather("the end of an update", _Report(own_terms, norm, unreached, notes.hand_over()))
+        own_report = _Report(own_terms, norm, unreached, runner.buffer_shapes(), notes.hand_over())
+        reports = layout.peers.gather("the end of an update", own_report)
+        runner.share_buffers([report.buffer_shapes for report in reports])
         by_rank = reports[:: layout.tensor_size]
         terms = sorted(term for report in by_rank for term in report.terms)
         notes.take_over(report.notes for report in by_rank)

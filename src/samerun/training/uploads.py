@@ -18,12 +18,14 @@ class Uploads:
 
     def __init__(self, update: Callable[[Callable[[], bool]], None]) -> None:
         self._update = update
+        self.is_behind = False
         self._news = threading.Event()
         self._is_closing = False
         self._error: SamerunError | None = None
         self._thread = threading.Thread(target=self._work, name="samerun-mirror", daemon=True)
 
     def wake(self) -> None:
+        self.is_behind = True
         self._news.set()
         if self._thread.ident is None:
             self._thread.start()
@@ -53,7 +55,7 @@ class Uploads:
             else:
                 if self._error is not None:
                     logger.info("The mirror has caught up.")
-                self._error, failures = None, 0
+                self._error, failures, self.is_behind = None, 0, self._news.is_set()
                 if is_last:
                     return
             retry = _FIRST_WAIT * 2 ** (last_attempts - 1 if is_last else min(failures, 10))
