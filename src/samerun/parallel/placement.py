@@ -16,7 +16,8 @@ from samerun.parallel.blocks import find_blocks
 from samerun.parallel.layout import Layout
 from samerun.parallel.materialise import Blueprint
 from samerun.parallel.recompute import leave_to_transformers, recomputing
-from samerun.parallel.runner import Forwards, Replicated, Runner
+from samerun.parallel.replicated import Replicated
+from samerun.parallel.runner import Forwards, Runner
 
 # Attributes for the sake of the next Trainer: on a model that was split, and on a parameter that was replaced.
 _SPLIT, _SUCCESSOR = "_samerun_split", "_samerun_successor"

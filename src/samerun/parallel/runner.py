@@ -4,13 +4,11 @@ The loss terms are weighted by their share already, so gradients are summed over
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from samerun.base.modules import buffer_slots, can_change
@@ -154,71 +152,11 @@ class DataParallel(Runner):
         return [b.detach() for b in held if b is not None and not shards.is_sharded(b) and can_change(b)]
 
 
-class Replicated(DataParallel):
-    """DDP, which exchanges the gradients during the last backward pass of an update."""
-
-    _wrapper: DistributedDataParallel | None = None
-
-    def begin_update(self, parameters: list[torch.Tensor]) -> None:
-        trainable = [parameter for parameter in parameters if parameter.requires_grad and self._is_for_torch(parameter)]
-        if self._wrapper is not None and list(map(id, trainable)) == self._wrapper.module.ids:
-            return
-        self._wrapper = None  # its buckets are freed first
-        # Looking for unused parameters also keeps the buckets in one order, on which the last bits depend.
-        self._wrapper = DistributedDataParallel(
-            _Shell(trainable, self._layout.device),
-            init_sync=False,
-            forward_sync_buffers=False,
-            find_unused_parameters=True,
-            gradient_as_bucket_view=True,
-        )
-        self._wrapper.register_comm_hook(None, _sum_bucket)
-
-    def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
-        assert self._wrapper is not None
-        with nullcontext() if is_last else self._wrapper.no_sync():
-            loss: Loss = self._wrapper(lambda: Runner.forward(self, work, is_last))
-        return loss
-
-    def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
-        left = (at for at, each in enumerate(parameters) if each.requires_grad and not self._is_for_torch(each))
-        return self._sum_by_hand(parameters, left)
-
-    def reset(self) -> None:
-        self._wrapper = None
-
-
-class _Shell(nn.Module):
-    """What DDP wraps, so that the step gets the user's own model and may call any of its methods."""
-
-    def __init__(self, parameters: list[torch.Tensor], device: torch.device) -> None:
-        super().__init__()
-        self.ids = list(map(id, parameters))
-        # By the first, a rank that has no loss still joins the exchange. DDP warns unless one is left unused.
-        dtype = parameters[0].real.dtype if parameters else None
-        own = [nn.Parameter(torch.zeros((), dtype=dtype, device=device)) for _ in range(2)]
-        self._parameters.update({str(at): each for at, each in enumerate([*own, *parameters])})  # type: ignore[misc]
-
-    def forward(self, work: Callable[[], Loss]) -> torch.Tensor:
-        anchor: Any = self._parameters["0"]
-        anchor.grad = None
-        nothing: torch.Tensor = anchor * 0
-        loss = work()
-        return nothing if loss is None else loss + nothing
-
-
 def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
     members: dict[Any, list[torch.Tensor]] = {}
     for parameter in group["params"]:
         members.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     return [group | {"params": parameters} for parameters in members.values()]
-
-
-def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    total: torch.futures.Future[torch.Tensor] = (
-        dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
-    )
-    return total
 
 
 def _summed_rows(gradient: torch.Tensor) -> torch.Tensor:

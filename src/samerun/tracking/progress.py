@@ -53,6 +53,9 @@ class Progress:
         with self._bar:
             yield
 
+    def restart_clock(self) -> None:
+        self._started = time.monotonic()
+
     def advance(self, step: int, samples: int, get_line: Callable[[], Line]) -> None:
         self._samples += samples
         now = time.monotonic()

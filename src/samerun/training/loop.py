@@ -50,6 +50,7 @@ class Loop:
             self._recorder.log(self._evaluate())
             self._decide()
             self._save_if_due(epoch_ended=False)
+            self._recorder.progress.restart_clock()  # or that evaluation would count as the time of a step
         with self._stepper.reading_from(standing.position, state.iteration + 1):
             while not self.is_over and not self._agreed.stops:
                 if state.in_epoch:
