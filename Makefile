@@ -2,12 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint test-gpu test-hosts test-install accuracy bench-scale clean
+.PHONY: demo demo-chat test lint test-gpu test-hosts test-install accuracy bench-scale bench-dialogue clean
 
 demo: $(READY)
 	$(BIN)/samerun train classify
 	@echo
 	@echo "To use these commands, first run: . $(BIN)/activate"
+
+demo-chat: $(READY)
+	$(BIN)/samerun train dialogue
+	$(BIN)/samerun chat runs/latest
 
 test: $(READY)
 	$(BIN)/pytest -n 2
@@ -36,6 +40,10 @@ accuracy: $(READY)
 # The figures in docs/scale.md.
 bench-scale: $(READY)
 	$(BIN)/python benchmarks/scale.py
+
+# The speeds in docs/dialogue.md.
+bench-dialogue: $(READY)
+	$(BIN)/python benchmarks/dialogue.py
 
 clean:
 	rm -rf .venv dist

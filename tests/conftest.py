@@ -32,6 +32,7 @@ importlib.import_module("samerun.parallel.tensor_plan")
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SAMERUN_CACHE", str(tmp_path / ".cache"))
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from samerun.base.errors import CheckpointError, listing
 from samerun.base.modules import is_expanded, is_pretrained, own_name, tied_names, unwrap
 from samerun.checkpoint import sealed
 from samerun.checkpoint.format import STATE, Checkpoint
-from samerun.parallel import shards
 
 logger = logging.getLogger(__name__)
 
@@ -97,10 +96,10 @@ def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
 
 
 def _read_pretrained(module: Any, path: Path) -> Mapping[str, Any]:
-    if any(map(shards.is_sharded, module.parameters())):  # it may not fit in memory, so its files are only mapped
-        mapped = {name: tensor for file in path.glob("model*.safetensors") for name, tensor in load_file(file).items()}
-        if not _misfits(module, mapped):
-            return mapped
+    """Only mapped if the names fit, since a sharded model may be too large for one rank."""
+    mapped = {name: tensor for file in path.glob("model*.safetensors") for name, tensor in load_file(file).items()}
+    if not _misfits(module, mapped):
+        return mapped
     return model_state(type(module).from_pretrained(path, use_safetensors=True))  # which knows older names
 
 

@@ -63,12 +63,12 @@ def in_words(experiment: Experiment, summary: Mapping[str, Mapping[str, Any]]) -
         examples = "a stream" if facts["examples"] is None else f"{facts['examples']:,} examples"
         shown[split] = examples + (f", {facts['skipped']:,} skipped" if facts["skipped"] else "")
     for name, value in summary["train"].items():
-        if name not in ("examples", "skipped"):
+        if name not in ("examples", "skipped", "shown"):
             shown[name.replace("_", " ")] = _spelled_out(value)
     model = experiment.parts["model"]
     shown["model"] = f"{type(model).__name__} with {sum(p.numel() for p in model.parameters()):,} parameters"
     shown["run folder"] = str(experiment.folder().path)
-    return rows(shown)
+    return "\n\n".join([rows(shown), *summary["train"].get("shown", ())])
 
 
 def _spelled_out(value: Any) -> str:

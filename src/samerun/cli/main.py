@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_SOURCE = typer.Argument(metavar="RECIPE|CONFIG", help="classify, my_module:build, or a YAML or JSON file.")
+_SOURCE = typer.Argument(metavar="RECIPE|CONFIG", help="classify, dialogue, my_module:build, or a YAML or JSON file.")
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, such as runs/latest.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
@@ -129,6 +129,30 @@ def predict(
 
     Trained(folder, overrides or [], weights, recipe).predict(data, out)
     show(f"Wrote {out}")
+
+
+@app.command()
+def chat(
+    run: Run,
+    overrides: Overrides = None,
+    system: Annotated[
+        str, typer.Option("--system", "--persona", metavar="TEXT", help="A system prompt or persona.")
+    ] = "",
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply.")] = 200,
+    temperature: Annotated[float, typer.Option(metavar="T", min=0, help="0 takes the likeliest token.")] = 0.7,
+    top_p: Annotated[float, typer.Option(metavar="P", min=0, max=1, help="Draw from this much probability.")] = 0.9,
+    top_k: Annotated[int, typer.Option(metavar="K", min=0, help="Draw from this many tokens; 0 is all.")] = 0,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Makes the replies repeat.")] = None,
+    weights: Weights = None,
+) -> None:
+    """Chat with a run of the dialogue recipe. From a pipe, it answers each line."""
+    folder = existing_run(run)
+    from samerun.cli.chat import chat_command
+    from samerun.recipes.dialogue.chat import Sampling
+    from samerun.recipes.trained import Trained
+
+    sampling = Sampling(max_tokens, temperature, top_p, top_k)
+    chat_command(Trained(folder, overrides or [], weights, None), system, sampling, seed)
 
 
 @app.command()

@@ -9,13 +9,13 @@ from samerun.parallel.place import rank
 from samerun.tracking import logs
 
 
-def show(text: str, stream: TextIO | None = None) -> None:
+def show(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
     """What goes to standard output comes from rank 0 alone."""
     if stream is None and rank():
         return
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    print(logs.printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    print(logs.printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, file=stream, flush=True)
 
 
 def reporting_errors(work: Callable[[], object]) -> int:

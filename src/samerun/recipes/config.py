@@ -46,6 +46,8 @@ class Optimizer(Section):
     """For adamw and adam; null is torch's default."""
     momentum: Share | None = None
     """For sgd; null is none."""
+    fused: bool | None = None
+    """Use torch's fused kernel, which is faster on a large model; null is torch's default."""
 
 
 class Checkpoints(Section):
@@ -96,7 +98,7 @@ class Runtime(Section):
 
 class Config(Section):
     recipe: str
-    """classify, or my_module:build."""
+    """classify, dialogue, or my_module:build."""
     run_dir: str | None = None
     """Where the run is kept; null is runs/<recipe>-<hash of the experiment>."""
     data: Annotated[Any, *open_section("data")]

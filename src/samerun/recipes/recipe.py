@@ -13,7 +13,7 @@ from samerun.base.errors import ConfigError, suggestion
 from samerun.recipes.config import Config
 from samerun.recipes.parts import Parts
 
-BUILT_IN = {"classify": "samerun.recipes.classify.recipe:build"}
+BUILT_IN = {"classify": "samerun.recipes.classify.recipe:build", "dialogue": "samerun.recipes.dialogue.recipe:build"}
 
 
 @dataclass(frozen=True)

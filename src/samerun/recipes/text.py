@@ -3,21 +3,25 @@
 import bz2
 import codecs
 import gzip
+import io
 import logging
 import lzma
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from samerun.base.errors import DataError, closest
 
 logger = logging.getLogger(__name__)
 
-_COMPRESSIONS: dict[bytes, Callable[[bytes], bytes]] = {
-    rb"\x1f\x8b": gzip.decompress,
-    rb"BZh\d1AY&SY": bz2.decompress,
-    rb"\xfd7zXZ": lzma.decompress,
+_BYTES_TO_JUDGE_BY = 1 << 20
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
 }
 # UTF-32 first, because its little-endian mark starts with UTF-16's.
 _MARKS = {
@@ -29,40 +33,68 @@ _MARKS = {
 }
 
 
-def read_bytes(path: Path) -> bytes:
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed."""
     try:
-        content = path.read_bytes()
+        file = path.open("rb")
     except FileNotFoundError:
         match = closest(path.name, (other.name for other in path.parent.glob("*")))
         offer = f"Did you mean {path.with_name(match)}?" if match else "Check the path."
         raise DataError(f"There is no file {path}. {offer}") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Name a file that you can read.") from None
-    for magic, decompress in _COMPRESSIONS.items():
-        if re.match(magic, content):
-            try:
-                return decompress(content)
-            except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
-                raise DataError(f"{path} is compressed, but cut short or damaged ({error}). Copy it again.") from None
-    return content
+    with file:
+        unpack = next((each for magic, each in _COMPRESSIONS.items() if re.match(magic, file.peek(10))), None)
+        try:
+            yield file if unpack is None else unpack(file)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            how = "cannot be read to its end" if unpack is None else "is compressed, but cut short or damaged"
+            raise DataError(f"{path} {how} ({error}). Copy it again.") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.read()
+
+
+def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Without their ends, and a few at a time. The encoding is judged by the start of the file."""
+    with opened(path) as file:
+        head = file.read(_BYTES_TO_JUDGE_BY)
+        is_wide = head.count(0) > 0
+        head += b"" if is_wide else file.readline(_BYTES_TO_JUDGE_BY * 64)  # so that no character is cut in two
+        chosen = _encoding_of(head, encoding)
+        if not is_wide or len(head) < _BYTES_TO_JUDGE_BY:
+            decode(head, path, encoding)
+        file.seek(0)
+        for number, line in enumerate(io.TextIOWrapper(file, chosen, errors="surrogateescape"), 1):
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                raise _undecodable(path, number, f"is not valid {chosen}")
+            yield line.rstrip("\n").lstrip("\ufeff")  # files that were joined have a mark each
 
 
 def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
-    chosen = next((name for mark, name in _MARKS.items() if content.startswith(mark)), encoding or _guess(content))
+    chosen = _encoding_of(content, encoding)
     try:
         text = content.decode(chosen)
     except LookupError:
         raise DataError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gbk.") from None
     except UnicodeDecodeError as error:
-        raise _undecodable(path, content, error.start, f"is not valid {chosen}") from None
+        raise _undecodable(path, content.count(b"\n", 0, error.start) + 1, f"is not valid {chosen}") from None
     if re.search(r"[\x01-\x08\x0e-\x19]", text[:4096]):
         raise DataError(f"{path} is not a text file. Save it as text, such as CSV for a table.")
     if chosen == "cp1252" and encoding is None:
         # Western text has an accent here and there. Runs of such bytes are another script, or UTF-8.
         if run := re.search(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]", content):
-            raise _undecodable(path, content, run.start(), "is neither all UTF-8 nor all Windows-1252")
+            line = content.count(b"\n", 0, run.start()) + 1
+            raise _undecodable(path, line, "is neither all UTF-8 nor all Windows-1252")
         logger.info("%s is not UTF-8, and is read as Windows-1252.", path.name)
     return text
+
+
+def _encoding_of(content: bytes, stated: str | None) -> str:
+    return next((name for mark, name in _MARKS.items() if content.startswith(mark)), stated or _guess(content))
 
 
 def _guess(content: bytes) -> str:
@@ -76,8 +108,7 @@ def _guess(content: bytes) -> str:
     return "utf-8"
 
 
-def _undecodable(path: Path, content: bytes, offset: int, problem: str) -> DataError:
-    line = content.count(b"\n", 0, offset) + 1
+def _undecodable(path: Path, line: int, problem: str) -> DataError:
     return DataError(
         f"{path} {problem}: see line {line}. Save it as UTF-8 or, for a data file, "
         "name its encoding, as in data.encoding=cp1251."

@@ -81,6 +81,12 @@ class Trained:
         with tempfile.TemporaryDirectory() as scratch:  # every rank has all the predictions, and one writes them
             predict_fn(self._trainer, data, Path(scratch, out.name) if rank() else out)
 
+    def chat(self, *options: Any) -> Any:
+        chat_fn = self._experiment.parts.get("chat_fn")
+        if chat_fn is None:
+            raise ConfigError(f"This is a run of {self._experiment.config.recipe}, and only one of dialogue can chat.")
+        return chat_fn(self._trainer.model, *options)
+
 
 def _preprocessing_in(path: Path) -> Any:
     if (path / STATE).exists():

@@ -1,0 +1,1 @@
+"""Reading conversations in every usual format into one type."""

@@ -1,0 +1,222 @@
+"""From the paths that a user gives to conversations, with each file's format found from its content."""
+
+import glob
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from samerun.base.errors import DataError, listing
+from samerun.recipes import text
+from samerun.recipes.conversations import chats, records, transcripts, turns
+from samerun.recipes.conversations.records import Record
+from samerun.recipes.conversations.trees import Forest
+from samerun.recipes.conversations.types import ROLES, BadRecord, Conversation, Reading, Turn
+from samerun.recipes.tables.reading import read_table
+from samerun.recipes.tables.table import Table
+
+logger = logging.getLogger(__name__)
+
+_BY_RECORD = {
+    "messages": chats.messages,
+    "sharegpt": chats.sharegpt,
+    "alpaca": chats.alpaca,
+    "personachat": chats.personachat,
+}
+_TELLING_KEYS = {
+    "messages": "messages",
+    "conversations": "sharegpt",
+    "instruction": "alpaca",
+    "utterances": "personachat",
+    "parent_id": "tree",
+    "selftext": "tree",
+}
+_ALIASES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython"), "tool"),
+    "developer": "system",
+    **{role: role for role in ROLES},
+}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
+_LINES_TO_JUDGE_BY = 50
+_MOST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    format: str
+    container: str  # "json", "parquet" or "text"
+
+    @property
+    def has_named_speakers(self) -> bool:
+        return self.format in ("table", "irc", "tree")
+
+
+def find_files(paths: Sequence[Path], options: Reading) -> list[File]:
+    """Of a folder, the files that hold no conversations are left out."""
+    files: list[File] = []
+    for given in paths:
+        is_glob = not given.exists() and re.search(r"[*?[]", str(given))
+        matches = sorted(map(Path, glob.glob(str(given), recursive=True))) if is_glob else [given]  # noqa: PTH207
+        if not matches:
+            raise DataError(f"No file matches {given}. Check the pattern.")
+        for path in matches:
+            files += _in_folder(path, options) if path.is_dir() else [_judged(path, options)]
+    return list(dict.fromkeys(files))
+
+
+class Reader:
+    def __init__(self, options: Reading) -> None:
+        self.skipped = self._empty_turns = 0
+        self._options = options
+        self._roles = _ALIASES | {speaker.casefold(): role for speaker, role in options.roles.items()}
+
+    def read(self, files: Sequence[File]) -> Iterator[Conversation]:
+        forest = Forest(self._options)
+        links = {_stem(file.path): file.path for file in files if file.format == "links"}
+        found = itertools.chain.from_iterable(self._read(file, forest, links) for file in files)
+        for each in itertools.chain(found, forest.conversations()):
+            if isinstance(each, BadRecord):
+                self.reject(each)
+            else:
+                yield replace(each, turns=list(filter(None, map(self._tidied, each.turns))))
+        if self._empty_turns:
+            logger.warning("Turns that are empty or deleted are left out: %d.", self._empty_turns)
+
+    def reject(self, bad: BadRecord) -> None:
+        if self._options.on_error == "stop":
+            raise DataError(f"{bad.place}: {bad.problem}. Mend it, or pass over such records with data.on_error=skip.")
+        self.skipped += 1
+        if self.skipped <= _MOST_SHOWN:
+            logger.warning("Skipping %s: %s.", bad.place, bad.problem)
+
+    def _read(self, file: File, forest: Forest, links: dict[Path, Path]) -> Iterator[Conversation | BadRecord]:
+        path, options = file.path, self._options
+        lines = text.lines(path, options.encoding)
+        if file.format == "table":
+            yield from turns.conversations(self._table(file), options.columns)
+        elif file.format == "irc":
+            linked = links.get(_stem(path))
+            yield from transcripts.irc(lines, path, text.lines(linked, options.encoding) if linked else None)
+        elif file.format in ("parlai", "dailydialog"):
+            yield from getattr(transcripts, file.format)(lines, path)
+        elif file.format != "links":
+            for record in _records(file.path, file.container, options):
+                try:
+                    if isinstance(record, BadRecord):
+                        yield record
+                    elif file.format == "tree":
+                        forest.add(record, path)
+                    else:
+                        yield from list(map(self._with_known_roles, _BY_RECORD[file.format](record)))
+                except chats.Unfit as problem:
+                    yield BadRecord(record.place, str(problem))
+
+    def _table(self, file: File) -> Table:
+        options = self._options
+        if file.container != "json":
+            return read_table(file.path, turns.expected_names(options.columns), encoding=options.encoding)
+        rows: list[dict[str, Any]] = []
+        for record in _records(file.path, file.container, options):
+            if isinstance(record, Record) and isinstance(record.value, dict):
+                rows.append(record.value)
+            else:
+                self.reject(record if isinstance(record, BadRecord) else BadRecord(record.place, "it is no object"))
+        names = dict.fromkeys(name for row in rows for name in row)
+        columns = {name: ["" if row.get(name) is None else str(row[name]) for row in rows] for name in names}
+        return Table(str(file.path), columns, list(range(1, len(rows) + 1)))
+
+    def _with_known_roles(self, conversation: Conversation) -> Conversation:
+        if unknown := [turn.speaker for turn in conversation.turns if turn.speaker.casefold() not in self._roles]:
+            raise chats.Unfit(
+                f"the role {unknown[0]!r} is not known. Say what it is, as in data.roles.{unknown[0]}=user"
+            )
+        return conversation
+
+    def _tidied(self, turn: Turn) -> Turn | None:
+        speaker, said = self._roles.get(turn.speaker.casefold(), turn.speaker), _clean(turn.text)
+        if speaker == "drop":
+            return None
+        if not (said or turn.extras.get("tool_calls") or speaker == "tool"):
+            self._empty_turns += speaker != "system"
+            return None
+        return replace(turn, speaker=speaker, text=said, distractors=tuple(filter(None, map(_clean, turn.distractors))))
+
+
+def _clean(said: str) -> str:
+    """JSON can hold half of a surrogate pair, as where an emoji was cut in two, and no tokenizer takes that."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", said).replace("\r\n", "\n").strip()
+
+
+def _in_folder(folder: Path, options: Reading) -> list[File]:
+    paths = sorted(
+        p for p in folder.rglob("*") if p.is_file() and not re.search(r"(^|/)[.~]", p.relative_to(folder).as_posix())
+    )
+    files, others = [], []
+    for path in paths:
+        is_data = not {".json", ".jsonl", ".parquet", *_TABLE_SUFFIXES}.isdisjoint(path.suffixes)
+        try:
+            file = _judged(path, options.model_copy(update={"format": None}))
+        except DataError:
+            if is_data and path.stat().st_size:
+                raise
+            file = None
+        if file is None or (file.format == "table" and not is_data):
+            others.append(path.name)
+        else:
+            files.append(file if file.format == "links" else replace(file, format=options.format or file.format))
+    if not files:
+        raise DataError(f"{folder} has no file of conversations in it. It has: {listing(others) or 'nothing'}.")
+    if others:
+        logger.info("Left out of %s, since they hold no conversations: %s.", folder, listing(others))
+    return files
+
+
+def _judged(path: Path, options: Reading) -> File:
+    with text.opened(path) as file:
+        magic = file.read(4)
+    if magic == b"PK\x03\x04":
+        return File(path, "table", "text")
+    container = "parquet"
+    if magic != b"PAR1":
+        head = list(itertools.islice(filter(str.strip, text.lines(path, options.encoding)), _LINES_TO_JUDGE_BY))
+        if not head:
+            raise DataError(f"{path} has nothing in it. Export it again.")
+        first = next(filter(None, records.without_remarks(head)), "")
+        is_json = first.lstrip().startswith(("[", "{")) and not transcripts.IRC_LINE.match(first)
+        if not (is_json or options.format in (*_BY_RECORD, "tree")):
+            return File(path, _format_of_text(head, options.format), "text")
+        container = "json"
+    values = (each.value for each in _records(path, container, options) if isinstance(each, Record))
+    keys = [key for value in itertools.islice(values, _LINES_TO_JUDGE_BY) if isinstance(value, dict) for key in value]
+    told = next((kind for key, kind in _TELLING_KEYS.items() if key in keys), "table")
+    return File(path, options.format or told, container)
+
+
+def _format_of_text(head: list[str], stated: str | None) -> str:
+    def most(pattern: re.Pattern[str]) -> bool:
+        return 2 * sum(bool(pattern.fullmatch(line)) for line in head) > len(head)
+
+    if most(transcripts.LINK_LINE):
+        return "links"
+    if stated is not None:
+        return stated
+    if transcripts.END_OF_UTTERANCE in head[0]:
+        return "dailydialog"
+    if most(transcripts.PARLAI_LINE) and re.match(r"\s*1 ", head[0]):
+        return "parlai"
+    return "irc" if sum(bool(transcripts.IRC_LINE.match(line)) for line in head) > len(head) // 10 else "table"
+
+
+def _records(path: Path, container: str, options: Reading) -> Iterator[Record | BadRecord]:
+    return records.from_parquet(path) if container == "parquet" else records.from_json(path, options.encoding)
+
+
+def _stem(path: Path) -> Path:
+    """`day.raw.txt` and `day.annotation.txt` belong together."""
+    return path.with_name(path.name.partition(".")[0])
