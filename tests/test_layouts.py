@@ -123,3 +123,22 @@ class TestEveryLayout:
         assert len(elements(layout)) == LAYOUTS[layout][0]
         assert min(elements(layout)) > 0
         assert sum(elements(layout)) == sum(elements("one"))
+
+
+def test_a_torch_scheduler_steps_once_an_update_on_any_ranks_and_any_split():
+    def rates(layout):
+        found = []
+        for parts in (1, 4):
+            model = toys.plain_net()
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            chosen = runtime(layout, micro_batch_size=8 // (parts * LAYOUTS[layout][0]))
+            trainer = toys.trainer(None, model, optimizer, steps=100, schedule=schedule, runtime=chosen)
+            trainer.add_event_handler(
+                sr.Events.ITERATION_COMPLETED, lambda e: found.append(e.optimizer.param_groups[0]["lr"])
+            )
+            trainer.fit(toys.points(800))
+        return found
+
+    for by_rank in on_each_layout(rates, ["one", "ddp2"]).values():
+        assert list(by_rank) == [pytest.approx([0.1 * 0.9**step for step in range(100)] * 2)] * len(by_rank)

@@ -1,5 +1,8 @@
 """Looking at a user's module through whatever wraps it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 
@@ -44,6 +47,22 @@ def buffer_slots(model: nn.Module) -> list[tuple[dict[str, torch.Tensor | None],
 def is_pretrained(model: nn.Module) -> bool:
     """Whether this is a transformers model, found out without importing transformers."""
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without transformers' progress bars and notes on loading and saving."""
+    from transformers.utils import logging as output
+
+    had_bars, verbosity = output.is_progress_bar_enabled(), output.get_verbosity()
+    output.disable_progress_bar()
+    output.set_verbosity_error()
+    try:
+        yield
+    finally:
+        output.set_verbosity(verbosity)
+        if had_bars:
+            output.enable_progress_bar()
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from samerun.base.errors import CheckpointError, listing
-from samerun.base.modules import is_expanded, is_pretrained, own_name, tied_names, unwrap
+from samerun.base.modules import is_expanded, is_pretrained, own_name, quiet_transformers, tied_names, unwrap
 from samerun.checkpoint import sealed
 from samerun.checkpoint.format import STATE, Checkpoint
 
@@ -59,7 +59,8 @@ def export(model: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
         logger.warning("safetensors cannot hold %s, which only the checkpoints have.", listing(sorted(left_out)))
     module: Any = unwrap(model)
     if is_pretrained(module):
-        _save_pretrained(module, tensors, folder)
+        with quiet_transformers():
+            module.save_pretrained(folder, state_dict=tensors)
         return
     # Tied weights go in under each of their names, so that a strict `load_state_dict` takes the file.
     seen: set[int] = set()
@@ -111,18 +112,6 @@ def _misfits(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str,
         if any(name in saved for name in names):
             unfit = {name: pair for name, pair in unfit.items() if name in saved or name not in names}
     return unfit
-
-
-def _save_pretrained(module: Any, tensors: dict[str, torch.Tensor], folder: Path) -> None:
-    from transformers.utils import logging as output
-
-    had_bars = output.is_progress_bar_enabled()
-    output.disable_progress_bar()
-    try:
-        module.save_pretrained(folder, state_dict=tensors)
-    finally:
-        if had_bars:
-            output.enable_progress_bar()
 
 
 def _is_exportable(value: Any) -> bool:

@@ -1,7 +1,5 @@
 """Loading a model and its tokenizer, and making room in the model for what the recipe adds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 from torch import nn
 
 from samerun.base.errors import ConfigError
+from samerun.base.modules import quiet_transformers
 from samerun.engine.engine import Engine
 from samerun.recipes.dialogue.encoder import Encoder
 from samerun.recipes.dialogue.step import CHOICE_HEAD
@@ -24,7 +23,7 @@ def load(name: str) -> tuple[Any, Any]:
         raise ConfigError('The dialogue recipe needs transformers. Install samerun with its extra "text".') from None
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
-        with quiet():
+        with quiet_transformers():
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             if config.is_encoder_decoder or any("MaskedLM" in kind for kind in config.architectures or ()):
                 raise ConfigError(f"model.name is {name}, which is no causal language model such as GPT-2 or Llama.")
@@ -50,7 +49,7 @@ def max_length_for(model: Any, wanted: int | None) -> int:
 def adapt(model: Any, encoder: Encoder, has_candidates: bool) -> None:
     rows = model.get_input_embeddings().num_embeddings
     if len(encoder.tokenizer) > rows:
-        with quiet():
+        with quiet_transformers():
             model.resize_token_embeddings(len(encoder.tokenizer), mean_resizing=False)
         # At the mean, a new token is less likely than the average one, so the pretrained loss barely moves.
         for parameter in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}:
@@ -64,22 +63,6 @@ def adapt(model: Any, encoder: Encoder, has_candidates: bool) -> None:
     ends = list(dict.fromkeys([encoder.end_of_turn, encoder.tokenizer.eos_token_id]))
     model.generation_config.eos_token_id = ends
     model.generation_config.pad_token_id = model.generation_config.pad_token_id or ends[-1]
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Without transformers' progress bars and notes on loading."""
-    from transformers.utils import logging as output
-
-    had_bars, verbosity = output.is_progress_bar_enabled(), output.get_verbosity()
-    output.disable_progress_bar()
-    output.set_verbosity_error()
-    try:
-        yield
-    finally:
-        output.set_verbosity(verbosity)
-        if had_bars:
-            output.enable_progress_bar()
 
 
 class TokenizerExport:
