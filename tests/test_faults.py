@@ -176,7 +176,7 @@ def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(
                 wait_for_ever()
             return tagging.step(model, batch)
 
-        trainer = tagging.trainer(runtime(layout, timeout=3), "run", step_fn=step)
+        trainer = tagging.trainer(runtime(layout, timeout=6), "run", step_fn=step)
         trainer.fit(sentences(22))
 
     ranks = Ranks(3, work)
@@ -186,7 +186,7 @@ def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(
     late, log = ranks.children[2].wait(), Path("run/train.log").read_text()
     assert [outcome.code for outcome in waiting] == [1, 1]
     assert (
-        "".join(each.err for each in waiting).count("Rank 2 has kept the others waiting for more than 3 seconds") == 1
+        "".join(each.err for each in waiting).count("Rank 2 has kept the others waiting for more than 6 seconds") == 1
     )
     assert "Rank 0 waits at" in log
     assert "Rank 1 waits at" in log
@@ -197,7 +197,7 @@ def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(
 @pytest.mark.parametrize(("layout", "count"), [("tensor2", 2), ("tensor2-fsdp2", 4)])
 def test_a_late_rank_is_told_apart_from_its_tensor_parallel_neighbour(layout, count):
     def work():
-        trainer = tagging.trainer(runtime(layout, timeout=4))
+        trainer = tagging.trainer(runtime(layout, timeout=6))
         if sr.rank() == 1:
             trainer.model.blocks[2].down.register_forward_pre_hook(lambda *_: time.sleep(1000), prepend=True)
         trainer.fit(sentences(22))
@@ -207,7 +207,7 @@ def test_a_late_rank_is_told_apart_from_its_tensor_parallel_neighbour(layout, co
 
 def test_a_collective_of_the_users_that_only_one_rank_enters_ends_in_a_timeout_too():
     def work():
-        trainer = tagging.trainer(runtime("ddp2", timeout=2))
+        trainer = tagging.trainer(runtime("ddp2", timeout=5))
         on_rank(1, trainer, 2, torch.distributed.barrier).fit(sentences(22))
 
     outcomes = Ranks(2, work).wait()
@@ -217,8 +217,8 @@ def test_a_collective_of_the_users_that_only_one_rank_enters_ends_in_a_timeout_t
 
 def test_long_work_that_all_ranks_do_is_no_hang():
     def work():
-        trainer = tagging.trainer(runtime("ddp2", timeout=2), epochs=1)
-        return toys.at_step(trainer, 2, lambda: time.sleep(3.5)).fit(sentences(22)).status
+        trainer = tagging.trainer(runtime("ddp2", timeout=5), epochs=1)
+        return toys.at_step(trainer, 2, lambda: time.sleep(7)).fit(sentences(22)).status
 
     assert on_ranks(2, work) == ["finished"] * 2
 

@@ -49,8 +49,8 @@ def build(config):
                 handlers=[Faults()])
 """
 TRAIN = ["train", "recipe.py:build", "train.batch_size=8", "train.epochs=2", "checkpoints.every=2"]
-KILL = "time.sleep(0.5); os.kill(os.getpid(), signal.SIGKILL)"  # once the checkpoint is on disk
-LINGER = "Path('lingering').write_text(str(os.getpid())); time.sleep({})"
+KILL = "toys.wait_for_the_disk(); os.kill(os.getpid(), signal.SIGKILL)"
+LINGER = "Path('lingering').write_text(str(os.getpid()))\nwhile not trainer.should_interrupt: time.sleep(0.01)"
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +118,7 @@ def test_without_restarts_a_killed_rank_ends_the_command():
 
 @pytest.mark.parametrize(("number", "send"), [(signal.SIGUSR1, os.kill), (signal.SIGINT, os.killpg)])
 def test_a_signal_to_the_launcher_or_a_ctrl_c_pauses_the_run_and_nothing_restarts_it(number, send):
-    order(0, 3, LINGER.format(1))
+    order(0, 3, LINGER)
     launcher = start_command(*TRAIN, "run_dir=run", "--procs", 2, "--max-restarts", 1)
     wait_until(Path("lingering").exists)
     send(launcher.pid, number)
@@ -133,7 +133,7 @@ def is_gone(pid):
 
 @pytest.mark.parametrize("launcher", ["ours", "torchrun"])
 def test_ranks_die_with_their_launcher(launcher):
-    order(1, 3, LINGER.format(1000))
+    order(1, 3, LINGER)
     words = [*TRAIN, "run_dir=run"]
     child = start_command(*words, "--procs", 2) if launcher == "ours" else start_torchrun("-m", "samerun", *words)
     wait_until(lambda: Path("lingering").exists() and Path("lingering").read_text())

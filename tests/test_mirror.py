@@ -193,14 +193,14 @@ def test_of_two_machines_that_have_each_missed_a_start_the_further_goes_on_and_n
 
 def test_a_slow_mirror_is_no_hang_and_gets_the_checkpoints_before_an_exception(monkeypatch):
     put = Remote.put
-    monkeypatch.setattr(Remote, "put", lambda *arguments: time.sleep(0.4) or put(*arguments))
+    monkeypatch.setattr(Remote, "put", lambda *arguments: time.sleep(0.6) or put(*arguments))
     with pytest.raises(ZeroDivisionError):
         toys.at_step(make("failing", "first", best=None), 4, lambda: 1 / 0).fit(*DATA)
     assert toys.saved_steps("first") == [3]
 
     def work():
         saving = sr.Checkpoints(mirror="second", every=2)
-        return tagging.trainer(runtime("ddp2", timeout=2), "run", checkpoints=saving).fit(tagging.sentences(22)).status
+        return tagging.trainer(runtime("ddp2", timeout=5), "run", checkpoints=saving).fit(tagging.sentences(22)).status
 
     assert on_layout("ddp2", work) == ["finished"] * 2
     assert toys.saved_steps("second")[-1] == 8

@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 from pathlib import Path
 
 import pytest
@@ -22,9 +21,7 @@ def kill_during(layout, step, make, *data, rank=None):
     """SIGKILL one rank, or all, once the checkpoint that was being written is on disk."""
 
     def die():
-        for thread in threading.enumerate():
-            if thread.name == "samerun-checkpoint":
-                thread.join()
+        toys.wait_for_the_disk()
         if rank in (None, sr.rank()):
             kill_self()
 

@@ -78,13 +78,17 @@ def paused_at(subject, step):
     return at_step(subject, step, subject.interrupt)
 
 
+def wait_for_the_disk():
+    for thread in threading.enumerate():
+        if thread.name == "samerun-checkpoint":
+            thread.join()
+
+
 def fit_until_killed(make, step, *data):
     """SIGKILL a child during `step`, once the checkpoint that it was writing is on disk."""
 
     def die():
-        for thread in threading.enumerate():
-            if thread.name == "samerun-checkpoint":
-                thread.join()
+        wait_for_the_disk()
         kill_self()
 
     outcome = forked(lambda: at_step(make(), step, die).fit(*data))
