@@ -149,11 +149,14 @@ class Watchdog:
         """Once. Only errors reach the terminal from a rank other than 0."""
         if not self._speaking.acquire(blocking=False):
             return
-        is_own = alarm.rank == self._rank
-        speaks = Place.of_this_process().local_rank == 0 if alarm.is_exception else is_own
+        # Of a hang, the first rank that waits tells, whichever watchdog has noticed it.
+        waiting = (rank for rank in range(self._size) if alarm.late and rank not in alarm.late)
+        speaks = (
+            Place.of_this_process().local_rank == 0 if alarm.is_exception else self._rank == next(waiting, alarm.rank)
+        )
         logger.log(logging.ERROR if speaks else logging.DEBUG, "%s", alarm.reason)
         if alarm.late and (frame := sys._current_frames().get(self._watched_thread)):
-            level = logging.ERROR if is_own or self._rank in alarm.late else logging.WARNING
+            level = logging.ERROR if speaks or self._rank in alarm.late else logging.WARNING
             state = "is late" if self._rank in alarm.late else "waits"
             logger.log(level, "Rank %d %s at:\n%s", self._rank, state, "".join(traceback.format_stack(frame)).rstrip())
 
