@@ -12,10 +12,6 @@ class Background:
         self._error: Exception | None = None
 
     @property
-    def is_busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    @property
     def has_failed(self) -> bool:
         return self._error is not None
 

@@ -26,10 +26,6 @@ class Part:
         return {"skipped": self.skipped, **self.examples.summary()}
 
 
-def files_of(paths: list[Path], options: Data) -> list[File]:
-    return find_files(paths, options) if paths else []
-
-
 def split(files: list[File], options: Data, encoder: Encoder, seed: int) -> tuple[Part, Part]:
     """With no `files`, of the demo's data."""
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from samerun.handlers import LogSamples
+from samerun.recipes.conversations.files import find_files
 from samerun.recipes.dialogue import chat, data, pretrained, step, template
 from samerun.recipes.dialogue.config import DialogueConfig
 from samerun.recipes.dialogue.encoder import Encoder, Example
@@ -23,7 +24,7 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     """Teach a language model to reply. With no data given, it learns from a few real chats."""
     options, is_training = config.data, preprocessing is None
     if preprocessing is None:
-        files = data.files_of(options.train, options)
+        files = find_files(options.train, options)
         preprocessing = {"tags_speakers": any(file.has_named_speakers for file in files)}
     model, tokenizer = pretrained.load(config.model.name)
     template.prepare(tokenizer, options.date, options.max_speakers * preprocessing["tags_speakers"])
@@ -40,7 +41,7 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
 
     def split() -> tuple[data.Part, data.Part]:
         return data.split(
-            files if is_training else data.files_of(options.train, options), options, encoder, config.train.seed
+            files if is_training else find_files(options.train, options), options, encoder, config.train.seed
         )
 
     parts = Parts(
