@@ -10,7 +10,6 @@ import torch
 import transformers
 
 import samerun as sr
-from samerun.recipes.dialogue.packing import collate
 from samerun.recipes.experiment import Experiment
 from samerun.recipes.loading import load_config
 
@@ -22,6 +21,7 @@ def as_double_heads(model):
     """The stock model, with the same weights."""
     config = copy.deepcopy(model.config)
     config.summary_first_dropout = 0.0
+    config._attn_implementation = "sdpa"
     stock = transformers.GPT2DoubleHeadsModel(config)
     stock.transformer.load_state_dict(model.transformer.state_dict())
     stock.multiple_choice_head.summary.weight.data = model.choice_head.weight.detach().clone()
@@ -41,7 +41,7 @@ def padded(examples):
         )
     return {
         "input_ids": tokens,
-        "mc_token_ids": lengths - 1,
+        "mc_token_ids": lengths - 2,
         "labels": labels,
         "mc_labels": torch.zeros_like(lengths[:, 0]),
     }
@@ -64,7 +64,6 @@ def main():
     experiment = Experiment(*load_config("dialogue", [f"data.train={DATA}", "data.candidates=2"]))
     model, step = experiment.parts["model"], experiment.parts["step_fn"]
     sr.seed(0)
-    torch.nn.init.normal_(model.choice_head.weight, std=0.01)
     stock = as_double_heads(model)
 
     def draw(dataset, count, size):
@@ -75,7 +74,7 @@ def main():
         return output.loss + output.mc_loss
 
     def our_loss(batch):
-        return sum(step(model, collate(batch, is_packed=True))["loss"].values())
+        return sum(step(model, experiment.train.collate_fn(batch))["loss"].values())
 
     def updating(module, loss_of):
         optimizer = torch.optim.AdamW(module.train().parameters(), lr=1e-5, fused=True)

@@ -1,15 +1,25 @@
 """Tiny language models with a tokenizer of their own, so that no download is needed."""
 
+import io
 import json
+import sys
 from pathlib import Path
 
 import tokenizers
 import transformers
+from processes import forked
 
 import samerun as sr
+from samerun.cli.main import main
+from samerun.recipes.experiment import Experiment
+from samerun.recipes.loading import load_config
 
 COLOURS = ["red", "green", "blue", "black", "white", "pink"]
 THINGS = ["cat", "hat", "car", "cup"]
+# It needs no token that the tokenizer lacks.
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+)
 
 
 def tokenizer(template=None, marks=()):
@@ -41,9 +51,35 @@ def model(kind="Llama", **options):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def saved(kind="Llama", folder="base", **options):
-    model(kind, **options).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+def pair(kind="T5", **options):
+    """An encoder-decoder."""
+    special = {"vocab_size": len(tokenizer()), "eos_token_id": 1, "pad_token_id": 0, "decoder_start_token_id": 0}
+    halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    sizes = {
+        "T5": {"d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0},
+        "Bart": {"dropout": 0.0} | {f"{half}coder_{key}": n for half in ("en", "de") for key, n in halves.items()},
+    }[kind]
+    sr.seed(0)
+    config = getattr(transformers, f"{kind}Config")(d_model=32, **special | sizes | options)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config)
+
+
+def saved_bert(folder="bert"):
+    """With another vocabulary and another width than the rest."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "say", "again", *COLOURS, *THINGS]
+    transformers.BertTokenizer(vocab={word: at for at, word in enumerate(words)}).save_pretrained(folder)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
+    config = transformers.BertConfig(
+        vocab_size=len(words), hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, **sizes
+    )
+    sr.seed(0)
+    transformers.BertForMaskedLM(config).save_pretrained(folder)
+    return f"model.name={folder}"
+
+
+def saved(kind="Llama", folder="base", template=None, **options):
+    (pair if kind in ("T5", "Bart") else model)(kind, **options).save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
     return f"model.name={folder}"
 
 
@@ -56,3 +92,28 @@ def echoes(name="chats.jsonl"):
 
     Path(name).write_text("".join(json.dumps(chat(colour, thing)) + "\n" for colour in COLOURS for thing in THINGS))
     return f"data.train={name}"
+
+
+def experiment(*words, recipe="dialogue"):
+    return Experiment(*load_config(recipe, words))
+
+
+def chat(run, lines, *words):
+    def talk():
+        sys.stdin, sys.argv = io.TextIOWrapper(io.BytesIO(lines.encode())), ["samerun", "chat", run, *words]
+        main()
+
+    outcome = forked(talk)
+    assert outcome.code == 0, outcome.err
+    return outcome.out.splitlines()
+
+
+def plain_reply(folder, said, kind=transformers.AutoModelForCausalLM):
+    """From transformers alone."""
+    reader, own = transformers.AutoTokenizer.from_pretrained(folder), Path(folder, "decoder_tokenizer")
+    writer = transformers.AutoTokenizer.from_pretrained(own) if own.exists() else reader
+    talker = kind.from_pretrained(folder)
+    messages = [{"role": "user", "content": said}]
+    prompt = reader.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt").input_ids
+    tokens = talker.generate(prompt, max_new_tokens=20)[0, 1 if talker.config.is_encoder_decoder else prompt.shape[1] :]
+    return writer.decode(tokens).strip()

@@ -175,7 +175,7 @@ def test_a_bad_record_is_reported_with_its_line_or_skipped_and_counted(bad, prob
     with pytest.raises(sr.DataError, match=f"data, line 3: .*{problem}"):
         written(f"{lines(MESSAGES)}\n{bad}\n{lines(MESSAGES)}")
     reader = Reader(options := Reading(on_error="skip"))
-    assert (spoken(reader.read(find_files([Path("data")], options))), reader.skipped) == ([EXCHANGES] * 2, 1)
+    assert (spoken(reader.read(find_files([Path("data")], options))), reader.rejects.count) == ([EXCHANGES] * 2, 1)
 
 
 def test_an_item_of_a_json_list_knows_its_line_and_a_list_that_is_cut_short_is_refused():

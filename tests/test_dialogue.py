@@ -1,9 +1,8 @@
-"""The dialogue recipe: its fast path beside the stock models, and whole runs."""
+"""Whole runs of the dialogue recipe."""
 
-import io
 import json
 import math
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,101 +11,11 @@ import torch
 import torch.nn.functional as F
 import toys
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from processes import KILLED, command, forked, kill_self, refuse, succeed
+from processes import KILLED, command, kill_self, refuse, succeed
+from talkers import chat, experiment
 
-from samerun.cli.main import main
-from samerun.recipes.dialogue import packing, step
-from samerun.recipes.dialogue.encoder import Example
-from samerun.recipes.experiment import Experiment
-from samerun.recipes.loading import load_config
+from samerun.recipes.dialogue.replies import word_f1
 from samerun.training.recorder import Recorder
-
-TOKENS = st.lists(st.integers(0, 99), min_size=1, max_size=9)
-EXAMPLES = st.builds(
-    lambda prompt, reply, others: Example(prompt + reply, [False] * len(prompt) + [True] * len(reply), others),
-    TOKENS,
-    TOKENS,
-    st.lists(TOKENS, min_size=1, max_size=3),
-)
-
-
-def gradients(model, loss):
-    return torch.autograd.grad(loss, list(model.parameters()))
-
-
-def stock_losses(model, examples):
-    """Each candidate with its whole context, padded, through the model's own forward pass and loss."""
-    prompts = [each.tokens[: each.is_target.index(True)] for each in examples]
-    groups = [
-        [each.tokens, *(prompt + other for other in each.distractors)]
-        for each, prompt in zip(examples, prompts, strict=True)
-    ]
-    rows = [row for group in groups for row in group]
-    width = max(map(len, rows))
-    tokens, labels = torch.ones(len(rows), width, dtype=torch.long), torch.full((len(rows), width), -100)
-    lengths, firsts = torch.tensor(list(map(len, rows))), torch.tensor([0, *map(len, groups)]).cumsum(0)
-    for at, row in enumerate(rows):
-        tokens[at, : len(row)] = torch.tensor(row)
-    for at, each in zip(firsts, examples, strict=False):
-        labels[at, : len(each.tokens)] = torch.tensor(each.tokens).masked_fill(~torch.tensor(each.is_target), -100)
-    output = model(
-        tokens, attention_mask=torch.arange(width) < lengths[:, None], labels=labels, output_hidden_states=True
-    )
-    scores = model.choice_head(output.hidden_states[-1][range(len(rows)), lengths - 1]).squeeze(1)
-    return output.loss, torch.stack([-each.log_softmax(0)[0] for each in scores.split(list(map(len, groups)))]).mean()
-
-
-@pytest.mark.parametrize("is_fast", [True, False], ids=["fast", "plain"])
-@pytest.mark.parametrize(
-    ("kind", "attention"), [("GPT2", "sdpa"), ("GPT2", "eager"), ("Llama", "sdpa"), ("Llama", "eager")]
-)
-@settings(max_examples=8)
-@given(examples=st.lists(EXAMPLES, min_size=1, max_size=4))
-def test_losses_and_gradients_are_those_of_the_stock_model(kind, attention, is_fast, examples, monkeypatch):
-    monkeypatch.setattr(packing, "ROW_LENGTH", 40)
-    monkeypatch.setattr(step, "TARGETS_AT_ONCE", 6)
-    model = talkers.model(kind, attn_implementation=attention, initializer_range=0.2)
-    model.choice_head = torch.nn.Linear(32, 1)
-    batch = packing.collate(examples, is_packed=is_fast)
-    terms, (language, choice) = step.Step(is_fast, 2.0, 0.5)(model, batch)["loss"], stock_losses(model, examples)
-    torch.testing.assert_close(terms, {"language": 2 * language, "choice": 0.5 * choice})
-    torch.testing.assert_close(
-        gradients(model, sum(terms.values())), gradients(model, 2 * language + 0.5 * choice), rtol=1e-4, atol=1e-5
-    )
-    if is_fast:  # no padding, and no context twice
-        assert sum(len(row.tokens) for row in batch.rows) == sum(
-            len(e.tokens) + sum(map(len, e.distractors)) for e in examples
-        )
-
-
-@pytest.mark.parametrize(
-    ("kind", "options", "reason"),
-    [
-        ("GPT2", {}, None),
-        ("Qwen3", {}, None),
-        ("Mistral", {"sliding_window": 4096}, None),
-        ("Mistral", {"sliding_window": 16}, "sliding window"),
-        ("Gemma2", {}, "capped or scaled"),
-        ("Cohere", {}, "capped or scaled"),
-        ("Bloom", {}, "mask|another result"),
-        ("Mamba", {}, "mask|another result"),
-    ],
-)
-def test_a_model_for_which_the_shortcut_would_be_wrong_is_found_out(kind, options, reason):
-    found = step.why_not_fast(talkers.model(kind, **options).eval(), 100)
-    assert found is None if reason is None else any(word in found for word in reason.split("|"))
-
-
-def chat(run, lines, *words):
-    def talk():
-        sys.stdin, sys.argv = io.TextIOWrapper(io.BytesIO(lines.encode())), ["samerun", "chat", run, *words]
-        main()
-
-    outcome = forked(talk)
-    assert outcome.code == 0, outcome.err
-    return outcome.out.splitlines()
 
 
 @pytest.mark.parametrize("kind", ["GPT2", "Llama"])
@@ -190,8 +99,57 @@ def test_a_llama_trains_tensor_parallel():
     torch.testing.assert_close(toys.weights("two"), toys.weights("one"), rtol=0, atol=1e-6)
 
 
-def experiment(*words):
-    return Experiment(*load_config("dialogue", words))
+@pytest.mark.parametrize("kind", ["T5", "BERT and GPT-2"])
+def test_an_encoder_decoder_learns_to_reply_and_opens_without_the_models_that_it_started_from(kind):
+    model = (
+        [talkers.saved("T5")] if kind == "T5" else [talkers.saved("GPT2"), talkers.saved_bert(), "model.decoder=base"]
+    )
+    words = [*model, talkers.echoes(), "data.valid=chats.jsonl", "train.lr=0.005", "train.epochs=60"]
+    assert "⟦red cat</s>⟧" in succeed("inspect", "dialogue", *words).out
+    succeed("train", "dialogue", *words, "run_dir=run", "train.evaluate_every=100%", "train.batch_size=16")
+    for folder in ("base", "bert"):
+        shutil.rmtree(folder, ignore_errors=True)
+    assert chat("run", "say blue hat\nagain\n", "--temperature", "0") == ["blue hat", "blue"]
+    scores = succeed("evaluate", "run", "--json").json()
+    assert scores["perplexity"] == pytest.approx(toys.curve("run", "valid/perplexity")[-1])
+    succeed("export", "run", "--out", "out")
+    for folder in ("run/model", "out"):
+        assert talkers.plain_reply(folder, "say pink cup", transformers.AutoModelForSeq2SeqLM) == "pink cup</s>"
+
+
+def test_generated_replies_have_the_stated_limit_and_those_that_reach_it_are_counted():
+    replies = {"short": "abcde", "long": "".join(map(chr, range(48, 108)))}  # about a token for each character
+    chats = ([{"role": "user", "content": said}, {"role": "assistant", "content": r}] for said, r in replies.items())
+    Path("two.jsonl").write_text("".join(json.dumps({"messages": each}) + "\n" for each in chats))
+    words = [talkers.saved(), "data.train=two.jsonl", "data.valid=two.jsonl", "data.word_f1=true", "train.lr=0.01"]
+    succeed("train", "dialogue", *words, "train.epochs=100", "train.evaluate_every=100%", "run_dir=run")
+    assert [toys.curve("run", f"valid/{name}") for name in ("word_f1", "cut_off_replies")] == [[1], [0]]
+    assert toys.curve("run", "samples/1")[-1].endswith(f"{replies['long']}</s>")
+    limited = succeed("evaluate", "run", "data.max_reply_tokens=20", "--json").json()
+    assert limited["cut_off_replies"] == 1
+    assert 0.5 <= limited["word_f1"] < 1
+
+
+def test_word_f1_counts_words_without_case_punctuation_or_articles():
+    assert word_f1("The cat, the CAT sat!", "a cat sat on mats") == pytest.approx(2 * (2 / 3 * 2 / 4) / (2 / 3 + 2 / 4))
+    assert word_f1("", "") == word_f1("dog", "cat") == 0
+
+
+def test_chat_replies_as_the_chosen_speaker():
+    turns = [(at, who, said) for at, name in enumerate(["Ann", "Bo"] * 2) for who, said in (("Cy", "hi"), (name, name))]
+    Path("turns.csv").write_text("dialogue,speaker,text\n" + "".join(f"{a},{b},{c}\n" for a, b, c in turns))
+    words = [talkers.saved(), "data.train=turns.csv", "data.reply_as=[Ann,Bo]", "data.valid_fraction=0"]
+    succeed("train", "dialogue", *words, "train.lr=0.005", "train.epochs=150", "run_dir=run")
+    assert [chat("run", "hi", "--temperature", "0", *flag) for flag in ([], ["--speaker", "bo"])] == [["Ann"], ["Bo"]]
+    assert "not learned to reply as Cy. It knows Ann, Bo" in refuse("chat", "run", "--speaker", "Cy")
+
+
+def test_workers_make_the_same_tokens_and_the_same_run(monkeypatch):
+    words = ["train", "dialogue", talkers.saved(), talkers.echoes(), "data.candidates=2", "train.epochs=1"]
+    for workers in (0, 2):
+        monkeypatch.setenv("SAMERUN_CACHE", f"cache{workers}")
+        assert "Tokenising" in succeed(*words, f"runtime.workers={workers}", f"run_dir=run{workers}").err
+    toys.assert_same_run("run2", "run0")
 
 
 def test_the_split_keeps_conversations_whole_and_distractors_come_from_others():
@@ -227,11 +185,17 @@ def test_tokens_are_made_once_for_each_content_and_again_if_the_cache_is_damaged
         (["data.roles.assistant=user"], "There is no reply to learn in chats.jsonl, read as messages"),
         (["data.max_length=5000"], "the model has only 1024 positions"),
         (["model.name=./nowhere"], "Cannot load model.name=./nowhere"),
+        (["model.dtype=bfloat16"], "runtime.mixed_precision=bf16"),
+        (["model.name=bert"], "give it a decoder"),
+        (["model.name=bert", "model.decoder=base"], "cannot attend to an encoder"),
+        (["model.lora.alpha=3"], "model.lora.rank=8"),
+        (["model.lora.rank=2", "model.lora.targets=[q_proj,vproj]"], "names vproj, and the model has no such layer"),
         (["data.train=chat.jsonl"], "Did you mean"),
         (["data.valid_fraction=0.01", "data.candidates=2"], "no other to draw distractors from"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(words, message):
+    talkers.saved_bert()
     assert message in refuse("train", "dialogue", talkers.saved(), talkers.echoes(), *words)
 
 

@@ -12,6 +12,7 @@ from samerun.recipes.conversations.types import Conversation, Turn
 from samerun.recipes.dialogue import template
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.dialogue.encoder import Encoder
+from samerun.recipes.language.pretrained import Tokenizers
 
 # By the name of TRL's copy of the template: its special tokens, of which the first ends a turn.
 MARKS = {
@@ -42,7 +43,7 @@ def encoder(name="none", max_length=2000, tags=False, **options):
     tokenizer = talkers.tokenizer(None if name == "none" else (TEMPLATES / f"{name}.jinja").read_text(), MARKS[name])
     options = Data(**options)
     template.prepare(tokenizer, options.date, options.max_speakers * tags)
-    return Encoder(tokenizer, options, max_length, tags)
+    return Encoder(Tokenizers(tokenizer, tokenizer), options, max_length, tags, None)
 
 
 def examples(coder, turns):
@@ -102,7 +103,7 @@ def test_over_the_limit_the_oldest_turns_go_while_the_persona_and_the_reply_stay
     assert targets(coder, found) == [f"turn {n:02}{MARKS[name][0]}" for n in range(1, 20, 2)]
     assert all(len(each.tokens) <= 70 and "pink" in coder.tokenizer.decode(each.tokens) for each in found)
     last = coder.tokenizer.decode(found[-1].tokens)
-    assert ("turn 18" in last, "turn 00" in last, found[0].is_truncated, found[-1].is_truncated) == (
+    assert ("turn 18" in last, "turn 00" in last, found[0].is_cut, found[-1].is_cut) == (
         True,
         False,
         False,
@@ -113,7 +114,7 @@ def test_over_the_limit_the_oldest_turns_go_while_the_persona_and_the_reply_stay
 def test_a_turn_that_is_too_long_by_itself_loses_its_start_and_a_reply_its_end():
     coder = encoder(max_length=40)
     (example,) = examples(coder, [Turn("user", "z" * 100 + " say red"), Turn("assistant", "red " + "q" * 100)])
-    assert (len(example.tokens), example.is_truncated) == (40, True)
+    assert (len(example.tokens), example.is_cut) == (40, True)
     assert "z say red</s><|assistant|> red qq" in coder.tokenizer.decode(example.tokens)
     assert example.tokens[-1] != coder.end_of_turn
 
@@ -124,7 +125,7 @@ def test_max_history_counts_turns_and_is_no_cut():
     assert (
         coder.tokenizer.decode(last.tokens) == "<s><|user|> 4</s><|assistant|> 5</s><|user|> 6</s><|assistant|> 7</s>"
     )
-    assert not last.is_truncated
+    assert not last.is_cut
 
 
 def test_speakers_are_numbered_in_each_example_and_reply_as_chooses_among_them():
@@ -135,3 +136,10 @@ def test_speakers_are_numbered_in_each_example_and_reply_as_chooses_among_them()
     assert coder.tokenizer.decode(example.tokens) == f"<s><|user|> {others}</s><|assistant|> d</s>"
     everybody = encoder(tags=True)
     assert sorted(targets(everybody, examples(everybody, turns))) == [f"{name}</s>" for name in "abcd"]
+
+
+def test_with_several_chosen_speakers_the_prompt_says_who_replies_in_training_and_in_chat():
+    coder, turns = encoder(tags=True, reply_as="Ann,Bo"), [Turn("Cy", "hi"), Turn("bo", "ho")]
+    (example,) = examples(coder, turns)
+    assert coder.tokenizer.decode(example.tokens).startswith("<s><|system|> You are Bo.</s><|user|> <|speaker1|> hi")
+    assert coder.prompt(turns[:1], 10, "BO") == example.tokens[: example.replies()[0].start]

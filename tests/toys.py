@@ -120,7 +120,9 @@ def record(run):
 
 
 def weights(run, which="model"):
-    return load_file(Path(run) / which / "model.safetensors")
+    files = sorted((Path(run) / which).glob("*model.safetensors"))  # adapters too
+    assert files, f"{run}/{which} has no weights"
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def saved_steps(run):

@@ -4,7 +4,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -19,6 +19,23 @@ from samerun.checkpoint.format import STATE, Checkpoint
 logger = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
+
+
+_FORMAT = "_samerun_format"
+
+
+class Format(Protocol):
+    """For a model whose library has a way of its own to keep weights."""
+
+    def write(self, state: Mapping[str, torch.Tensor], folder: Path, *, stands_alone: bool) -> None:
+        """Unless it `stands_alone`, the folder may refer to pretrained weights that did not train."""
+
+    def read(self, folder: Path) -> Mapping[str, torch.Tensor] | None:
+        """`None` if the folder is in another format."""
+
+
+def use_format(model: nn.Module, own: Format) -> None:
+    vars(model)[_FORMAT] = own
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -52,12 +69,15 @@ def load_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     module.load_state_dict(fitting, strict=False)
 
 
-def export(model: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
+def export(model: nn.Module, state: Mapping[str, Any], folder: Path, *, stands_alone: bool = False) -> None:
     """Write `state` for use without samerun."""
     tensors = {name: value for name, value in state.items() if _is_exportable(value)}
     if left_out := state.keys() - tensors.keys():
         logger.warning("safetensors cannot hold %s, which only the checkpoints have.", listing(sorted(left_out)))
     module: Any = unwrap(model)
+    if own := vars(module).get(_FORMAT):
+        own.write(tensors, folder, stands_alone=stands_alone)
+        return
     if is_pretrained(module):
         with quiet_transformers():
             module.save_pretrained(folder, state_dict=tensors)
@@ -65,8 +85,9 @@ def export(model: nn.Module, state: Mapping[str, Any], folder: Path) -> None:
     # Tied weights go in under each of their names, so that a strict `load_state_dict` takes the file.
     seen: set[int] = set()
     for name, tensor in tensors.items():
-        tensors[name] = tensor.clone() if id(tensor) in seen else tensor
-        seen.add(id(tensor))
+        memory = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if memory in seen else tensor.contiguous()
+        seen.add(memory)
     save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
 
 
@@ -84,6 +105,8 @@ def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
         return dict(Checkpoint.open(path).section("exported", like=model_state(module)))
     if (path / sealed.MANIFEST).exists():
         sealed.verify(path)
+    if (own := vars(module).get(_FORMAT)) and (found := own.read(path)) is not None:
+        return dict(found)
     if is_pretrained(module) and (path / "config.json").exists():
         return _read_pretrained(module, path)
     file = path / WEIGHTS if path.is_dir() else path

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from samerun.base import seeds
 from samerun.cli.output import show
-from samerun.recipes.dialogue.chat import Sampling
+from samerun.recipes.language.generation import Sampling
 from samerun.recipes.trained import Trained
 
 
-def chat_command(trained: Trained, system: str, sampling: Sampling, seed: int | None) -> None:
-    chat = trained.chat(system, sampling)
+def chat_command(trained: Trained, system: str, speaker: str | None, sampling: Sampling, seed: int | None) -> None:
+    chat = trained.chat(system, speaker, sampling)
     seeds.seed(secrets.randbits(32) if seed is None else seed)  # building the model has seeded everything
     for line in _lines():
         if line.strip():

@@ -66,7 +66,10 @@ def in_words(experiment: Experiment, summary: Mapping[str, Mapping[str, Any]]) -
         if name not in ("examples", "skipped", "shown"):
             shown[name.replace("_", " ")] = _spelled_out(value)
     model = experiment.parts["model"]
-    shown["model"] = f"{type(model).__name__} with {sum(p.numel() for p in model.parameters()):,} parameters"
+    total, trained = (sum(p.numel() for p in model.parameters() if p.requires_grad or every) for every in (True, False))
+    shown["model"] = f"{type(model).__name__} with {total:,} parameters" + f", of which {trained:,} train" * (
+        trained < total
+    )
     shown["run folder"] = str(experiment.folder().path)
     return "\n\n".join([rows(shown), *summary["train"].get("shown", ())])
 

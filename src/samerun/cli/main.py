@@ -22,7 +22,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_SOURCE = typer.Argument(metavar="RECIPE|CONFIG", help="classify, dialogue, my_module:build, or a YAML or JSON file.")
+_SOURCE = typer.Argument(
+    metavar="RECIPE|CONFIG", help="classify, dialogue, lm, my_module:build, or a YAML or JSON file."
+)
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, such as runs/latest.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
@@ -132,12 +134,30 @@ def predict(
 
 
 @app.command()
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    weights: Weights = None,
+    recipe: RecipeName = None,
+) -> None:
+    """Write a run's model as a folder that stands alone. Adapters are merged into it."""
+    folder = existing_run(run)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"--out {out} is in use, and nothing in it is overwritten. Name a new or empty folder.")
+    from samerun.recipes.trained import Trained
+
+    Trained(folder, [], weights, recipe).export(out.resolve())
+    show(f"Wrote {out}")
+
+
+@app.command()
 def chat(
     run: Run,
     overrides: Overrides = None,
     system: Annotated[
         str, typer.Option("--system", "--persona", metavar="TEXT", help="A system prompt or persona.")
     ] = "",
+    speaker: Annotated[str | None, typer.Option(metavar="NAME", help="Who replies: one of data.reply_as.")] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply.")] = 200,
     temperature: Annotated[float, typer.Option(metavar="T", min=0, help="0 takes the likeliest token.")] = 0.7,
     top_p: Annotated[float, typer.Option(metavar="P", min=0, max=1, help="Draw from this much probability.")] = 0.9,
@@ -148,11 +168,11 @@ def chat(
     """Chat with a run of the dialogue recipe. From a pipe, it answers each line."""
     folder = existing_run(run)
     from samerun.cli.chat import chat_command
-    from samerun.recipes.dialogue.chat import Sampling
+    from samerun.recipes.language.generation import Sampling
     from samerun.recipes.trained import Trained
 
     sampling = Sampling(max_tokens, temperature, top_p, top_k)
-    chat_command(Trained(folder, overrides or [], weights, None), system, sampling, seed)
+    chat_command(Trained(folder, overrides or [], weights, None), system, speaker, sampling, seed)
 
 
 @app.command()

@@ -114,7 +114,7 @@ def _closing_words(experiment: Experiment, folder: RunFolder) -> str:
     steps = [
         *[f"samerun evaluate {opened}"] * bool(facts["metrics"]),
         *[f"samerun predict {opened} --data NEW.csv --out predictions.csv"] * ("predict_fn" in experiment.parts),
-        *[f"samerun chat {run}"] * ("chat_fn" in experiment.parts),
+        *[f"samerun chat {run}"] * ("_chat" in experiment.parts),
         f"tensorboard --logdir {shlex.quote(str(folder.tensorboard))}",
     ]
     if config.recipe == "classify" and config.data.train is None:

@@ -14,7 +14,7 @@ class Workers:
     """Runs reading in the processes of a torch `DataLoader`, configured by `options`."""
 
     def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
-        setup = _WorkerSetup(dataset, options["worker_init_fn"])
+        setup = _WorkerSetup(dataset, options.get("worker_init_fn"))
         self._options: dict[str, Any] = {
             **options,
             "worker_init_fn": setup,

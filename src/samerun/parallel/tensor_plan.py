@@ -46,7 +46,7 @@ def resolve(model: nn.Module, wanted: Mapping[str, Any] | None, size: int) -> Pl
             raise ConfigError(
                 f"tensor_plan names {pattern!r}, which is not in the model. {suggestion(pattern, layers)}"
             )
-        for name in matches:
+        for name in (layer for match in matches for layer in _within_adapter(match, modules, style)):
             problem = _why_not(modules[name], style, size, tied.get(name))
             if problem is None:
                 plan[name] = (modules[name], style)
@@ -61,6 +61,14 @@ def split(plan: Plan, layout: Layout) -> None:
         parallelize_module(module, layout.mesh["tensor"], style, src_data_rank=None)
         for name, parameter in module.named_parameters():
             parameter.requires_grad = trainable[name]
+
+
+def _within_adapter(name: str, modules: Mapping[str, Any], style: ParallelStyle) -> list[str]:
+    """Of a layer with peft's LoRA: the layer itself, and the factor that has the dimension which is split."""
+    if f"{name}.lora_A" not in modules:
+        return [name]
+    factor = f"{name}.lora_A" if isinstance(style, RowwiseParallel) else f"{name}.lora_B"
+    return [f"{name}.base_layer", *(f"{factor}.{adapter}" for adapter in modules[factor])]
 
 
 def _own_plan(modules: Mapping[str, Any], size: int) -> dict[str, str]:

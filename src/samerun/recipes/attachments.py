@@ -12,6 +12,13 @@ from samerun.recipes.parts import Parts
 AFFECT_THE_RESULT = {"early_stopping", "reduce_on_plateau", "ema", "skip_non_finite", "freeze"}
 
 
+def usual_samples(config: Config, parts: Parts, count: int) -> list[Any]:
+    """For a recipe that shows samples without being asked."""
+    is_evaluated = parts.get("valid") is not None and config.train.evaluate_every != "never"
+    is_wanted = is_evaluated and config.handlers.log_samples is None
+    return [handlers.LogSamples(parts["render_fn"], count=count)] if is_wanted else []
+
+
 def attachments(config: Config, parts: Parts, *, is_scratch: bool) -> list[Any]:
     if config.handlers.log_samples is not None and "render_fn" not in parts:
         raise ConfigError(

@@ -1,11 +1,12 @@
 """The typed keys that every recipe has. A recipe subclasses `Config` to type its `data` and `model`."""
 
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from samerun.recipes.handler_keys import Handlers, Trackers
-from samerun.recipes.section import Count, InputPath, Section, Share, Span, duration, open_section
+from samerun.recipes.section import Count, InputPath, Names, Section, Share, Span, duration, open_section
 
 
 class Train(Section):
@@ -50,6 +51,21 @@ class Optimizer(Section):
     """Use torch's fused kernel, which is faster on a large model; null is torch's default."""
 
 
+class Lora(Section):
+    rank: Count | None = None
+    """Train adapters of this rank, and freeze the pretrained weights; null trains them all."""
+    alpha: float | None = Field(default=None, gt=0)
+    """Adapters are scaled by alpha / rank; null is twice the rank."""
+    targets: Names = Field(default=[])
+    """The layers that get one, such as [q_proj, v_proj]; [] is the recipe's choice."""
+
+    @model_validator(mode="after")
+    def _require_rank(self) -> Self:
+        if self.rank is None and (self.alpha or self.targets):
+            raise ValueError("LoRA is off without a rank. Add one, as in model.lora.rank=8.")
+        return self
+
+
 class Checkpoints(Section):
     every: Annotated[int | str, duration(clock=True, never=True)] = "10 minutes"
     """How often to save."""
@@ -70,6 +86,8 @@ class Runtime(Section):
     """Samples in memory at once, or auto. It does not change the update."""
     eval_batch_size: Count | None = None
     """Samples evaluated at once."""
+    workers: int = Field(default=0, ge=0)
+    """Processes that prepare and load data beside each training process."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     mixed_precision: Literal["bf16", "fp16"] | None = None
@@ -98,7 +116,7 @@ class Runtime(Section):
 
 class Config(Section):
     recipe: str
-    """classify, dialogue, or my_module:build."""
+    """classify, dialogue, lm, or my_module:build."""
     run_dir: str | None = None
     """Where the run is kept; null is runs/<recipe>-<hash of the experiment>."""
     data: Annotated[Any, *open_section("data")]
@@ -109,3 +127,7 @@ class Config(Section):
     handlers: Handlers = Handlers()
     trackers: Trackers = Trackers()
     runtime: Runtime = Runtime()
+
+    def for_weights(self, path: Path) -> Self:
+        """The config with which to open the weights that a run of this one has left at `path`."""
+        return self

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from samerun.base import nested, seeds
 from samerun.base.errors import ConfigError
 from samerun.base.files import set_aside, write_text
 from samerun.checkpoint.sealed import sha256
-from samerun.data.source import describe
+from samerun.data.source import Source, describe
 from samerun.engine.events import Events
 from samerun.parallel.place import rank
 from samerun.recipes import keys
@@ -43,7 +44,7 @@ class Experiment:
     def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
         self.config = config
         # Before the recipe, which may take a while to read its data.
-        self._runtime = Runtime(**dict(config.runtime))
+        self._runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
         self._schedule = Schedule(config.train.schedule, warmup=config.train.warmup)
         self._optimizer_options = _optimizer_options(config)
         seeds.seed(config.train.seed)
@@ -68,7 +69,8 @@ class Experiment:
         values, fingerprint = self.config.model_dump(mode="json"), self.parts.get("fingerprint")
         stand_in = _content_of if fingerprint is None else lambda path: "a file"
         data = nested.map_leaves(lambda value: stand_in(Path(value)) if _is_path(value) else value, values["data"])
-        sections = {"data": data | ({"content": fingerprint} if fingerprint else {}), "model": values["model"]}
+        model = nested.map_leaves(_model_by_content, values["model"])
+        sections = {"data": data | ({"content": fingerprint} if fingerprint else {}), "model": model}
         flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
         return {"recipe": _short_name(self.config.recipe), **flat}
 
@@ -107,15 +109,18 @@ class Experiment:
             **arguments,
         )
 
+    def with_workers(self, data: Any) -> Source:
+        source, workers = describe(data), self.config.runtime.workers
+        options = source.loader_options | ({"num_workers": workers} if workers else {})
+        return dataclasses.replace(source, loader_options=options)
+
     def fit(self, folder: RunFolder, *, resume_from: Path | None, accept_changes: bool, debug: bool) -> Trainer:
-        config, train, valid = self.config, describe(self.train), self.valid
+        config, train, valid = self.config, self.with_workers(self.train), self.valid
+        valid = _changed_sets(self.train, valid, self.with_workers)
         steps, saving = config.train.steps, dict(config.checkpoints)
         if debug:
-            train, valid, steps = (
-                dataclasses.replace(train, max_batches=_DEBUG_STEPS),
-                _a_little(self.train, valid),
-                _DEBUG_STEPS,
-            )
+            train, steps = dataclasses.replace(train, max_batches=_DEBUG_STEPS), _DEBUG_STEPS
+            valid = _changed_sets(self.train, valid, lambda source: dataclasses.replace(source, max_batches=2))
         if valid is None or config.train.evaluate_every == "never":
             saving["best"] = None
         if debug:
@@ -135,7 +140,7 @@ class Experiment:
             handlers=attachments(config, self.parts, is_scratch=debug),
             run_dir=folder.path,
         )
-        trainer.register(REGISTERED_AS, _RecipeRecord(self.own_settings, self.parts.get("preprocessing")))
+        trainer.register(REGISTERED_AS, RecipeRecord(self.own_settings, self.parts.get("preprocessing")))
         if rank() == 0:
             trainer.add_event_handler(Events.STARTED, self._write_config, folder)
         if rank() == 0 and not debug:
@@ -154,7 +159,7 @@ class Experiment:
 
 
 @dataclasses.dataclass
-class _RecipeRecord:
+class RecipeRecord:
     """Ties a run to its recipe: what may not change on resume, and what goes with each set of weights."""
 
     settings: dict[str, Any]
@@ -185,10 +190,8 @@ def _optimizer_options(config: Config) -> dict[str, Any]:
     return {"lr": config.train.lr, **options}
 
 
-def _a_little(train: Any, valid: Any) -> Any:
-    sets = {
-        prefix: dataclasses.replace(describe(data), max_batches=2) for prefix, data in named_sets(train, valid).items()
-    }
+def _changed_sets(train: Any, valid: Any, change: Callable[[Any], Source]) -> Any:
+    sets = {prefix: change(data) for prefix, data in named_sets(train, valid).items()}
     return sets.get("valid/") or {prefix.removeprefix("valid/")[:-1]: each for prefix, each in sets.items()} or None
 
 
@@ -213,8 +216,16 @@ def _is_path(value: Any) -> bool:
     return False
 
 
-def _content_of(path: Path) -> str:
+def _model_by_content(value: Any) -> Any:
+    """So that a model's folder may move, and may not change."""
+    if not (_is_path(value) and Path(value).is_absolute()):
+        return value
+    return _content_of(Path(value), ["*.safetensors", "*/*.safetensors", "config.json", "*/config.json"])
+
+
+def _content_of(path: Path, patterns: Sequence[str] = ("**/*",)) -> str:
     if not path.is_dir():
         return f"content {sha256(path)[:16]}" if path.is_file() else str(path)
-    files = {file.relative_to(path).as_posix(): sha256(file) for file in path.rglob("*") if file.is_file()}
+    found = (file for pattern in patterns for file in path.glob(pattern) if file.is_file())
+    files = {file.relative_to(path).as_posix(): sha256(file) for file in found}
     return f"content {hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:16]}"

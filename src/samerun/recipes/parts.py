@@ -31,5 +31,5 @@ class Parts(TypedDict, total=False):
     render_fn: Callable[[Any, Any], Any]
     # `predict_fn(trainer, data, out)` is what `samerun predict` runs.
     predict_fn: Callable[[Trainer, Path, Path], None]
-    # For `samerun chat`, and not for other recipes.
-    chat_fn: Callable[..., Any]
+    # Private to the built-in recipes.
+    _chat: Callable[..., Any]

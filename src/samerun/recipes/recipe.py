@@ -13,7 +13,7 @@ from samerun.base.errors import ConfigError, suggestion
 from samerun.recipes.config import Config
 from samerun.recipes.parts import Parts
 
-BUILT_IN = {"classify": "samerun.recipes.classify.recipe:build", "dialogue": "samerun.recipes.dialogue.recipe:build"}
+BUILT_IN = {name: f"samerun.recipes.{name}.recipe:build" for name in ("classify", "dialogue", "lm")}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class Recipe:
             )
         for key in parts:
             if key not in Parts.__annotations__:
-                raise ConfigError(f"The recipe {self.name} returned {key!r}. {suggestion(key, Parts.__annotations__)}")
+                public = [name for name in Parts.__annotations__ if not name.startswith("_")]
+                raise ConfigError(f"The recipe {self.name} returned {key!r}. {suggestion(key, public)}")
         return cast(Parts, parts)
 
 

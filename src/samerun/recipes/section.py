@@ -91,6 +91,12 @@ def _find_file(path: Path, info: ValidationInfo) -> Path:
     return (beside_config if beside_config.exists() and not path.exists() else path).absolute()
 
 
+def _find_model(name: str, info: ValidationInfo) -> str:
+    """A name on the hub stays as it is."""
+    path = _find_file(Path(name), info)
+    return str(path) if name and path.exists() else name
+
+
 def duration(*, clock: bool = False, zero: bool = False, never: bool = False) -> AfterValidator:
     def check(value: str | int) -> str | int:
         if not (never and value == "never"):
@@ -123,6 +129,10 @@ def section_of(field: FieldInfo) -> type[BaseModel] | None:
 
 Span = Annotated[int | str, duration(zero=True)]
 InputPath = Annotated[Path, AfterValidator(_find_file)]
+Paths = Annotated[
+    list[InputPath], BeforeValidator(lambda value: value if isinstance(value, list) else [value] * bool(value))
+]
+ModelName = Annotated[str, AfterValidator(_find_model)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]

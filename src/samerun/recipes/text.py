@@ -93,6 +93,11 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
     return text
 
 
+def mended(text: str) -> str:
+    """JSON can hold half of a surrogate pair, as where an emoji was cut in two, and no tokenizer takes that."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n")
+
+
 def _encoding_of(content: bytes, stated: str | None) -> str:
     return next((name for mark, name in _MARKS.items() if content.startswith(mark)), stated or _guess(content))
 

@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from samerun.base import nested
 from samerun.base.errors import CheckpointError, ConfigError
+from samerun.base.files import writing
 from samerun.checkpoint import sealed, weights
 from samerun.checkpoint.format import STATE, Checkpoint
 from samerun.parallel.place import rank
 from samerun.recipes import loading
-from samerun.recipes.experiment import PREPROCESSING, REGISTERED_AS, Experiment
+from samerun.recipes.experiment import PREPROCESSING, REGISTERED_AS, Experiment, RecipeRecord
 from samerun.recipes.recipe import BUILT_IN, Recipe
 from samerun.tracking.folder import RunFolder
 from samerun.training.archive import find_weights
@@ -50,7 +52,7 @@ class Trained:
             try:
                 path = find_weights(folder, which)
                 step = sealed.read_manifest(path)["step"]
-                self._experiment = Experiment(recipe, config, _preprocessing_in(path))
+                self._experiment = Experiment(recipe, config.for_weights(path), _preprocessing_in(path))
                 self._trainer = self._experiment.trainer()  # first, since it gives a meta model its memory
                 weights.load_weights(self._trainer.model, path)
                 break
@@ -66,9 +68,8 @@ class Trained:
         if not sets:
             raise ConfigError("This run has no validation data. Name some, as in data.valid=FILE.")
         trainer = self._trainer
-        results = (
-            (prefix + name, value) for prefix, data in sets.items() for name, value in trainer.evaluate(data).items()
-        )
+        measured = {prefix: trainer.evaluate(experiment.with_workers(data)) for prefix, data in sets.items()}
+        results = ((prefix + name, value) for prefix, each in measured.items() for name, value in each.items())
         return {name.removeprefix("valid/"): value for name, value in results if isinstance(value, int | float | str)}
 
     def predict(self, data: Path, out: Path) -> None:
@@ -81,8 +82,22 @@ class Trained:
         with tempfile.TemporaryDirectory() as scratch:  # every rank has all the predictions, and one writes them
             predict_fn(self._trainer, data, Path(scratch, out.name) if rank() else out)
 
+    def export(self, out: Path) -> None:
+        """All of it appears at once, or none."""
+        parts, model = self._experiment.parts, self._trainer.model
+        state = nested.detach(weights.model_state(model.cpu()))
+        with writing(out):
+            out.absolute().parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".") as scratch:
+                (draft := Path(scratch, "export")).mkdir()
+                weights.export(model, state, draft, stands_alone=True)
+                for part in (*parts.get("handlers", ()), RecipeRecord({}, parts.get("preprocessing"))):
+                    if hasattr(part, "write_beside_weights"):
+                        part.write_beside_weights(draft)
+                draft.rename(out)
+
     def chat(self, *options: Any) -> Any:
-        chat_fn = self._experiment.parts.get("chat_fn")
+        chat_fn = self._experiment.parts.get("_chat")
         if chat_fn is None:
             raise ConfigError(f"This is a run of {self._experiment.config.recipe}, and only one of dialogue can chat.")
         return chat_fn(self._trainer.model, *options)

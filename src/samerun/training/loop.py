@@ -100,7 +100,8 @@ class Loop:
         return self._agreed.stops
 
     def _step(self) -> None:
-        engine, state, standing, started = self._engine, self._state, self._standing, time.perf_counter()
+        engine, state, standing = self._engine, self._state, self._standing
+        state.step_started = time.perf_counter()
         if not (wish := self._own_wish()).stops:
             self._fire(Events.GET_BATCH_STARTED)
         self._agreed = self._stepper.read_batch(wish)
@@ -114,7 +115,7 @@ class Loop:
             epoch_length = self._plan.epoch_length
             epoch_ended = batch.after.ends_sweep if epoch_length is None else state.epoch_iteration >= epoch_length
             line |= self._measure(update, epoch_ended)
-            seconds = time.perf_counter() - started
+            seconds = time.perf_counter() - state.step_started
             self._fire(Events.ITERATION_COMPLETED)
             line |= (
                 engine.take_notes() | self._timers.take() | {"speed/samples_per_second": round(batch.size / seconds, 1)}
@@ -164,7 +165,7 @@ class Loop:
         except BaseException:
             state.count_iteration(-1)
             raise
-        state.output = update.losses
+        state.output, state.counts = update.losses, {name: count for name, (_, count) in update.terms.items()}
         state.metrics.update((name, value) for name, value in line.items() if name.startswith("train/"))
         return batch, update, line
 

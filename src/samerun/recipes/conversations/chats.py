@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from samerun.recipes.conversations.records import Record
 from samerun.recipes.conversations.types import Conversation, Turn
+from samerun.recipes.records import Record
 
 SILENCE = "__SILENCE__"  # PersonaChat's first turn, where the assistant opens
 

@@ -1,6 +1,5 @@
 """From the paths that a user gives to conversations, with each file's format found from its content."""
 
-import glob
 import itertools
 import logging
 import re
@@ -10,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from samerun.base.errors import DataError, listing
-from samerun.recipes import text
-from samerun.recipes.conversations import chats, records, transcripts, turns
-from samerun.recipes.conversations.records import Record
+from samerun.recipes import records, text
+from samerun.recipes.conversations import chats, transcripts, turns
 from samerun.recipes.conversations.trees import Forest
-from samerun.recipes.conversations.types import ROLES, BadRecord, Conversation, Reading, Turn
+from samerun.recipes.conversations.types import ROLES, Conversation, Reading, Turn
+from samerun.recipes.paths import files_in, matches_of
+from samerun.recipes.records import BadRecord, Record, Rejects
 from samerun.recipes.tables.reading import read_table
 from samerun.recipes.tables.table import Table
 
@@ -43,7 +43,6 @@ _ALIASES = {
 }
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
 _LINES_TO_JUDGE_BY = 50
-_MOST_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -61,18 +60,15 @@ def find_files(paths: Sequence[Path], options: Reading) -> list[File]:
     """Of a folder, the files that hold no conversations are left out."""
     files: list[File] = []
     for given in paths:
-        is_glob = not given.exists() and re.search(r"[*?[]", str(given))
-        matches = sorted(map(Path, glob.glob(str(given), recursive=True))) if is_glob else [given]  # noqa: PTH207
-        if not matches:
-            raise DataError(f"No file matches {given}. Check the pattern.")
-        for path in matches:
+        for path in matches_of(given):
             files += _in_folder(path, options) if path.is_dir() else [_judged(path, options)]
     return list(dict.fromkeys(files))
 
 
 class Reader:
     def __init__(self, options: Reading) -> None:
-        self.skipped = self._empty_turns = 0
+        self.rejects = Rejects(options.on_error)
+        self._empty_turns = 0
         self._options = options
         self._roles = _ALIASES | {speaker.casefold(): role for speaker, role in options.roles.items()}
 
@@ -82,18 +78,11 @@ class Reader:
         found = itertools.chain.from_iterable(self._read(file, forest, links) for file in files)
         for each in itertools.chain(found, forest.conversations()):
             if isinstance(each, BadRecord):
-                self.reject(each)
+                self.rejects.add(each)
             else:
                 yield replace(each, turns=list(filter(None, map(self._tidied, each.turns))))
         if self._empty_turns:
             logger.warning("Turns that are empty or deleted are left out: %d.", self._empty_turns)
-
-    def reject(self, bad: BadRecord) -> None:
-        if self._options.on_error == "stop":
-            raise DataError(f"{bad.place}: {bad.problem}. Mend it, or pass over such records with data.on_error=skip.")
-        self.skipped += 1
-        if self.skipped <= _MOST_SHOWN:
-            logger.warning("Skipping %s: %s.", bad.place, bad.problem)
 
     def _read(self, file: File, forest: Forest, links: dict[Path, Path]) -> Iterator[Conversation | BadRecord]:
         path, options = file.path, self._options
@@ -106,7 +95,7 @@ class Reader:
         elif file.format in ("parlai", "dailydialog"):
             yield from getattr(transcripts, file.format)(lines, path)
         elif file.format != "links":
-            for record in _records(file.path, file.container, options):
+            for record in records.from_file(file.path, file.container, options.encoding):
                 try:
                     if isinstance(record, BadRecord):
                         yield record
@@ -122,11 +111,13 @@ class Reader:
         if file.container != "json":
             return read_table(file.path, turns.expected_names(options.columns), encoding=options.encoding)
         rows: list[dict[str, Any]] = []
-        for record in _records(file.path, file.container, options):
+        for record in records.from_file(file.path, file.container, options.encoding):
             if isinstance(record, Record) and isinstance(record.value, dict):
                 rows.append(record.value)
             else:
-                self.reject(record if isinstance(record, BadRecord) else BadRecord(record.place, "it is no object"))
+                self.rejects.add(
+                    record if isinstance(record, BadRecord) else BadRecord(record.place, "it is no object")
+                )
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: ["" if row.get(name) is None else str(row[name]) for row in rows] for name in names}
         return Table(str(file.path), columns, list(range(1, len(rows) + 1)))
@@ -149,16 +140,12 @@ class Reader:
 
 
 def _clean(said: str) -> str:
-    """JSON can hold half of a surrogate pair, as where an emoji was cut in two, and no tokenizer takes that."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", said).replace("\r\n", "\n").strip()
+    return text.mended(said).strip()
 
 
 def _in_folder(folder: Path, options: Reading) -> list[File]:
-    paths = sorted(
-        p for p in folder.rglob("*") if p.is_file() and not re.search(r"(^|/)[.~]", p.relative_to(folder).as_posix())
-    )
     files, others = [], []
-    for path in paths:
+    for path in files_in(folder):
         is_data = not {".json", ".jsonl", ".parquet", *_TABLE_SUFFIXES}.isdisjoint(path.suffixes)
         try:
             file = _judged(path, options.model_copy(update={"format": None}))
@@ -192,7 +179,7 @@ def _judged(path: Path, options: Reading) -> File:
         if not (is_json or options.format in (*_BY_RECORD, "tree")):
             return File(path, _format_of_text(head, options.format), "text")
         container = "json"
-    values = (each.value for each in _records(path, container, options) if isinstance(each, Record))
+    values = (each.value for each in records.from_file(path, container, options.encoding) if isinstance(each, Record))
     keys = [key for value in itertools.islice(values, _LINES_TO_JUDGE_BY) if isinstance(value, dict) for key in value]
     told = next((kind for key, kind in _TELLING_KEYS.items() if key in keys), "table")
     return File(path, options.format or told, container)
@@ -211,10 +198,6 @@ def _format_of_text(head: list[str], stated: str | None) -> str:
     if most(transcripts.PARLAI_LINE) and re.match(r"\s*1 ", head[0]):
         return "parlai"
     return "irc" if sum(bool(transcripts.IRC_LINE.match(line)) for line in head) > len(head) // 10 else "table"
-
-
-def _records(path: Path, container: str, options: Reading) -> Iterator[Record | BadRecord]:
-    return records.from_parquet(path) if container == "parquet" else records.from_json(path, options.encoding)
 
 
 def _stem(path: Path) -> Path:

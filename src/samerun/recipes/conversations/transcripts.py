@@ -6,7 +6,8 @@ from pathlib import Path
 
 from samerun.recipes.conversations import trees
 from samerun.recipes.conversations.chats import SILENCE
-from samerun.recipes.conversations.types import BadRecord, Conversation, Turn
+from samerun.recipes.conversations.types import Conversation, Turn
+from samerun.recipes.records import BadRecord
 
 END_OF_UTTERANCE = "__eou__"
 PARLAI_LINE = re.compile(r"\s*(\d+)\s+(?:(your|partner's) persona:(.*)|([^\t]*)\t(.*))")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from samerun.base.errors import ConfigError, suggestion
 from samerun.recipes.conversations.chats import Unfit, field
-from samerun.recipes.conversations.records import Record
 from samerun.recipes.conversations.types import Conversation, Reading, Turn
+from samerun.recipes.records import Record
 
 _GONE = ("[deleted]", "[removed]")
 _TEXT_KEYS = ("title", "selftext", "body", "text")

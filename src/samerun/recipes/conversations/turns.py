@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from samerun.base.errors import DataError, listing
-from samerun.recipes.conversations.types import BadRecord, Columns, Conversation, Turn
+from samerun.recipes.conversations.types import Columns, Conversation, Turn
+from samerun.recipes.records import BadRecord
 from samerun.recipes.tables.table import Table
 
 # The likeliest first.

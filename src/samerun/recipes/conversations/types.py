@@ -30,12 +30,6 @@ class Conversation:
     tools: Any = None
 
 
-@dataclass(frozen=True)
-class BadRecord:
-    place: str
-    problem: str
-
-
 class Columns(Section):
     conversation: Names = Field(default=[])
     """Of a table: the columns that say which conversation a turn is in; [] guesses."""

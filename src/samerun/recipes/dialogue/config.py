@@ -1,17 +1,14 @@
 """The keys of `dialogue`."""
 
 import datetime
-from typing import Annotated
+from typing import ClassVar, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, model_validator
 
-from samerun.recipes.config import Config, Optimizer, Train
+from samerun.recipes.config import Optimizer, Train
 from samerun.recipes.conversations.types import Reading
-from samerun.recipes.section import Count, InputPath, Section
-
-Paths = Annotated[
-    list[InputPath], BeforeValidator(lambda value: value if isinstance(value, list) else [value] * bool(value))
-]
+from samerun.recipes.language.config import LanguageConfig, LanguageModel
+from samerun.recipes.section import Count, ModelName, Paths
 
 
 class Data(Reading):
@@ -31,18 +28,30 @@ class Data(Reading):
     """Replies to choose among in training. Above 1, a second head learns to pick the true one."""
     date: datetime.date = datetime.date(2025, 1, 1)
     """What a chat template takes for today."""
+    word_f1: bool = False
+    """Also generate every validation reply, and compare its words with the true one's."""
+    max_reply_tokens: Count = 100
+    """The longest reply that is generated in evaluation."""
 
 
-class Model(Section):
-    name: str = "distilbert/distilgpt2"
-    """A causal language model: its name on the Hugging Face hub, or its folder."""
+class Model(LanguageModel):
+    _ASSEMBLY: ClassVar[tuple[str, ...]] = ("decoder",)
+
+    decoder: ModelName | None = None
+    """A causal model such as GPT-2, to put after model.name as its decoder."""
     lm_weight: float = Field(default=1.0, ge=0)
     """Of the language loss, if there are candidates."""
     choice_weight: float = Field(default=1.0, ge=0)
     """Of the loss for choosing among the candidates."""
 
+    @model_validator(mode="after")
+    def _refuse_to_freeze_new_layers(self) -> Self:
+        if self.decoder is not None and self.lora.rank is not None:
+            raise ValueError("The layers that join model.decoder to its encoder are new, so leave model.lora.rank out.")
+        return self
 
-class DialogueConfig(Config):
+
+class DialogueConfig(LanguageConfig):
     data: Data = Data()
     model: Model = Model()
     train: Train = Train(batch_size=8, epochs=2, lr=1e-4)

@@ -2,37 +2,34 @@
 
 import bisect
 import itertools
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from samerun.recipes.conversations.types import ROLES, Conversation, Turn
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.dialogue.template import SHARED_SPEAKER, Message, Refused, Template, speaker_token
+from samerun.recipes.language.packing import Example
+from samerun.recipes.language.pretrained import Tokenizers
 
 # No text has longer tokens than this on average, so turns further back are not even rendered.
 _MOST_CHARACTERS_PER_TOKEN = 16
 
 
-@dataclass
-class Example:
-    """Tokens that run as one sequence. Each distractor stands in for the first reply."""
-
-    tokens: list[int]
-    is_target: list[bool]
-    distractors: list[list[int]] = field(default_factory=list)
-    is_truncated: bool = False
-
-
 class Encoder:
-    def __init__(self, tokenizer: Any, options: Data, max_length: int, tags_speakers: bool) -> None:
-        self.tokenizer = tokenizer
-        self.template = Template(tokenizer)
+    """`decoder_start` is that token of an encoder-decoder, whose replies are apart from the template."""
+
+    def __init__(
+        self, tokenizers: Tokenizers, options: Data, max_length: int, tags_speakers: bool, decoder_start: int | None
+    ) -> None:
+        self.tokenizers, self.tokenizer = tokenizers, tokenizers.prompt
+        self.template = Template(self.tokenizer)
+        self.options = options
         self.max_length = max_length
-        self.end_of_turn: int = (
-            tokenizer.eos_token_id if self.template.end_of_turn is None else self.template.end_of_turn
-        )
-        self._options = options
+        self.decoder_start = decoder_start
+        own_end = self.template.end_of_turn if decoder_start is None else None
+        self.end_of_turn: int = tokenizers.reply.eos_token_id if own_end is None else own_end
         self._tags_speakers = tags_speakers
 
     def examples(self, conversation: Conversation) -> Iterator[Example]:
@@ -52,27 +49,28 @@ class Encoder:
             if earlier is not None:
                 yield earlier
 
-    def prompt(self, history: Sequence[Turn], room: int) -> list[int]:
-        """What the assistant's next reply follows, leaving `room` for it."""
-        messages = self._fitted(_merged(history), "assistant", None, self.max_length - room)
+    def prompt(self, history: Sequence[Turn], room: int, speaker: str = "assistant") -> list[int]:
+        """What the next reply follows, leaving `room` for it."""
+        messages = self._fitted(_merged(history), speaker, None, self.max_length - room)
         return self.template.tokens(self.template.prompt(messages))
 
     def _repliers(self, turns: list[Turn]) -> list[str]:
         speakers = list(dict.fromkeys(turn.speaker for turn in turns))
-        if chosen := set(map(str.casefold, self._options.reply_as)):
+        if chosen := set(map(str.casefold, self.options.reply_as)):
             return [speaker for speaker in speakers if speaker.casefold() in chosen]
-        if "assistant" in speakers or "assistant" in self._options.roles.values():
+        if "assistant" in speakers or "assistant" in self.options.roles.values():
             return ["assistant"]
         return [speaker for speaker in speakers if speaker not in ROLES]
 
     def _goes_on(self, earlier: Example, example: Example) -> bool:
-        return self._options.candidates == 1 and example.tokens[: len(earlier.tokens)] == earlier.tokens
+        may_join = self.options.candidates == 1 and self.decoder_start is None
+        return may_join and example.tokens[: len(earlier.tokens)] == earlier.tokens
 
     def _example(self, history: list[Turn], turn: Turn, tools: Any) -> Example:
         reply: Message = {"role": "assistant", "content": turn.text, **turn.extras}
         prompt, target, ending = self._encoded(self._messages(self._recent(history), turn.speaker), reply, tools)
-        texts = turn.distractors if self._options.candidates > 1 else ()
-        distractors = [self._ended(self.template.tokens(ending.replace(turn.text, each, 1))) for each in texts]
+        texts = turn.distractors if self.options.candidates > 1 else ()
+        distractors = [self._apart(ending.replace(turn.text, each, 1)) for each in texts]
         is_cut = len(prompt) + len(target) > self.max_length or self._recent(history) != self._wanted(history)
         if is_cut:  # a very long reply leaves a quarter of the room to what it answers
             room = max(self.max_length - len(target), self.max_length // 4)
@@ -88,12 +86,23 @@ class Encoder:
         return Example(prompt + target, is_target, [each[:room] for each in distractors], is_cut)
 
     def _encoded(self, messages: list[Message], reply: Message, tools: Any) -> tuple[list[int], list[int], str]:
+        if self.decoder_start is not None:
+            calls = (json.dumps(call["function"]) for call in reply.get("tool_calls", ()))
+            ending = " ".join([reply["content"], *calls]).strip()
+            return self.template.tokens(self.template.prompt(messages, tools)), self._apart(ending), ending
         text, ending = self.template.prompt_and_reply(messages, reply, tools)
         prompt = self.template.tokens(text)
         # In its place if that leaves the prompt's tokens alone. Among distractors apart, like them, lest it stand out.
-        whole = self.template.tokens(text + ending) if self._options.candidates == 1 else []
-        target = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.template.tokens(ending)
-        return prompt, self._ended(target), ending
+        whole = self.template.tokens(text + ending) if self.options.candidates == 1 else []
+        is_in_place = whole[: len(prompt)] == prompt
+        return prompt, self._ended(whole[len(prompt) :]) if is_in_place else self._apart(ending), ending
+
+    def _apart(self, ending: str) -> list[int]:
+        if self.decoder_start is None:
+            return self._ended(self.template.tokens(ending))
+        tokens = self.tokenizers.reply(text_target=ending, verbose=False).input_ids
+        tokens = tokens[tokens[:1] == [self.decoder_start] :]
+        return tokens if tokens[-1:] == [self.end_of_turn] else [*tokens, self.end_of_turn]
 
     def _ended(self, tokens: list[int]) -> list[int]:
         """Up to the end-of-turn token, without whatever the template puts after that."""
@@ -103,7 +112,7 @@ class Encoder:
 
     def _wanted(self, history: list[Turn]) -> list[Turn]:
         system, rest = _system_and_rest(history)
-        return system + rest[-(self._options.max_history or len(rest) or 1) :]
+        return system + rest[-(self.options.max_history or len(rest) or 1) :]
 
     def _recent(self, history: list[Turn]) -> list[Turn]:
         system, rest = _system_and_rest(self._wanted(history))
@@ -131,11 +140,14 @@ class Encoder:
         """As `replier` sees them. The others are the user, numbered as they appear if they have names."""
         numbers: dict[str, int] = {}
         seen = []
+        if len(self.options.reply_as) > 1:  # so that it can be asked for as any of them
+            name = next((each for each in self.options.reply_as if each.casefold() == replier.casefold()), replier)
+            seen.append(Turn("system", f"You are {name}."))
         for turn in turns:
             is_other = turn.speaker not in (replier, "system", "tool")
             if is_other and turn.speaker not in ROLES and self._tags_speakers:
                 number = numbers.setdefault(turn.speaker, len(numbers) + 1)
-                tag = speaker_token(number) if number <= self._options.max_speakers else SHARED_SPEAKER
+                tag = speaker_token(number) if number <= self.options.max_speakers else SHARED_SPEAKER
                 turn = replace(turn, text=f"{tag} {turn.text}")
             role = "assistant" if turn.speaker == replier else "user" if is_other else turn.speaker
             seen.append(replace(turn, speaker=role, is_context=False))

@@ -1,21 +1,21 @@
-"""Teach a causal language model to reply."""
+"""Teach a language model to reply."""
 
 import functools
 import itertools
-import logging
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from samerun.handlers import LogSamples
+from samerun.recipes import frozen
+from samerun.recipes.attachments import usual_samples
 from samerun.recipes.conversations.files import find_files
-from samerun.recipes.dialogue import chat, data, pretrained, step, template
+from samerun.recipes.dialogue import chat, data, step, template
 from samerun.recipes.dialogue.config import DialogueConfig
-from samerun.recipes.dialogue.encoder import Encoder, Example
-from samerun.recipes.dialogue.packing import collate
+from samerun.recipes.dialogue.encoder import Encoder
+from samerun.recipes.dialogue.replies import Scorer
+from samerun.recipes.language import adapters, pretrained, routes
+from samerun.recipes.language.packing import Example
 from samerun.recipes.parts import Parts
-
-logger = logging.getLogger(__name__)
 
 _SHOWN = 2
 
@@ -23,51 +23,64 @@ _SHOWN = 2
 def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -> Parts:
     """Teach a language model to reply. With no data given, it learns from a few real chats."""
     options, is_training = config.data, preprocessing is None
+    files = functools.cache(lambda: find_files(options.train, options))
     if preprocessing is None:
-        files = find_files(options.train, options)
-        preprocessing = {"tags_speakers": any(file.has_named_speakers for file in files)}
-    model, tokenizer = pretrained.load(config.model.name)
-    template.prepare(tokenizer, options.date, options.max_speakers * preprocessing["tags_speakers"])
-    max_length = pretrained.max_length_for(model, options.max_length)
-    encoder = Encoder(tokenizer, options, max_length, preprocessing["tags_speakers"])
-    pretrained.adapt(model, encoder, options.candidates > 1)
-    if reason := step.why_not_fast(model, max_length):
-        logger.warning("%s runs each sequence by itself, which is slower, since %s.", type(model).__name__, reason)
+        preprocessing = {"tags_speakers": any(file.has_named_speakers for file in files())}
+    model, encoder = _model_and_encoder(config, preprocessing["tags_speakers"], is_training)
+    handlers: list[Any] = [encoder.tokenizers]
+    if config.model.lora.rank is not None:
+        handlers.append(frozen.Reference(model, config.model.name, preprocessing))
+    packer, scorer = routes.packer_for(model, encoder.max_length), Scorer(encoder.tokenizers, options.max_reply_tokens)
+    sets = data.Sets(options, encoder, config.runtime.workers)
 
     def loader(part: data.Part, shuffle: bool = False) -> DataLoader[Any] | None:
         examples: Any = part.examples
-        packer = functools.partial(collate, is_packed=reason is None)
         return DataLoader(examples, shuffle=shuffle, collate_fn=packer) if len(examples) else None
-
-    def split() -> tuple[data.Part, data.Part]:
-        return data.split(
-            files if is_training else find_files(options.train, options), options, encoder, config.train.seed
-        )
 
     parts = Parts(
         model=model,
-        step_fn=step.Step(reason is None, config.model.lm_weight, config.model.choice_weight),
+        step_fn=step.Step(packer.route, config.model, scorer if options.word_f1 else None),
         count_fn=step.count,
-        metrics=step.metrics(options.candidates > 1),
+        metrics=step.metrics(options.candidates > 1, options.word_f1),
+        handlers=handlers,
         preprocessing=preprocessing,
-        render_fn=functools.partial(chat.sample_replies, encoder),
-        chat_fn=functools.partial(chat.Chat, encoder),
+        render_fn=scorer.samples,
+        _chat=functools.partial(chat.Chat, encoder),
     )
     if not is_training:
-        parts["valid"] = lambda: loader(data.named_validation(options, encoder) if options.valid else split()[1])
+        parts["valid"] = lambda: loader(sets.named() if options.valid else sets.split(files(), config.train.seed)[1])
         return parts
-    train, valid = split()
+    train, valid = sets.split(files(), config.train.seed)
     parts["train"], parts["valid"] = loader(train, shuffle=True), loader(valid)
     parts["fingerprint"] = train.fingerprint + valid.fingerprint
-    shown = [_highlighted(train.examples.as_stored(at), tokenizer) for at in range(min(_SHOWN, len(train.examples)))]
+    shown = [_highlighted(train.examples.as_stored(at), encoder) for at in range(min(_SHOWN, len(train.examples)))]
     parts["summary"] = {"train": {**train.summary(), "shown": shown}, "valid": valid.summary()}
-    is_evaluated = parts["valid"] is not None and config.train.evaluate_every != "never"
-    samples = [LogSamples(parts["render_fn"], count=_SHOWN)] * (is_evaluated and config.handlers.log_samples is None)
-    parts["handlers"] = [pretrained.TokenizerExport(tokenizer), *samples]
+    handlers += usual_samples(config, parts, _SHOWN)
     return parts
 
 
-def _highlighted(example: Example, tokenizer: Any) -> str:
-    runs = itertools.groupby(zip(example.tokens, example.is_target, strict=True), key=lambda pair: pair[1])
-    texts = ((is_target, tokenizer.decode([token for token, _ in run])) for is_target, run in runs)
-    return "".join(f"⟦{text}⟧" if is_target else text for is_target, text in texts)
+def _model_and_encoder(config: DialogueConfig, tags_speakers: bool, is_training: bool) -> tuple[Any, Encoder]:
+    options = config.model
+    if options.decoder is None:
+        model, tokenizers = pretrained.load(options.name, options.dtype)
+    else:
+        model, tokenizers = pretrained.joined(options.name, options.decoder)
+    added = template.prepare(tokenizers.prompt, config.data.date, config.data.max_speakers * tags_speakers)
+    max_length = pretrained.max_length_for(model, config.data.max_length)
+    start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
+    encoder = Encoder(tokenizers, config.data, max_length, tags_speakers, start)
+    pretrained.make_room(model, added)
+    pretrained.stop_at(model, [encoder.end_of_turn, tokenizers.reply.eos_token_id])
+    if options.lora.rank is not None:
+        adapters.add(model, options, added, is_training=is_training)
+    if config.data.candidates > 1:
+        step.add_choice_head(model)
+    return model, encoder
+
+
+def _highlighted(example: Example, encoder: Encoder) -> str:
+    text = ""
+    for is_target, run in itertools.groupby(zip(example.tokens, example.is_target, strict=True), lambda pair: pair[1]):
+        tokens = [token for token, _ in run]
+        text += f"⟦{encoder.tokenizers.reply.decode(tokens)}⟧" if is_target else encoder.tokenizer.decode(tokens)
+    return text

@@ -1,70 +1,47 @@
-"""Examples on disk, tokenised once and then mapped, so that neither the data's size nor the workers cost memory."""
+"""A file's examples in the token cache, and a dataset of some of them."""
 
+import functools
 import hashlib
 import json
-import logging
-import os
-import shutil
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from samerun.base import seeds
-from samerun.base.files import writing
-from samerun.checkpoint import sealed
+from samerun.checkpoint.sealed import sha256
 from samerun.recipes.conversations.files import File, Reader
-from samerun.recipes.conversations.types import BadRecord, Conversation
-from samerun.recipes.dialogue.config import Data
-from samerun.recipes.dialogue.encoder import Encoder, Example
+from samerun.recipes.conversations.types import Conversation
+from samerun.recipes.dialogue.encoder import Encoder
 from samerun.recipes.dialogue.template import Refused
+from samerun.recipes.in_order import map_in_order
+from samerun.recipes.language.cache import Cached, identity_of
+from samerun.recipes.language.packing import Example
+from samerun.recipes.records import BadRecord
 
-logger = logging.getLogger(__name__)
-
-_VERSION = 1  # raise it when the same input is to give other tokens
+_VERSION = 2  # raise it when the same input is to give other tokens
 # A token is stored with its kind in the two lowest bits.
 _CONTEXT, _TARGET, _DISTRACTOR_START, _DISTRACTOR = range(4)
 _ROW = np.dtype(
     [(name, "<i8") for name in ("start", "end", "conversation", "group", "held_out", "tokens", "targets", "cut")]
 )
+_LEAVE_THE_TOKENS_ALONE = {"train", "valid", "valid_fraction", "candidates", "word_f1", "max_reply_tokens"}
 
 
 class Store:
-    def __init__(self, folder: Path) -> None:
-        manifest = sealed.verify(folder)
-        self.skipped: int = manifest["skipped"]
-        self.fingerprint = "".join(entry["sha256"][:8] for entry in manifest["files"].values())
-        self.rows, self._tokens = _mapped(folder / "rows", _ROW), _mapped(folder / "tokens", np.dtype("<i4"))
-        self._folder = folder
+    def __init__(self, files: Sequence[File], encoder: Encoder, workers: int) -> None:
+        self._cached = Cached.of(_key(files, encoder), functools.partial(_write, files, encoder, workers))
+        self.skipped, self.fingerprint = self._cached.facts["skipped"], self._cached.fingerprint
 
-    @classmethod
-    def of(cls, files: Sequence[File], options: Data, encoder: Encoder) -> "Store":
-        root = os.environ.get("SAMERUN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samerun")
-        folder = Path(root).expanduser() / "tokens" / _key(files, options, encoder)
-        with suppress(sealed.DamageError):
-            return cls(folder)
-        logger.info("Tokenising into %s", folder)
-        with writing(folder):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            # Apart from any other process that is making the same one. Whichever is first is kept.
-            with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-                _write(Path(scratch, "made"), Reader(options), files, encoder)
-                with suppress(sealed.DamageError):
-                    return cls(folder)
-                shutil.rmtree(folder, ignore_errors=True)
-                Path(scratch, "made").rename(folder)
-        return cls(folder)
+    @property
+    def rows(self) -> np.ndarray:
+        return self._cached.array("rows", _ROW)
 
     def example(self, row: int) -> Example:
-        packed = np.array(self._tokens[self.rows[row]["start"] : self.rows[row]["end"]])
+        packed = np.array(self._cached.array("tokens", "<i4")[self.rows[row]["start"] : self.rows[row]["end"]])
         main, *others = np.split(packed, np.flatnonzero(packed & 3 == _DISTRACTOR_START))
         return Example((main >> 2).tolist(), (main & 3 == _TARGET).tolist(), [(each >> 2).tolist() for each in others])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._folder,)  # a spawned worker maps the files again
 
 
 class Examples:
@@ -111,38 +88,51 @@ class Examples:
         return {"conversations": len(np.unique(rows["conversation"][self._rows])), **sums}
 
 
-def _key(files: Sequence[File], options: Data, encoder: Encoder) -> str:
-    tokenizer = encoder.tokenizer
-    vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    settings = options.model_dump(mode="json", exclude={"train", "valid", "valid_fraction", "candidates"})
-    contents = [
-        (sealed.sha256(file.path), file.format, file.format in ("irc", "links") and file.path.name) for file in files
+class _Encoded(NamedTuple):
+    """A conversation."""
+
+    examples: list[tuple[bytes, int, int, bool]]  # each with its tokens, its targets and whether it was cut
+    thread: str | None
+    group: int
+    is_held_out: bool
+
+
+def _key(files: Sequence[File], encoder: Encoder) -> Any:
+    contents = [(sha256(file.path), file.format, file.format in ("irc", "links") and file.path.name) for file in files]
+    settings = encoder.options.model_dump(mode="json", exclude=_LEAVE_THE_TOKENS_ALONE)
+    tokenizers = list(map(identity_of, vars(encoder.tokenizers).values()))
+    return [
+        _VERSION,
+        contents,
+        settings,
+        encoder.options.candidates > 1,
+        encoder.max_length,
+        encoder.decoder_start,
+        tokenizers,
     ]
-    all_of_it = [_VERSION, contents, settings, options.candidates > 1, encoder.max_length, vocabulary]
-    all_of_it += [tokenizer.chat_template, tokenizer.special_tokens_map]
-    return hashlib.sha256(json.dumps(all_of_it, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _write(folder: Path, reader: Reader, files: Sequence[File], encoder: Encoder) -> None:
-    drafts = folder.with_name("drafts")
-    drafts.mkdir()
-    with (drafts / "tokens").open("wb") as tokens, (drafts / "rows").open("wb") as rows:
-        end, number, thread = 0, 0, None
-        for conversation in reader.read(files):
-            number += conversation.thread is None or conversation.thread != thread
-            thread, group = conversation.thread, _group_of(conversation)
-            try:
-                examples = list(encoder.examples(conversation))
-            except Refused as problem:
-                reader.reject(BadRecord(conversation.place, str(problem)))
+def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) -> dict[str, int]:
+    reader, end, number, thread = Reader(encoder.options), 0, 0, None
+    with (folder / "tokens").open("wb") as tokens, (folder / "rows").open("wb") as rows:
+        for each in map_in_order(functools.partial(_encoded, encoder), reader.read(files), workers, at_once=32):
+            if isinstance(each, BadRecord):
+                reader.rejects.add(each)
                 continue
-            for example in examples:
-                start, end = end, end + tokens.write(_packed(example).tobytes()) // 4
-                sizes = len(example.tokens), sum(example.is_target), example.is_truncated
-                rows.write(np.array([(start, end, number, group, conversation.is_held_out, *sizes)], _ROW).tobytes())
-    with sealed.publishing(folder, skipped=reader.skipped) as staging:
-        for name in ("rows", "tokens"):
-            (drafts / name).rename(staging / name)
+            number += each.thread is None or each.thread != thread
+            thread = each.thread
+            for packed, *sizes in each.examples:
+                start, end = end, end + tokens.write(packed) // 4
+                rows.write(np.array([(start, end, number, each.group, each.is_held_out, *sizes)], _ROW).tobytes())
+    return {"skipped": reader.rejects.count}
+
+
+def _encoded(encoder: Encoder, conversation: Conversation) -> _Encoded | BadRecord:
+    try:
+        examples = [(_packed(e), len(e.tokens), sum(e.is_target), e.is_cut) for e in encoder.examples(conversation)]
+    except Refused as problem:
+        return BadRecord(conversation.place, str(problem))
+    return _Encoded(examples, conversation.thread, _group_of(conversation), conversation.is_held_out)
 
 
 def _group_of(conversation: Conversation) -> int:
@@ -151,13 +141,9 @@ def _group_of(conversation: Conversation) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(content).encode(), digest_size=7).digest())
 
 
-def _packed(example: Example) -> np.ndarray:
+def _packed(example: Example) -> bytes:
     tokens, kinds = list(example.tokens), [_TARGET if each else _CONTEXT for each in example.is_target]
     for distractor in example.distractors:
         tokens += distractor
         kinds += [_DISTRACTOR_START, *[_DISTRACTOR] * (len(distractor) - 1)]
-    return np.array([token << 2 | kind for token, kind in zip(tokens, kinds, strict=True)], "<i4")
-
-
-def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    return np.memmap(path, dtype, mode="r") if path.stat().st_size else np.empty(0, dtype)
+    return np.array([token << 2 | kind for token, kind in zip(tokens, kinds, strict=True)], "<i4").tobytes()

@@ -31,10 +31,8 @@ def speaker_token(number: int) -> str:
     return f"<|speaker{number}|>"
 
 
-def prepare(tokenizer: Any, date: datetime.date, speakers: int) -> None:
-    """After this, the tokenizer's own template gives the training encoding, wherever and whenever it is used."""
-    if tokenizer.eos_token is None:
-        raise ConfigError(f"{tokenizer.name_or_path} has no end token, so it is no causal language model. Name one.")
+def prepare(tokenizer: Any, date: datetime.date, speakers: int) -> range:
+    """After this, the tokenizer's own template gives the training encoding. Returns the ids of the added tokens."""
     added = [*map(speaker_token, range(1, speakers + 1)), SHARED_SPEAKER] if speakers else []
     if tokenizer.chat_template is None:
         added += [f"<|{role}|>" for role in ROLES]
@@ -48,7 +46,9 @@ def prepare(tokenizer: Any, date: datetime.date, speakers: int) -> None:
         )
         is_thinker = "enable_thinking" in template and not template.startswith(_NO_THINKING)
         tokenizer.chat_template = _NO_THINKING * is_thinker + template
+    known = len(tokenizer)
     tokenizer.add_tokens(added, special_tokens=True)
+    return range(known, len(tokenizer))
 
 
 class Template:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any, NamedTuple
 
 from samerun.base.errors import DataError
 from samerun.recipes import text
-from samerun.recipes.conversations.types import BadRecord
+
+logger = logging.getLogger(__name__)
 
 _PARTS = {"train": False, "valid": True, "validation": True, "dev": True}  # whether each is held out
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _LINES_TO_JUDGE_BY = 20
+_MOST_SHOWN = 5
 
 
 class Record(NamedTuple):
@@ -22,7 +25,31 @@ class Record(NamedTuple):
     is_held_out: bool = False
 
 
-def from_parquet(path: Path) -> Iterator[Record]:
+class BadRecord(NamedTuple):
+    place: str
+    problem: str
+
+
+class Rejects:
+    """Does with bad records what `data.on_error` says."""
+
+    def __init__(self, on_error: str) -> None:
+        self.count = 0
+        self._stops = on_error == "stop"
+
+    def add(self, bad: BadRecord) -> None:
+        if self._stops:
+            raise DataError(f"{bad.place}: {bad.problem}. Mend it, or pass over such records with data.on_error=skip.")
+        self.count += 1
+        if self.count <= _MOST_SHOWN:
+            logger.warning("Skipping %s: %s.", bad.place, bad.problem)
+
+
+def from_file(path: Path, container: str, encoding: str | None) -> Iterator[Record | BadRecord]:
+    return _from_parquet(path) if container == "parquet" else _from_json(path, encoding)
+
+
+def _from_parquet(path: Path) -> Iterator[Record]:
     import pyarrow
     import pyarrow.parquet
 
@@ -38,7 +65,7 @@ def without_remarks(lines: Iterable[str]) -> Iterator[str]:
     return ("" if line.lstrip().startswith(("```", "//", "#")) else line for line in lines)
 
 
-def from_json(path: Path, encoding: str | None) -> Iterator[Record | BadRecord]:
+def _from_json(path: Path, encoding: str | None) -> Iterator[Record | BadRecord]:
     """JSON Lines is read a line at a time. Any other JSON has to be in memory whole."""
     numbered = (
         (number, line) for number, line in enumerate(without_remarks(text.lines(path, encoding)), 1) if line.strip()
@@ -72,7 +99,7 @@ def _from_document(content: str, path: Path) -> Iterator[Record]:
     except json.JSONDecodeError as error:
         raise DataError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}. Is the file whole?") from None
     except RecursionError:
-        raise DataError(f"{path}, line {line} is nested too deeply to be a conversation.") from None
+        raise DataError(f"{path}, line {line} is nested too deeply to be a record.") from None
 
 
 def _unpacked(value: Any, place: str) -> Iterator[Record]:

@@ -1,0 +1,61 @@
+"""Generated replies in evaluation: a few to read, and all of them for word F1."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from samerun.metrics.means import Mean
+from samerun.recipes.language.generation import Sampling, generate
+from samerun.recipes.language.packing import Batch
+from samerun.recipes.language.pretrained import Tokenizers
+
+_ARTICLES = {"a", "an", "the"}
+
+
+@dataclass(frozen=True)
+class Scorer:
+    tokenizers: Tokenizers
+    max_tokens: int
+
+    def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
+        """Each reply is written after the true history."""
+        scores, cut_off = [], 0
+        for example in batch.examples:
+            for reply in example.replies():
+                written = generate(model, example.tokens[: reply.start], Sampling(self.max_tokens))
+                both = [written.tokens, example.tokens[reply]]
+                scores.append(word_f1(*self.tokenizers.reply.batch_decode(both, skip_special_tokens=True)))
+                cut_off += written.is_cut_off
+        return {"word_f1": scores, "cut_off": cut_off}
+
+    def samples(self, model: Any, batch: Batch) -> list[str]:
+        """Each example's first prompt, and the likeliest reply. One that was cut off ends in an ellipsis."""
+        prompts = [example.tokens[: example.replies()[0].start] for example in batch.examples]
+        replies = [generate(model, prompt, Sampling(self.max_tokens)) for prompt in prompts]
+        return [
+            self.tokenizers.prompt.decode(prompt) + self.tokenizers.reply.decode(reply.tokens) + "…" * reply.is_cut_off
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
+
+
+class CutOff(Mean):
+    """How many replies reached the limit before they ended."""
+
+    higher_is_better = False
+
+    def update(self, output: Any) -> None:
+        self._add(_total=output["cut_off"], _count=1)
+
+    def compute(self) -> int:
+        return int(self._total)
+
+
+def word_f1(written: str, true: str) -> float:
+    """As in the ConvAI2 competition: without case, punctuation or articles."""
+    ours, theirs = (
+        Counter(word for word in re.findall(r"[^\W_]+", text.lower()) if word not in _ARTICLES)
+        for text in (written, true)
+    )
+    shared = (ours & theirs).total()
+    return shared and 2 * shared / (ours.total() + theirs.total())

@@ -1,0 +1,1 @@
+"""What `dialogue` and `lm` share: loading a language model, adapters, packing, and the loss."""

@@ -1,0 +1,94 @@
+"""LoRA on a language model, and the two forms in which it is exported: as peft's adapter, or merged."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from samerun.base.errors import ConfigError
+from samerun.base.modules import quiet_transformers
+from samerun.checkpoint.weights import model_state, use_format
+from samerun.parallel.place import rank
+from samerun.recipes import frozen
+from samerun.recipes.language.config import LanguageModel
+
+_ADAPTER = "adapter_model.safetensors"
+_ROWS = ".token_adapter.trainable_tokens_delta.default"
+
+State = Mapping[str, torch.Tensor]
+
+
+def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training: bool) -> None:
+    """Adapters, and the rows of the added tokens, are then all that trains."""
+    names = {module: name for name, module in model.named_modules()}
+    reading, writing = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(f".{names[writing]}".endswith(f".{target}") for target in options.lora.targets):
+        raise ConfigError(f"model.lora.targets names the output layer, {names[writing]}. Leave it out.")
+    tables = [reading] if writing.weight is reading.weight else [reading, writing]
+    rows = {names[table]: list(added_tokens) for table in tables} if added_tokens else None
+    # Only who will merge keeps the base on the host, whatever becomes of the model's own copy.
+    merges = rank() == 0 and (bool(added_tokens) or not is_training)
+    base = _detached(model.state_dict(keep_vars=True)) if merges else {}
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    config = frozen.add_lora(model, options.lora, "all-linear", trainable_token_indices=rows, task_type=task)
+    config.base_model_name_or_path = options.name
+    use_format(model, _Format(model, config, base, added_tokens))
+
+
+class _Format:
+    """An adapter does not fit a base that lacks its added tokens. So with those, the folder has the merged model."""
+
+    def __init__(self, model: Any, config: Any, base: State, added_tokens: range) -> None:
+        self._model = model
+        self._config = config
+        self._base = base
+        self._added = slice(added_tokens.start, added_tokens.stop) if added_tokens else None
+
+    def write(self, state: State, folder: Path, *, stands_alone: bool) -> None:
+        if stands_alone or self._added:
+            with quiet_transformers():
+                self._model.save_pretrained(folder, state_dict=self._merged(state))
+        else:
+            config = copy.copy(self._config)
+            config.inference_mode, config.target_modules = True, sorted(config.target_modules)
+            config.save_pretrained(folder)
+            self._model.generation_config.save_pretrained(folder)
+        if not stands_alone:
+            save_file({_peft_name(name): each for name, each in state.items()}, folder / _ADAPTER, {"format": "pt"})
+
+    def read(self, folder: Path) -> State | None:
+        if not (folder / _ADAPTER).exists():
+            return None
+        names = {_peft_name(name): name for name in model_state(self._model)}
+        return {names.get(name, name): tensor for name, tensor in load_file(folder / _ADAPTER).items()}
+
+    def _merged(self, state: State) -> State:
+        """By arithmetic alone: this runs beside training, where building a model would disturb the generators."""
+        base, changed, others = self._base, {}, {}
+        for name, tensor in state.items():
+            if name.endswith(".lora_A.default.weight"):
+                layer = name.removesuffix(".lora_A.default.weight")
+                weight, module = base[f"{layer}.weight"], self._model.get_submodule(layer)
+                delta = state[f"{layer}.lora_B.default.weight"] @ tensor * module.scaling["default"]
+                changed[weight] = (weight + (delta.T if module.fan_in_fan_out else delta)).to(weight.dtype)
+            elif name.endswith(_ROWS):
+                weight = base[f"{name.removesuffix(_ROWS)}.weight"]
+                changed[weight] = weight.clone()
+                changed[weight][self._added] = tensor
+            elif ".lora_B." not in name:
+                others[name] = tensor
+        return {name: changed.get(weight, weight) for name, weight in base.items()} | others
+
+
+def _detached(state: State) -> State:
+    """Tied weights stay one tensor."""
+    detach = functools.cache(torch.Tensor.detach)
+    return {name: detach(tensor) for name, tensor in state.items()}
+
+
+def _peft_name(name: str) -> str:
+    return f"base_model.model.{name.replace('.default', '')}"

@@ -1,0 +1,68 @@
+"""Tokens on disk, made once and then mapped, so that neither the data's size nor the workers cost memory."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samerun.base.files import writing
+from samerun.checkpoint import sealed
+
+logger = logging.getLogger(__name__)
+
+
+class Cached:
+    """A sealed folder of flat arrays."""
+
+    def __init__(self, folder: Path) -> None:
+        manifest = sealed.verify(folder)
+        self.facts: dict[str, int] = manifest["facts"]
+        self.fingerprint = "".join(entry["sha256"][:8] for entry in manifest["files"].values())
+        self._folder = folder
+        self._maps: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def of(cls, key: Any, write: Callable[[Path], dict[str, int]]) -> "Cached":
+        """`key` is all that decides the content. `write` fills a folder, and returns the facts to keep with it."""
+        root = os.environ.get("SAMERUN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samerun")
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
+        folder = Path(root).expanduser() / "tokens" / digest
+        with suppress(sealed.DamageError):
+            return cls(folder)
+        logger.info("Tokenising into %s", folder)
+        with writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            # Apart from any other process that is making the same one. Whichever is first is kept.
+            with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+                drafts, made = Path(scratch, "drafts"), Path(scratch, "made")
+                drafts.mkdir()
+                with sealed.publishing(made, facts=write(drafts)) as staging:
+                    for file in drafts.iterdir():
+                        file.rename(staging / file.name)
+                with suppress(sealed.DamageError):
+                    return cls(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+                made.rename(folder)
+        return cls(folder)
+
+    def array(self, name: str, dtype: Any) -> np.ndarray:
+        if name not in self._maps:
+            path = self._folder / name
+            self._maps[name] = np.memmap(path, dtype, mode="r") if path.stat().st_size else np.empty(0, dtype)
+        return self._maps[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_maps": {}}  # a spawned worker maps the files again
+
+
+def identity_of(tokenizer: Any) -> Any:
+    vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    return [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map]

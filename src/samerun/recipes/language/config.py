@@ -1,0 +1,41 @@
+"""The keys that every recipe for a language model has."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from samerun.recipes.config import Config, Lora
+from samerun.recipes.section import ModelName, Section, Share
+
+
+class LanguageModel(Section):
+    # The keys that say how to put a model together, which one that was exported whole has no need of.
+    _ASSEMBLY: ClassVar[tuple[str, ...]] = ()
+
+    name: ModelName = "distilbert/distilgpt2"
+    """A model's name on the Hugging Face hub, or its folder."""
+    lora: Lora = Lora()
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Of the frozen weights under LoRA: float32, bfloat16 or float16. What trains is always float32."""
+    label_smoothing: Share = 0.0
+    """The share of each target that is spread over all tokens. Perplexity is measured without it."""
+
+    @model_validator(mode="after")
+    def _refuse_training_in_half(self) -> Self:
+        if self.dtype != "float32" and self.lora.rank is None:
+            raise ValueError(
+                "model.dtype is for frozen weights, and here all of them train. "
+                "Set model.lora.rank, or use runtime.mixed_precision=bf16 instead."
+            )
+        return self
+
+
+class LanguageConfig(Config):
+    def for_weights(self, path: Path) -> Self:
+        """A whole export opens without the model that it started from."""
+        model: Any = self.model
+        if model.lora.rank is not None or not (path / "config.json").exists():
+            return self
+        defaults = {key: type(model).model_fields[key].get_default() for key in model._ASSEMBLY}
+        return self.model_copy(update={"model": model.model_copy(update={"name": str(path), **defaults})})

@@ -1,0 +1,137 @@
+"""Examples as rows of tokens with no padding. A context is there once, and its candidates branch off it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+
+# "blocks": one row, in which attention runs example by example.
+# "mask":   short rows with a dense mask, for a model whose attention cannot be replaced.
+# "plain":  a row for each candidate, which any model takes.
+Route = Literal["blocks", "mask", "plain"]
+
+# Under a dense mask attention costs the square of this, and a shorter row makes the matrix products less efficient.
+ROW_LENGTH = 512
+
+
+class Example:
+    """Tokens that run as one sequence. Each distractor stands in for the first reply.
+
+    It is no dataclass, so that it stays on the host when its batch moves to a device.
+    """
+
+    def __init__(
+        self, tokens: list[int], is_target: list[bool], distractors: Sequence[list[int]] = (), is_cut: bool = False
+    ) -> None:
+        self.tokens = tokens
+        self.is_target = is_target
+        self.distractors = list(distractors)
+        self.is_cut = is_cut
+
+    def replies(self) -> list[slice]:
+        edges = np.flatnonzero(np.diff([False, *self.is_target, False])).tolist()
+        return list(map(slice, edges[::2], edges[1::2]))
+
+
+@dataclass
+class Row:
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    examples: torch.Tensor  # which one each token belongs to
+    branches: torch.Tensor  # and which of its candidates, or 0 for the context that they share
+    lengths: list[int]  # of the examples
+    has_branches: bool
+    prompts: "Row | None" = None  # what an encoder reads, if this row is a decoder's
+
+    def visible(self, part: slice = slice(None)) -> torch.Tensor:
+        """Which tokens each one attends to."""
+        examples, branches = self.examples[part], self.branches[part]
+        return (((branches == 0) | (branches[:, None] == branches)) & (examples[:, None] == examples)).tril()
+
+
+@dataclass
+class Batch:
+    """Places count through all rows, one after the other."""
+
+    rows: list[Row]
+    sources: torch.Tensor  # the place from which each target is predicted
+    targets: torch.Tensor
+    ends: torch.Tensor  # for each example, the last place of the true reply and of each distractor, and then -1
+    examples: list[Example]
+
+
+@dataclass(frozen=True)
+class Packer:
+    route: Route
+    decoder_start: int | None = None  # the token, if the model is an encoder-decoder
+
+    def __call__(self, examples: Sequence[Example]) -> Batch:
+        rows: list[_Draft] = []
+        sources, targets, ends, place = [], [], [], 0
+        for number, example in enumerate(examples):
+            prompt, context, branches, is_target = self._parts(example)
+            sources.append(place + np.flatnonzero(is_target) - 1)
+            targets.append(np.array(context + branches[0])[is_target])
+            # Nothing is predicted from an end token. Nor is a reply judged there: GPT-2 forgets all that came before.
+            branches = [each[:-1] for each in branches]
+            own_ends = []
+            for group in [[each] for each in branches] if self.route == "plain" else [branches]:
+                if not rows or self._is_full(rows[-1], len(prompt) + len(context) + sum(map(len, group))):
+                    rows.append(_Draft())
+                rows[-1].add(number, prompt, context, group)
+                place = fork = place + len(context)
+                for each in group:
+                    place += len(each)
+                    own_ends.append((place if each else fork) - 1)
+            ends.append(own_ends)
+        width = max(map(len, ends))
+        return Batch(
+            [row.finished() for row in rows],
+            torch.from_numpy(np.concatenate(sources)),
+            torch.from_numpy(np.concatenate(targets)),
+            torch.tensor([each + [-1] * (width - len(each)) for each in ends]),
+            list(examples),
+        )
+
+    def _parts(self, example: Example) -> tuple[list[int], list[int], list[list[int]], np.ndarray]:
+        """What an encoder reads, the context that is shared, the candidates, and which of the true ones are targets."""
+        fork = example.is_target.index(True)
+        prompt, replies = example.tokens[:fork], [example.tokens[fork:], *example.distractors]
+        if self.decoder_start is None:
+            return [], prompt, replies, np.array(example.is_target)
+        # Each has a start token of its own, since T5 goes by distances in the row and not by positions.
+        return prompt, [], [[self.decoder_start, *each] for each in replies], np.arange(len(replies[0]) + 1) > 0
+
+    def _is_full(self, row: "_Draft", more: int) -> bool:
+        return self.route == "plain" or (self.route == "mask" and row.size + more > ROW_LENGTH)
+
+
+class _Draft:
+    """A row in the making."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._examples: list[np.ndarray] = []
+        self._prompts: list[np.ndarray] = []
+        self._has_branches = False
+
+    def add(self, number: int, prompt: list[int], context: list[int], branches: list[list[int]]) -> None:
+        pieces = [_columns(each, len(context), number, branch) for branch, each in enumerate(branches, 1)]
+        self._examples.append(np.hstack([_columns(context, 0, number, 0), *pieces]))
+        self._prompts += [_columns(prompt, 0, number, 0)] if prompt else []
+        self._has_branches |= len(branches) > 1
+        self.size += len(prompt) + self._examples[-1].shape[1]
+
+    def finished(self) -> Row:
+        def row(examples: list[np.ndarray], has_branches: bool, prompts: Row | None) -> Row:
+            tokens, positions, numbers, branches = torch.from_numpy(np.hstack(examples))
+            return Row(tokens, positions, numbers, branches, [e.shape[1] for e in examples], has_branches, prompts)
+
+        return row(self._examples, self._has_branches, row(self._prompts, False, None) if self._prompts else None)
+
+
+def _columns(tokens: list[int], first_position: int, example: int, branch: int) -> np.ndarray:
+    positions = np.arange(first_position, first_position + len(tokens))
+    return np.stack(np.broadcast_arrays(np.array(tokens, np.int64), positions, example, branch))

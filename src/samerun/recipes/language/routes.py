@@ -1,0 +1,118 @@
+"""Running a batch through a model, by the fastest route that gives what its own forward pass would."""
+
+import logging
+from typing import Any
+
+import torch
+
+from samerun.base.modules import quiet_transformers
+from samerun.recipes.language import attention, loss
+from samerun.recipes.language.packing import Batch, Example, Packer, Route, Row
+
+logger = logging.getLogger(__name__)
+
+_CHANGE_THE_LOGITS = {"final_logit_softcapping": None, "logit_scale": 1, "logits_scaling": 1}
+_TRIAL = [
+    Example([1, 2, 3, 4, 5], [False, False, False, True, True], [[6, 7]]),
+    Example([7, 5, 3], [False, True, True], [[2, 4, 6]]),
+]
+
+
+def run(model: Any, batch: Batch, route: Route, smoothing: float) -> tuple[torch.Tensor, loss.Losses]:
+    """The last hidden state at every place, and the language loss."""
+    if route != "plain":
+        states = torch.cat([_packed(model, row, route) for row in batch.rows])
+        return states, loss.of_states(model.get_output_embeddings(), states[batch.sources], batch.targets, smoothing)
+    all_states, logits, start = [], [], 0
+    for row in batch.rows:
+        tokens = {"input_ids": row.tokens[None]}
+        if row.prompts is not None:
+            tokens = {"input_ids": row.prompts.tokens[None], "decoder_input_ids": row.tokens[None]}
+        states, output = _with_last_states(model, tokens, with_logits=True)
+        end = start + len(row.tokens)
+        all_states.append(states)
+        logits.append(output.logits[0, batch.sources[(batch.sources >= start) & (batch.sources < end)] - start])
+        start = end
+    return torch.cat(all_states), loss.of_logits(torch.cat(logits), batch.targets, smoothing)
+
+
+def packer_for(model: Any, max_length: int) -> Packer:
+    """Goes by what the config gives away, and then by whether a small batch really comes out the same."""
+    start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
+    reason = _objection(model.config.get_text_config(decoder=True), max_length)
+    if reason is None:
+        with quiet_transformers():
+            if attention.install(model) and _difference(model, Packer("blocks", start)) is None:
+                return Packer("blocks", start)
+            attention.remove(model)
+            if (reason := _difference(model, Packer("mask", start))) is None:
+                return Packer("mask", start)
+    logger.warning("%s runs each sequence by itself, which is slower, since %s.", type(model).__name__, reason)
+    return Packer("plain", start)
+
+
+def _objection(config: Any, max_length: int) -> str | None:
+    for name, neutral in _CHANGE_THE_LOGITS.items():
+        if getattr(config, name, None) not in (None, neutral):
+            return f"its logits are capped or scaled ({name})"
+    windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    if any(window and window < max_length for window in windows) or "local" in getattr(config, "attention_layers", ()):
+        return "its attention has a sliding window"
+    return None
+
+
+@torch.no_grad()
+def _difference(model: Any, packer: Packer) -> str | None:
+    packed, apart = packer(_TRIAL), Packer("plain", packer.decoder_start)(_TRIAL)
+    expected, expected_loss = run(model, apart, "plain", 0)
+    try:
+        states, found_loss = run(model, packed, packer.route, 0)
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+        return f"it does not take a mask of its own with positions ({type(error).__name__})"
+    expected, rounding = expected[apart.ends].float(), max(1e-4, 4 * torch.finfo(model.dtype).eps)
+    gaps = (states[packed.ends] - expected).norm() / expected.norm(), abs(found_loss.exact / expected_loss.exact - 1)
+    return None if all(gap < rounding for gap in gaps) else "packed rows give it another result"
+
+
+def _packed(model: Any, row: Row, route: Route) -> torch.Tensor:
+    if row.prompts is not None:
+        return _packed_after_prompts(model, row, row.prompts)
+    masking: dict[str, Any] = {"attention_mask": _additive(row.visible(), model)} if route == "mask" else {}
+    if route == "blocks":  # any mask of four dimensions keeps transformers from making one for the whole row
+        masking = {"attention_mask": _additive(row.visible(slice(1)), model), "blocks": attention.blocks_of(row)}
+    output = model.base_model(input_ids=row.tokens[None], position_ids=row.positions[None], use_cache=False, **masking)
+    return torch.as_tensor(output.last_hidden_state[0])
+
+
+def _packed_after_prompts(model: Any, row: Row, prompts: Row) -> torch.Tensor:
+    encoded = model.get_encoder()(
+        input_ids=prompts.tokens[None],
+        position_ids=prompts.positions[None],
+        attention_mask=_additive(prompts.examples[:, None] == prompts.examples, model),
+    )
+    inputs = {
+        "encoder_outputs": encoded,
+        "attention_mask": _additive(row.examples[:, None] == prompts.examples, model),
+        "decoder_input_ids": row.tokens[None],
+        "decoder_position_ids": row.positions[None],
+        "decoder_attention_mask": _additive(row.visible(), model),
+    }
+    return _with_last_states(model, inputs, with_logits=False)[0]
+
+
+def _with_last_states(model: Any, inputs: dict[str, Any], *, with_logits: bool) -> tuple[torch.Tensor, Any]:
+    """They are taken on their way into the output layer, since a model may scale or transform them first."""
+    taken = []
+
+    def take(head: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor | None:
+        taken.append(arguments[0][0])
+        return None if with_logits else arguments[0][:, :0]
+
+    with model.get_output_embeddings().register_forward_pre_hook(take, prepend=True):
+        output = model(**inputs, use_cache=False)
+    return taken[0], output
+
+
+def _additive(visible: torch.Tensor, model: Any) -> torch.Tensor:
+    """A boolean mask is silently misread by some kinds of attention."""
+    return torch.zeros_like(visible, dtype=model.dtype).masked_fill(~visible, torch.finfo(model.dtype).min)[None, None]

@@ -1,0 +1,105 @@
+"""Documents as one run of tokens, cut into windows of equal length, and mixtures of such runs."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samerun.base import seeds
+from samerun.base.errors import DataError
+from samerun.checkpoint.sealed import sha256
+from samerun.recipes.in_order import map_in_order
+from samerun.recipes.language.cache import Cached, identity_of
+from samerun.recipes.language.packing import Example
+from samerun.recipes.lm import documents
+from samerun.recipes.lm.config import Data
+from samerun.recipes.records import Rejects
+
+_VERSION = 1  # raise it when the same input is to give other tokens
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some of the tokens of a corpus."""
+
+    corpus: Cached
+    start: int
+    stop: int
+
+
+def tokenised(given: Path, options: Data, tokenizer: Any, workers: int) -> Span:
+    """Each document, and the end token after it."""
+    files = documents.files_of(given)
+
+    def write(folder: Path) -> dict[str, int]:
+        rejects, count = Rejects(options.on_error), 0
+        pieces = (piece for file in files for piece in documents.pieces(file, options, rejects))
+        with (folder / "tokens").open("wb") as out:
+            for tokens, ends in map_in_order(functools.partial(_encoded, tokenizer), pieces, workers, at_once=32):
+                out.write(tokens)
+                count += ends
+        return {"skipped": rejects.count, "documents": count}
+
+    contents = [(documents.container_of(file, options), sha256(file)) for file in files]
+    reading = [options.field, options.encoding, options.on_error]
+    corpus = Cached.of(["lm", _VERSION, contents, reading, identity_of(tokenizer)], write)
+    if not corpus.facts["documents"]:
+        raise DataError(f"There is no text to learn in {given}. Check the file, and data.field.")
+    return Span(corpus, 0, len(corpus.array("tokens", "<i4")))
+
+
+class Windows:
+    """Every token of the spans is a target in exactly one. A sample is the documents, or parts of them, in a window."""
+
+    def __init__(self, spans: Sequence[Span], length: int, tokenizer: Any) -> None:
+        self.spans = spans
+        self.counts = [-(-(span.stop - span.start) // length) for span in spans]
+        self._firsts = [0, *itertools.accumulate(self.counts)]
+        self._length = length
+        self._end: int = tokenizer.eos_token_id
+        self._start: int = self._end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: int) -> list[Example]:
+        which = bisect.bisect(self._firsts, index) - 1
+        span = self.spans[which]
+        tokens, start = span.corpus.array("tokens", "<i4"), span.start + (index - self._firsts[which]) * self._length
+        targets = np.array(tokens[start : min(start + self._length, span.stop)])
+        before = self._start if start == 0 or tokens[start - 1] == self._end else int(tokens[start - 1])
+        parts = np.split(targets, np.flatnonzero(targets[:-1] == self._end) + 1)
+        return [
+            Example([self._start if number else before, *part.tolist()], [False, *[True] * len(part)])
+            for number, part in enumerate(parts)
+        ]
+
+
+class Mixture:
+    """A sampler. An epoch is as long as all the windows, and each span has its share of it to within one."""
+
+    def __init__(self, counts: Sequence[int], weights: Sequence[float]) -> None:
+        self._counts = counts
+        self._bounds = np.cumsum([0, *weights]) / sum(weights) * sum(counts)
+
+    def __len__(self) -> int:
+        return sum(self._counts)
+
+    def __iter__(self) -> Iterator[int]:
+        rng, chosen, first = seeds.rng(), [], 0
+        # Rounded at random, so that a share of less than one window still comes up in some epochs.
+        shares = np.diff(np.floor(self._bounds.round(6) + rng.random())).astype(int)
+        for count, share in zip(self._counts, shares, strict=True):
+            chosen.append(first + np.resize(rng.permutation(count), share))
+            first += count
+        return map(int, rng.permutation(np.concatenate(chosen)))
+
+
+def _encoded(tokenizer: Any, piece: documents.Piece) -> tuple[bytes, bool]:
+    tokens = tokenizer(piece.text, add_special_tokens=False, verbose=False).input_ids
+    return np.array(tokens + [tokenizer.eos_token_id] * piece.ends_document, "<i4").tobytes(), piece.ends_document

@@ -1,0 +1,130 @@
+"""Teach a causal language model plain text."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from samerun.base.errors import ConfigError, DataError
+from samerun.recipes import frozen
+from samerun.recipes.attachments import usual_samples
+from samerun.recipes.language import adapters, pretrained, routes
+from samerun.recipes.language.generation import Sampling, generate
+from samerun.recipes.language.loss import Perplexity
+from samerun.recipes.language.packing import Batch, Example, Packer, Route
+from samerun.recipes.lm import corpus
+from samerun.recipes.lm.config import LmConfig, Model
+from samerun.recipes.lm.corpus import Span, Windows
+from samerun.recipes.lm.speed import Throughput
+from samerun.recipes.parts import Parts
+
+_SHOWN, _TOKENS_IN_A_PROMPT, _TOKENS_IN_A_SAMPLE = 2, 16, 48
+
+
+def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Parts:
+    """Teach a causal language model plain text, from pretrained weights or from a config."""
+    options, is_training = config.data, preprocessing is None
+    if not options.train:
+        raise ConfigError("Name the text to learn, as in data.train=corpus.txt.")
+    model, tokenizer = _model_and_tokenizer(config.model, is_training)
+    length, preprocessing = pretrained.max_length_for(model, options.max_length), preprocessing or {}
+    handlers: list[Any] = [pretrained.Tokenizers(tokenizer, tokenizer), Throughput(model, length)]
+    if config.model.lora.rank is not None:
+        handlers.append(frozen.Reference(model, config.model.name, preprocessing))
+    packer = routes.packer_for(model, length)
+
+    def read(paths: list[Path]) -> list[Span]:
+        return [corpus.tokenised(path, options, tokenizer, config.runtime.workers) for path in paths]
+
+    def loader(spans: list[Span], **order: Any) -> DataLoader[Any] | None:
+        windows: Any = Windows(spans, length, tokenizer)
+        if weights := order.pop("weights", None):
+            order = {"sampler": corpus.Mixture(windows.counts, weights)}
+        return DataLoader(windows, collate_fn=functools.partial(_collate, packer), **order) if spans else None
+
+    def split() -> tuple[list[Span], list[Span]]:
+        whole = read(options.train)
+        return (whole, read(options.valid)) if options.valid else _held_out(whole, options.valid_fraction)
+
+    parts = Parts(
+        model=model,
+        step_fn=functools.partial(_step, packer.route, config.model.label_smoothing),
+        count_fn=lambda batch: len(batch.targets),
+        metrics={"perplexity": Perplexity()},
+        handlers=handlers,
+        preprocessing=preprocessing,
+        render_fn=functools.partial(_continuations, tokenizer),
+    )
+    if not is_training:
+        parts["valid"] = lambda: loader(read(options.valid) or split()[1])
+        return parts
+    train, valid = split()
+    parts["train"], parts["valid"] = loader(train, shuffle=True, weights=options.weights), loader(valid)
+    parts["fingerprint"] = "".join(span.corpus.fingerprint for span in train + valid)
+    shown = ["".join(tokenizer.decode(each.tokens[1:]) for each in parts["train"].dataset[0])[:500]]
+    parts["summary"] = {
+        "train": {**_summary(train, is_own=True), "shown": shown},
+        "valid": _summary(valid, is_own=bool(options.valid)),
+    }
+    handlers += usual_samples(config, parts, _SHOWN)
+    return parts
+
+
+def _model_and_tokenizer(options: Model, is_training: bool) -> tuple[Any, Any]:
+    if options.tokenizer is None and options.name.endswith(".json"):
+        raise ConfigError("A config file brings no tokenizer. Name one, as in model.tokenizer=openai-community/gpt2.")
+    tokenizer = pretrained.tokenizer(
+        "model.tokenizer" if options.tokenizer else "model.name", options.tokenizer or options.name
+    )
+    if options.pretrained:
+        model = pretrained.model_of(options.name, options.dtype)
+    else:
+        own = {"vocab_size": len(tokenizer)} | {
+            f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")
+        }
+        # A padding row is never trained, so it must not be that of the end token.
+        own["pad_token_id"] = None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
+        model = pretrained.untrained(options.name, (own if options.tokenizer else {}) | options.config)
+    if model.config.is_encoder_decoder:
+        raise ConfigError(f"{options.name} is an encoder-decoder, and lm needs a causal model such as GPT-2 or Llama.")
+    if len(tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
+        raise ConfigError(f"The tokenizer has {len(tokenizer)} tokens and the model only {rows}. Use the model's own.")
+    pretrained.stop_at(model, [tokenizer.eos_token_id])
+    if options.lora.rank is not None:
+        adapters.add(model, options, range(0), is_training=is_training)
+    return model, tokenizer
+
+
+def _held_out(spans: list[Span], fraction: float) -> tuple[list[Span], list[Span]]:
+    """The end of each."""
+    cuts = [span.stop - math.ceil(fraction * span.stop) for span in spans]
+    if not all(cuts):
+        raise DataError("An entry of data.train is too short to hold any of it out. Lower data.valid_fraction.")
+    ends = [dataclasses.replace(span, start=cut) for span, cut in zip(spans, cuts, strict=True) if fraction]
+    return [dataclasses.replace(span, stop=cut) for span, cut in zip(spans, cuts, strict=True)], ends
+
+
+def _summary(spans: list[Span], is_own: bool) -> dict[str, int]:
+    facts = {name: sum(span.corpus.facts[name] for span in spans) for name in ("skipped", "documents") if is_own}
+    return facts | {"tokens": sum(span.stop - span.start for span in spans)}
+
+
+def _collate(packer: Packer, windows: Sequence[list[Example]]) -> Batch:
+    batch = packer([example for window in windows for example in window])
+    return dataclasses.replace(batch, examples=[window[0] for window in windows])  # one for each sample, to show
+
+
+def _step(route: Route, smoothing: float, model: Any, batch: Batch) -> dict[str, Any]:
+    losses = routes.run(model, batch, route, smoothing)[1]
+    return {"loss": losses.smoothed, "cross_entropy": losses.exact, "targets": len(batch.targets)}
+
+
+def _continuations(tokenizer: Any, model: Any, batch: Batch) -> list[str]:
+    """The start of each window, and in brackets how the model would go on."""
+    prompts = [example.tokens[: min(_TOKENS_IN_A_PROMPT, len(example.tokens) // 2)] for example in batch.examples]
+    written = [generate(model, prompt, Sampling(_TOKENS_IN_A_SAMPLE, temperature=0.8, top_k=40)) for prompt in prompts]
+    return [f"{tokenizer.decode(a)}⟦{tokenizer.decode(b.tokens)}⟧" for a, b in zip(prompts, written, strict=True)]

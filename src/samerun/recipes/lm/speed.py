@@ -1,0 +1,62 @@
+"""Tokens per second, and the share of the hardware's arithmetic that goes into the model."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+from torch import nn
+
+from samerun.base.notes import log
+from samerun.training.handler import Handler
+from samerun.training.setup import Job
+
+logger = logging.getLogger(__name__)
+
+# Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first name that matches counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Throughput(Handler):
+    def __init__(self, model: Any, length: int) -> None:
+        self._flops = flops_per_token(model, length)
+
+    def prepare(self, job: Job) -> None:
+        layout, precision = job.setup.executor.layout, job.setup.executor.runtime.mixed_precision
+        name = torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" and precision else ""
+        stated = next((tera * 1e12 for model, tera in _PEAKS.items() if model in name), None)
+        self._peak = stated or _measured_peak(layout.device, _HALF.get(precision or "", torch.float32))
+        source = "its data sheet" if stated else "the time of a large matrix product"
+        logger.info("MFU is measured against %.3g TFLOP/s for each device, from %s.", self._peak / 1e12, source)
+        self._peak *= layout.peers.size
+
+    def after_update(self, engine: Any) -> None:
+        speed = sum(engine.state.counts.values()) / (time.perf_counter() - engine.state.step_started)
+        log("speed/tokens_per_second", round(speed, 1))
+        log("speed/mfu", round(speed * self._flops / self._peak, 4))
+
+
+def flops_per_token(model: Any, length: int) -> int:
+    """As in the PaLM paper: 6 for each weight that multiplies, and attention over the whole window.
+
+    A frozen weight counts 4, since its gradient is not computed. Every expert of a mixture is counted.
+    """
+    looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    looked_up -= set(model.get_output_embeddings().parameters())
+    matrices = [each for each in model.parameters() if each.ndim > 1 and each not in looked_up]
+    weights = sum(p.numel() * (6 if p.requires_grad else 4) for p in matrices)
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 0)
+    width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    return int(weights + 12 * config.num_hidden_layers * width * length)
+
+
+def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
+    side, seconds = 512 if device.type == "cpu" else 8192, []
+    matrix = torch.full((side, side), 0.01, dtype=dtype, device=device)
+    for _ in range(8):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)

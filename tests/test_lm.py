@@ -1,0 +1,146 @@
+"""The lm recipe."""
+
+import collections
+import gzip
+import json
+import math
+from pathlib import Path
+
+import pytest
+import talkers
+import torch
+import toys
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from processes import KILLED, command, kill_self, refuse, succeed
+from torch.utils.flop_counter import FlopCounterMode
+
+import samerun as sr
+from samerun.recipes.lm import documents
+from samerun.recipes.lm.corpus import Mixture
+from samerun.recipes.lm.speed import flops_per_token
+from samerun.training.recorder import Recorder
+
+TEXTS = [f"say {colour} {thing} again please" for colour in talkers.COLOURS for thing in talkers.THINGS]
+
+
+def records(texts=TEXTS, name="texts.jsonl"):
+    Path(name).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return f"data.train={name}"
+
+
+def built(*words):
+    return talkers.experiment(*words, recipe="lm")
+
+
+def targets(dataset):
+    return [[token for each in dataset[at] for token in each.tokens[1:]] for at in range(len(dataset))]
+
+
+def test_every_token_is_a_target_once_in_windows_of_one_length():
+    model, tokenizer = talkers.saved(), talkers.tokenizer()
+
+    @settings(max_examples=8)
+    @given(st.lists(st.text("ab \né", min_size=1).filter(str.strip), min_size=2, max_size=6), st.integers(1, 9))
+    def check(texts, length):
+        experiment = built(model, records(texts), f"data.max_length={length}", "data.valid_fraction=0.25")
+        train, valid = targets(experiment.train.dataset), targets(experiment.valid.dataset)
+        assert tokenizer.decode([token for each in train + valid for token in each]) == "</s>".join([*texts, ""])
+        assert {len(each) for each in train[:-1] + valid[:-1]} <= {length}
+
+    check()
+
+
+def test_the_loss_is_the_stock_models_on_each_document_by_itself():
+    words = [talkers.saved(initializer_range=0.2), records(), "data.valid=texts.jsonl", "train.epochs=0"]
+    succeed("train", "lm", *words, "run_dir=run")
+    stock, tokenizer = transformers.AutoModelForCausalLM.from_pretrained("base"), talkers.tokenizer()
+    rows = [tokenizer(f"{text}</s>", return_tensors="pt").input_ids for text in TEXTS]
+    total = sum(stock(row, labels=row).loss.item() * (row.shape[1] - 1) for row in rows)
+    expected = total / sum(row.shape[1] - 1 for row in rows)
+    assert toys.curve("run", "valid/loss") == pytest.approx([expected])
+    assert toys.curve("run", "valid/perplexity") == pytest.approx([math.exp(expected)], rel=1e-5)
+
+
+def test_a_long_text_gives_the_same_tokens_in_pieces_and_however_it_was_saved(monkeypatch):
+    monkeypatch.setattr(documents, "PIECE_LENGTH", 40)
+    text, model = "é\n\n".join(TEXTS) + "\n", talkers.saved()
+    Path("folder").mkdir()
+    Path("folder/a.txt.gz").write_bytes(gzip.compress(text.encode("cp1252")))
+    Path("folder/a.png").write_bytes(b"\x89PNG")
+    Path("windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
+    for path in ("folder", "win*.txt"):
+        (found,) = targets(built(model, f"data.train={path}", "data.valid_fraction=0").train.dataset)
+        assert found == talkers.tokenizer()(f"{text}</s>", add_special_tokens=False).input_ids
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 9)), min_size=1, max_size=4), st.integers(0, 99))
+def test_a_mixture_gives_each_file_its_share_and_repeats_no_window_before_it_must(files, seed):
+    counts, weights = zip(*files, strict=True)
+    sr.seed(seed)
+    drawn, first = collections.Counter(Mixture(counts, weights)), 0
+    assert drawn.total() == sum(counts)
+    for count, weight in files:
+        own = [drawn[at] for at in range(first, first + count)]
+        assert abs(sum(own) - sum(counts) * weight / sum(weights)) <= 1
+        assert max(own) - min(own) <= 1
+        first += count
+
+
+def test_a_model_from_a_config_learns_and_loads_in_plain_transformers():
+    talkers.saved("GPT2")
+    Path("base/config.json").rename("shape.json")
+    words = ["model.name=shape.json", "model.pretrained=false", "model.tokenizer=base", "model.config.n_layer=1"]
+    words += [records(TEXTS * 4), "data.max_length=32", "train.lr=0.01", "train.steps=60", "train.evaluate_every=50%"]
+    succeed("train", "lm", *words, "run_dir=run")
+    assert toys.curve("run", "valid/perplexity")[-1] < 3
+    assert "⟦" in toys.curve("run", "samples/0")[-1]
+    assert succeed("evaluate", "run", "--json").json()["loss"] == pytest.approx(min(toys.curve("run", "valid/loss")))
+    model = transformers.AutoModelForCausalLM.from_pretrained("run/model")
+    prompt = transformers.AutoTokenizer.from_pretrained("run/model")("say red cat", return_tensors="pt")
+    assert talkers.tokenizer().decode(model.generate(**prompt, max_new_tokens=9)[0]) == f"<s>{TEXTS[0]}</s>"
+    assert len(model.transformer.h) == 1
+    line = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])
+    assert {"speed/tokens_per_second", "speed/mfu"} <= line.keys()
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Llama"])
+def test_the_arithmetic_behind_mfu_is_what_torch_counts(kind):
+    model, tokens = talkers.model(kind, attn_implementation="eager"), torch.arange(64)[None]
+    with FlopCounterMode(display=False) as counter:
+        model(tokens, labels=tokens).loss.backward()
+    assert flops_per_token(model, 64) * 64 == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+@pytest.mark.parametrize("lora", ["null", "2"])
+def test_a_killed_mixture_ends_bit_identical_and_two_processes_agree_to_rounding(lora, monkeypatch):
+    records(), Path("more.txt").write_text("one two three " * 20)
+    words = ["train", "lm", talkers.saved("GPT2", resid_pdrop=0.1), "data.train=[texts.jsonl,more.txt]"]
+    words += ["data.weights=[3,1]", "data.max_length=16", "train.epochs=3", "checkpoints.every=2"]
+    words += ["runtime.micro_batch_size=3", "optimizer.name=sgd", "train.lr=0.1", f"model.lora.rank={lora}"]
+    succeed(*words, "run_dir=whole")
+    with monkeypatch.context() as patch:
+        log = Recorder.log
+        patch.setattr(Recorder, "log", lambda self, line: kill_self() if line["step"] == 7 else log(self, line))
+        assert command(*words, "run_dir=cut").code == KILLED
+    succeed(*words, "run_dir=cut")
+    toys.assert_same_run("cut", "whole")
+    succeed(*words, "run_dir=two", "--procs", 2)
+    torch.testing.assert_close(toys.weights("two"), toys.weights("whole"), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["data.train=null"], "Name the text"),
+        (["data.field=txt"], "texts.jsonl, line 1: it has no 'txt'. Did you mean 'text'?"),
+        (["data.field=txt", "data.on_error=skip"], "There is no text to learn"),
+        (["data.weights=[1,2]"], "give as many in data.weights"),
+        (["model.config.hidden_size=8"], "Add model.pretrained=false"),
+        (["model.pretrained=false", "model.config.hiden_size=8"], "Did you mean 'hidden_size'?"),
+        (["model.pretrained=false", "model.config.num_attention_heads=5"], "makes no causal model"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_fix(words, message):
+    assert message in refuse("train", "lm", talkers.saved(), records(), *words)
