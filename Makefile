@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-chat test lint test-gpu test-hosts test-install accuracy bench-scale bench-dialogue clean
+.PHONY: demo demo-chat test lint test-gpu test-hosts test-install accuracy bench-scale bench-dialogue bench-memory clean
 
 demo: $(READY)
 	$(BIN)/samerun train classify
@@ -44,6 +44,10 @@ bench-scale: $(READY)
 # The speeds in docs/dialogue.md.
 bench-dialogue: $(READY)
 	$(BIN)/python benchmarks/dialogue.py
+
+# The memory in docs/dialogue.md.
+bench-memory: $(READY)
+	$(BIN)/python benchmarks/memory.py
 
 clean:
 	rm -rf .venv dist
