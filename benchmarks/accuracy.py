@@ -27,7 +27,8 @@ def accuracies(settings, seed):
         folder = RunFolder(scratch)
         experiment.fit(folder, resume_from=None, accept_changes=False, debug=False)
         ours = [Trained(folder, [], which, None).evaluate()["accuracy"] for which in ("final", "best")]
-    return [*ours, LogisticRegression(max_iter=1000).fit(*experiment.train).score(*experiment.valid)]
+    train, valid = ((x, y[:, 0]) for x, y in (experiment.train, experiment.valid))
+    return [*ours, LogisticRegression(max_iter=1000).fit(*train).score(*valid)]
 
 
 if __name__ == "__main__":

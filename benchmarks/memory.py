@@ -30,6 +30,7 @@ def read_an_epoch(path):
     import torch
 
     import samerun as sr
+    from samerun.recipes.config import with_workers
     from samerun.recipes.experiment import Experiment
     from samerun.recipes.loading import load_config
 
@@ -40,7 +41,7 @@ def read_an_epoch(path):
     trainer = sr.Trainer(
         model, optimizer, step_fn=lambda model, batch: model.bias.square(), batch_size=64, epochs=1, runtime=runtime
     )
-    trainer.fit(experiment.with_workers(experiment.train))
+    trainer.fit(with_workers(experiment.train, experiment.config))
 
 
 def own_megabytes(pid):
@@ -61,7 +62,7 @@ def measure(megabytes):
         while child.poll() is None:
             peaks += [0] * bool(child.stdout.read())  # it has gone on to the epoch
             peaks[-1] = max(peaks[-1], own_megabytes(child.pid))
-            time.sleep(0.5)
+            time.sleep(2)
     if child.returncode:
         sys.exit(child.returncode)
     return peaks

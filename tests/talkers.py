@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import tokenizers
+import torch
 import transformers
 from processes import forked
 
@@ -78,7 +79,10 @@ def saved_bert(folder="bert"):
 
 
 def saved(kind="Llama", folder="base", template=None, **options):
-    (pair if kind in ("T5", "Bart") else model)(kind, **options).save_pretrained(folder)
+    made = (pair if kind.endswith(("T5", "Bart")) else model)(kind.removeprefix("Flan-"), **options)
+    if kind == "Flan-T5":  # its config says that the output layer is tied, and its weights say otherwise
+        made.lm_head.weight = torch.nn.Parameter(torch.randn_like(made.lm_head.weight) / 5)
+    made.save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return f"model.name={folder}"
 

@@ -212,7 +212,9 @@ def test_evaluate_gives_the_logged_values_for_the_weights_asked_for():
     best = min(logged, key=lambda step: logged[step]["valid/loss"])
     for choice, step in [([], best), (["--weights", "final"], 12), (["--weights", "4"], 4)]:
         outcome = command("evaluate", "run", "--json", *choice)
-        assert outcome.json() == {"loss": logged[step]["valid/loss"], "accuracy": logged[step]["valid/accuracy"]}
+        expected = {name: logged[step][f"valid/{name}"] for name in ("loss", "accuracy", "recall", "f1", "roc_auc")}
+        confusion = [[logged[step][f"valid/confusion/{row}/{column}"] for column in range(3)] for row in range(3)]
+        assert outcome.json() == expected | {"confusion": confusion}
         assert f"from step {step}." in outcome.err
     assert "It has: best, final, 12" in refuse("evaluate", "run", "--weights", "5")
     assert "cannot change a model" in refuse("evaluate", "run", "train.seed=2")

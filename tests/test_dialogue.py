@@ -56,6 +56,8 @@ def test_double_heads_learn_to_pick_the_true_reply_and_a_seed_repeats_a_chat():
     hits = toys.curve("run", "valid/hits_at_1")
     assert max(hits) > 0.45
     assert succeed("evaluate", "run", "--json").json()["hits_at_1"] == max(hits)
+    again = experiment("model.name=run/model", "data.train=chats.jsonl", "data.candidates=2").parts["model"]
+    assert again.choice_head.weight.equal(toys.weights("run")["choice_head.weight"])
     hot = ["--temperature", "5", "--max-tokens", "6", "--persona", "be odd"]
     assert chat("run", "hi", *hot, "--seed", "1") == chat("run", "hi", *hot, "--seed", "1") != chat("run", "hi", *hot)
 
@@ -159,7 +161,16 @@ def test_the_split_keeps_conversations_whole_and_distractors_come_from_others():
     assert [len(built.train.dataset), len(built.valid.dataset)] == [36, 12]
     first = built.train.dataset[0]
     assert len(first.distractors) == 2
-    assert first.tokens[first.is_target.index(True) :] not in first.distractors
+    drawn = [built.train.dataset[at] for at in range(36)]  # many conversations end in the same reply
+    assert not any(each.tokens[each.replies()[0]] in each.distractors for each in drawn)
+
+
+def test_a_table_of_roles_gets_no_speaker_tokens_and_odd_text_is_counted(caplog):
+    Path("turns.csv").write_text("id,role,text\n1,user,hi </s>\n1,assistant,ho\n")
+    built = experiment(talkers.saved(), "data.train=turns.csv", "data.valid_fraction=0", "data.roles.usr=user")
+    assert built.parts["preprocessing"] == {"tags_speakers": False}
+    assert "1 turns spell a special token" in caplog.text
+    assert "names usr, who never speaks. Did you mean 'user'?" in caplog.text
 
 
 def test_tokens_are_made_once_for_each_content_and_again_if_the_cache_is_damaged():
@@ -185,6 +196,7 @@ def test_tokens_are_made_once_for_each_content_and_again_if_the_cache_is_damaged
         (["data.roles.assistant=user"], "There is no reply to learn in chats.jsonl, read as messages"),
         (["data.max_length=5000"], "the model has only 1024 positions"),
         (["model.name=./nowhere"], "Cannot load model.name=./nowhere"),
+        (["data.reply_as=[assistant,Rachell]"], "names Rachell, who never speaks"),
         (["model.dtype=bfloat16"], "runtime.mixed_precision=bf16"),
         (["model.name=bert"], "give it a decoder"),
         (["model.name=bert", "model.decoder=base"], "cannot attend to an encoder"),

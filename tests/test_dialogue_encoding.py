@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import talkers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from samerun.recipes.conversations.types import Conversation, Turn
 from samerun.recipes.dialogue import template
@@ -72,7 +74,7 @@ def test_the_chat_prompt_is_the_start_of_the_training_tokens_with_one_start_toke
     coder, turns = encoder(name), [Turn("user", "say red"), Turn("assistant", "red"), Turn("user", "again")]
     *earlier, last = examples(coder, [*turns, Turn("assistant", "red")])
     assert len(earlier) == (name == "qwen3")  # which rewrites the first reply, so that it needs its own sequence
-    prompt = coder.prompt(turns, room=10)
+    prompt = coder.prompt(turns, reply_length=10)
     assert last.tokens[: len(prompt)] == prompt
     assert last.is_target[len(prompt) - 1 :] == [False] + [True] * (len(last.tokens) - len(prompt))
     assert last.tokens.count(coder.tokenizer.bos_token_id) == (name in ("none", "gemma", "gemma3", "llama3_2"))
@@ -143,3 +145,33 @@ def test_with_several_chosen_speakers_the_prompt_says_who_replies_in_training_an
     (example,) = examples(coder, turns)
     assert coder.tokenizer.decode(example.tokens).startswith("<s><|system|> You are Bo.</s><|user|> <|speaker1|> hi")
     assert coder.prompt(turns[:1], 10, "BO") == example.tokens[: example.replies()[0].start]
+
+
+def test_a_long_system_prompt_leaves_room_for_the_question_in_training_and_in_chat():
+    coder, turns = (
+        encoder(max_length=80),
+        [Turn("system", "z" * 40), Turn("user", "say red"), Turn("assistant", "q" * 60)],
+    )
+    (example,) = examples(coder, turns)
+    assert "say red</s><|assistant|> qq" in coder.tokenizer.decode(example.tokens)
+    assert coder.prompt(turns[:2], 40) == example.tokens[: example.replies()[0].start]
+
+
+@pytest.mark.parametrize("name", MARKS)
+def test_a_reply_may_follow_one_that_is_only_context(name):
+    coder, turns = (
+        encoder(name),
+        [Turn("user", "hi"), Turn("assistant", "red", is_context=True), Turn("assistant", "blue")],
+    )
+    assert targets(coder, examples(coder, turns)) == [f"blue{MARKS[name][0]}"]
+
+
+@pytest.mark.parametrize("name", ["none", "llama3_2"])
+def test_tokens_made_turn_by_turn_are_those_of_the_whole_text(name):
+    coder = encoder(name)
+
+    @given(st.lists(st.sampled_from([*MARKS[name], " ", "\n", "red", " cat", "<", "é"])).map("".join))
+    def compare(text):
+        assert coder.template.tokens(text) == coder.tokenizer(text, add_special_tokens=False).input_ids
+
+    compare()

@@ -105,6 +105,12 @@ def test_a_model_from_a_config_learns_and_loads_in_plain_transformers():
     assert {"speed/tokens_per_second", "speed/mfu"} <= line.keys()
 
 
+def test_a_config_keeps_what_it_states_and_derives_again_what_it_derived():
+    words = [records(), "model.pretrained=false", "model.config.hidden_size=64", "model.config.num_hidden_layers=3"]
+    configs = [built(talkers.saved("Qwen3", head_dim=size), *words).parts["model"].config for size in (8, 16)]
+    assert [(each.head_dim, len(each.layer_types)) for each in configs] == [(8, 3), (32, 3)]
+
+
 @pytest.mark.parametrize("kind", ["GPT2", "Llama"])
 def test_the_arithmetic_behind_mfu_is_what_torch_counts(kind):
     model, tokens = talkers.model(kind, attn_implementation="eager"), torch.arange(64)[None]

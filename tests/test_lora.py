@@ -13,6 +13,7 @@ from processes import KILLED, command, kill_self, refuse, succeed
 from safetensors.torch import load_file
 
 from samerun.checkpoint.format import Checkpoint
+from samerun.recipes.language import loss
 from samerun.recipes.trained import Trained
 from samerun.tracking.folder import RunFolder
 from samerun.training.recorder import Recorder
@@ -29,21 +30,25 @@ def adapter(run):
     return load_file(f"{run}/model/adapter_model.safetensors")
 
 
-@pytest.mark.parametrize("kind", ["GPT2", "Llama", "T5"])
-@pytest.mark.parametrize("template", [talkers.TEMPLATE, None], ids=["own template", "added tokens"])
-def test_only_what_trains_is_saved_and_every_export_gives_the_trained_models_logits(kind, template):
+@pytest.mark.parametrize(
+    ("kind", "has_template"), [("GPT2", False), ("Llama", False), ("Flan-T5", False), ("GPT2", True), ("T5", True)]
+)
+def test_only_what_trains_is_saved_and_every_export_gives_the_trained_models_logits(kind, has_template, monkeypatch):
+    monkeypatch.setitem(loss.TARGETS_AT_ONCE, "cpu", 16)
+    template = talkers.TEMPLATE if has_template else None
     succeed(*TRAIN, talkers.saved(kind, template=template), talkers.echoes(), "data.candidates=2", "run_dir=run")
     saved = Checkpoint.open(max(Path("run/checkpoints").glob("step-*"))).section("model")
     rows = [each for name, each in saved.items() if "trainable_tokens" in name]
     assert all("lora_" in name or "trainable_tokens_delta" in name or "choice_head" in name for name in saved)
-    assert [list(each.shape) for each in rows] == [[4, 32]] * (0 if template else 1 + (kind == "Llama"))
+    assert [list(each.shape) for each in rows] == [[4, 32]] * (0 if template else 1 + (kind != "GPT2"))
     assert template or not all(each[0].equal(each[1]) for each in rows)  # they started alike
 
-    auto = transformers.AutoModelForSeq2SeqLM if kind == "T5" else transformers.AutoModelForCausalLM
-    trained = logits(Trained(RunFolder("run"), [], "final", None)._trainer.model)
+    auto = transformers.AutoModelForSeq2SeqLM if "T5" in kind else transformers.AutoModelForCausalLM
+    trained = logits(Trained(RunFolder("run"), [], "final", None).trainer.model)
     assert not torch.allclose(trained[..., :300], logits(auto.from_pretrained("base"))[..., :300], atol=0.01)
     torch.testing.assert_close(logits(auto.from_pretrained("run/model")), trained, rtol=0, atol=2e-5)
     if template:
+        assert "holds only adapters" in refuse("train", "dialogue", "model.name=run/model", "data.train=chats.jsonl")
         assert not Path("run/model/model.safetensors").exists()
         wrapped = peft.PeftModel.from_pretrained(auto.from_pretrained("base"), "run/model")
         torch.testing.assert_close(logits(wrapped.merge_and_unload()), trained, rtol=0, atol=2e-5)

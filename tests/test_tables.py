@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun.recipes.classify.data import prepare
-from samerun.recipes.classify.labels import stratified_split
+from samerun.recipes.classify.recipe import build
 from samerun.recipes.loading import load_config
+from samerun.recipes.splits import stratified_split
 from samerun.recipes.tables.features import encode, fit_features
 from samerun.recipes.tables.kinds import kind_of
 from samerun.recipes.tables.table import Table
@@ -68,8 +68,9 @@ def workbook():
 
 def load(content, *settings):
     Path("table").write_bytes(content.encode() if isinstance(content, str) else content)
-    train, valid, fitted = prepare(load_config("classify", ["data.train=table", "data.target=drink", *settings])[1])
-    return [tensor.tolist() for part in (train, valid) for tensor in part.tensors(fitted)], fitted["classes"]
+    parts = build(load_config("classify", ["data.train=table", "data.target=drink", *settings])[1])
+    tensors = [tensor.squeeze(1).tolist() for part in ("train", "valid") for tensor in parts[part] or ()]
+    return tensors, next(iter(parts["preprocessing"]["classes"].values()))
 
 
 GERMAN = text(";", cell=lambda value: value.replace(".", ","))

@@ -120,9 +120,11 @@ def record(run):
 
 
 def weights(run, which="model"):
-    files = sorted((Path(run) / which).glob("*model.safetensors"))  # adapters too
-    assert files, f"{run}/{which} has no weights"
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    """Adapters too. Those in a folder of their own have its name before theirs."""
+    folder = Path(run) / which
+    files = {file: file.parent.relative_to(folder) for file in folder.rglob("*.safetensors")}
+    assert files, f"{folder} has no weights"
+    return {str(place / name): tensor for file, place in files.items() for name, tensor in load_file(file).items()}
 
 
 def saved_steps(run):

@@ -110,6 +110,11 @@ def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
     if is_pretrained(module) and (path / "config.json").exists():
         return _read_pretrained(module, path)
     file = path / WEIGHTS if path.is_dir() else path
+    if not file.exists() and (others := [each.name for each in path.glob("*.safetensors")]):
+        raise CheckpointError(
+            f"{path} holds {listing(others)}, which is not the whole of this model. If those are adapters, give the "
+            "model the same ones, or merge them first with samerun export."
+        )
     try:
         return {own_name(name): tensor for name, tensor in load_file(file).items()}
     except (OSError, SafetensorError) as error:
@@ -124,7 +129,8 @@ def _read_pretrained(module: Any, path: Path) -> Mapping[str, Any]:
     mapped = {name: tensor for file in path.glob("model*.safetensors") for name, tensor in load_file(file).items()}
     if not _misfits(module, mapped):
         return mapped
-    return model_state(type(module).from_pretrained(path, use_safetensors=True))  # which knows older names
+    with quiet_transformers():
+        return model_state(type(module).from_pretrained(path, use_safetensors=True))  # which knows older names
 
 
 def _misfits(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str, str]]:

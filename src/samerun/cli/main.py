@@ -11,6 +11,7 @@ import typer
 import samerun
 from samerun.base.errors import ConfigError
 from samerun.cli.output import reporting_errors, rows, show
+from samerun.tracking import folds
 from samerun.tracking.folder import existing_run
 
 app = typer.Typer(
@@ -23,7 +24,7 @@ app = typer.Typer(
 )
 
 _SOURCE = typer.Argument(
-    metavar="RECIPE|CONFIG", help="classify, dialogue, lm, my_module:build, or a YAML or JSON file."
+    metavar="RECIPE|CONFIG", help="classify, segment, diffusion, dialogue, lm, my_module:build, or a YAML or JSON file."
 )
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, such as runs/latest.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.")]
@@ -105,32 +106,48 @@ def inspect(source: Annotated[str, _SOURCE], overrides: Overrides = None, as_jso
 def evaluate(
     run: Run, overrides: Overrides = None, weights: Weights = None, recipe: RecipeName = None, as_json: AsJson = False
 ) -> None:
-    """Evaluate a run on its validation data, or on data.valid=FILE."""
-    folder = existing_run(run)
-    from samerun.recipes.trained import Trained
+    """Evaluate a run on its validation data, or on data.valid=FILE. Of a cross-validation, the out-of-fold scores."""
+    folders = folds.runs_in(run)
+    from samerun.cli.predict import Runs, out_of_fold
 
+    runs = Runs(folders, overrides or [], weights, recipe)
     with redirect_stdout(sys.stderr):
-        results = Trained(folder, overrides or [], weights, recipe).evaluate()
+        results = out_of_fold(runs)[0] if folds.holds_folds(run) else runs.opened()[0].evaluate()
     show(json.dumps(results) if as_json else rows(results))
 
 
 @app.command()
 def predict(
-    run: Run,
-    data: Annotated[Path, typer.Option(metavar="PATH", help="What to predict for.")],
+    words: Annotated[
+        list[str], typer.Argument(metavar="RUN [RUN ...] [KEY=VALUE ...]", help="Several are an ensemble.")
+    ],
     out: Annotated[Path, typer.Option(metavar="PATH", help="Where to write the predictions.")],
-    overrides: Overrides = None,
+    data: Annotated[Path | None, typer.Option(metavar="PATH", help="What to predict for.")] = None,
+    template: Annotated[Path | None, typer.Option(metavar="FILE", help="A submission file to fill.")] = None,
+    id_column: Annotated[
+        str | None, typer.Option("--id", metavar="COLUMN", help="The column that the template shares with the data.")
+    ] = None,
+    procs: Annotated[int, typer.Option(metavar="N", min=1, help="Predict on this many processes.")] = 1,
     weights: Weights = None,
     recipe: RecipeName = None,
 ) -> None:
-    """Write a run's predictions for new data, in the order of its rows."""
-    folder = existing_run(run)
-    if data.exists() and out.exists() and out.samefile(data):
-        raise ConfigError(f"--out {out} would overwrite the data. Name another file.")
-    from samerun.recipes.trained import Trained
+    """Write predictions for new data: labels in the order of its rows, masks, or generated images."""
+    overrides = [word for word in words[1:] if "=" in word and not Path(word).is_dir()]
+    folders = [folder for word in words if word not in overrides for folder in folds.runs_in(Path(word))]
+    for given in filter(None, (data, template)):
+        if given.exists() and out.exists() and out.samefile(given):
+            raise ConfigError(
+                f"--out {out} would overwrite the {'data' if given is data else 'template'}. Name another."
+            )
+    if id_column is not None and template is None:
+        raise ConfigError("--id names a column of a template. Add --template FILE.")
+    from samerun.cli.predict import Request, Runs, predict_command, predict_on_processes
 
-    Trained(folder, overrides or [], weights, recipe).predict(data, out)
-    show(f"Wrote {out}")
+    runs, request = Runs(folders, overrides, weights, recipe), Request(data, out, template, id_column)
+    if procs == 1:
+        predict_command(runs, request)
+    else:
+        sys.exit(predict_on_processes(runs, request, procs))
 
 
 @app.command()
@@ -142,11 +159,9 @@ def export(
 ) -> None:
     """Write a run's model as a folder that stands alone. Adapters are merged into it."""
     folder = existing_run(run)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"--out {out} is in use, and nothing in it is overwritten. Name a new or empty folder.")
     from samerun.recipes.trained import Trained
 
-    Trained(folder, [], weights, recipe).export(out.resolve())
+    Trained(folder, [], weights, recipe).export(out)
     show(f"Wrote {out}")
 
 
@@ -180,8 +195,12 @@ def status(run: Run, as_json: AsJson = False) -> None:
     """Show how far a run has come, and whether it is alive."""
     from samerun.cli.status import in_words, status_of
 
-    facts = status_of(existing_run(run))
-    show(json.dumps(facts) if as_json else in_words(facts))
+    if folds.holds_folds(run):
+        each = [status_of(fold) for fold in folds.folds_in(run) if fold.holds_run]
+        show(json.dumps({"folds": each}) if as_json else "\n\n".join(map(in_words, each)))
+    else:
+        facts = status_of(existing_run(run))
+        show(json.dumps(facts) if as_json else in_words(facts))
 
 
 def main() -> None:

@@ -34,7 +34,16 @@ def reporting_errors(work: Callable[[], object]) -> int:
 def rows(values: Mapping[str, Any], indent: str = "") -> str:
     """Names and values in two columns."""
     width = max(map(len, values), default=0)
-    return "\n".join(f"{indent}{name:<{width}}  {number(value)}".rstrip() for name, value in values.items())
+    lines = (f"{indent}{name:<{width}}  {_cell(value, len(indent) + width + 2)}" for name, value in values.items())
+    return "\n".join(map(str.rstrip, lines))
+
+
+def _cell(value: Any, column: int) -> str:
+    """A matrix has a line for each row."""
+    if not (isinstance(value, list) and value and isinstance(value[0], list)):
+        return number(value)
+    width = max(len(number(entry)) for row in value for entry in row)
+    return f"\n{' ' * column}".join(" ".join(number(entry).rjust(width) for entry in row) for row in value)
 
 
 def number(value: Any) -> str:

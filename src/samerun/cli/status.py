@@ -61,7 +61,8 @@ def in_words(facts: Mapping[str, Any]) -> str:
 
 def scores(metrics: Mapping[str, Any]) -> str:
     numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-    return ", ".join(f"{name} {number(value)}" for name, value in list(numbers.items())[:_MOST_SCORES])
+    overall = [name for name in numbers if "/" not in name] or list(numbers)  # without the entries of arrays
+    return ", ".join(f"{name} {number(numbers[name])}" for name in overall[:_MOST_SCORES])
 
 
 def _evaluation(folder: RunFolder, step: int | None = None) -> dict[str, Any]:

@@ -8,25 +8,34 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from samerun.base.errors import ConfigError
 from samerun.base.files import unused_path, writing
 from samerun.cli.output import reporting_errors, rows, show
+from samerun.cli.predict import Runs, out_of_fold
 from samerun.cli.status import scores, status_of
 from samerun.parallel import place
 from samerun.parallel.launcher import launch
 from samerun.parallel.world import join, rank_zero_first
-from samerun.recipes.experiment import Experiment
+from samerun.recipes.config import Config
+from samerun.recipes.experiment import Experiment, point_latest_at
 from samerun.recipes.loading import load_config
-from samerun.recipes.recipe import BUILT_IN
-from samerun.tracking import logs
+from samerun.recipes.recipe import BUILT_IN, Recipe
+from samerun.recipes.tables.writing import write_table
+from samerun.tracking import folds, logs
 from samerun.tracking.folder import RunFolder
 from samerun.training.archive import open_checkpoint
 from samerun.training.mirror import Mirror
 
 logger = logging.getLogger(__name__)
+
+_PREDICTING = {
+    "classify": "--data NEW.csv --out predictions.csv",
+    "segment": "--data NEW --out masks",
+    "diffusion": "--out generated",
+}
 
 
 @dataclass(frozen=True)
@@ -50,28 +59,76 @@ def train_on_processes(source: str, overrides: Sequence[str], flags: Flags, proc
 def train_command(source: str, overrides: Sequence[str], flags: Flags) -> None:
     peers = join().peers
     with redirect_stdout(Path(os.devnull).open("w")) if peers.rank else nullcontext():
-        with rank_zero_first():
-            recipe, config = load_config(source, overrides)
-            with logs.to_terminal(config.runtime.log_level, peers.rank):
-                experiment = Experiment(recipe, config)
-                experiment.valid  # noqa: B018  (a recipe may read it only when asked)
+        recipe, config = load_config(source, overrides)
         with logs.to_terminal(config.runtime.log_level, peers.rank):
-            path, resume_from, config.train.init_from = peers.from_first(
-                "the choice of a folder", lambda: _clear_the_way(experiment, flags)
-            )
-            folder = RunFolder(path)
-            logger.info("Training in %s", folder.path)
-            trainer = experiment.fit(
-                folder, resume_from=resume_from, accept_changes=flags.accept_changes, debug=flags.debug
-            )
-    if trainer.state.status == "finished" and peers.rank == 0:
-        show(_closing_words(experiment, folder))
+            experiment = _built(recipe, config)
+            if config.folds() and not flags.debug:
+                _train_folds(recipe, experiment, flags)
+            elif (folder := _train(experiment, flags)) and peers.rank == 0:
+                show(_closing_words(experiment, folder))
 
 
-def _clear_the_way(experiment: Experiment, flags: Flags) -> tuple[Path, Path | None, Path | None]:
+def _built(recipe: Recipe, config: Config) -> Experiment:
+    with rank_zero_first():
+        experiment = Experiment(recipe, config)
+        experiment.valid  # noqa: B018  (a recipe may read it only when asked)
+    return experiment
+
+
+def _train(experiment: Experiment, flags: Flags) -> RunFolder | None:
+    """The run's folder, if it has finished."""
+    config = experiment.config
+
+    def choose() -> tuple[Path, Path | None, Path | None]:
+        folder = RunFolder(tempfile.mkdtemp(prefix="samerun-debug-")) if flags.debug else experiment.folder()
+        if folds.holds_folds(folder.path):
+            raise ConfigError(f"{folder.path} holds the folds of a cross-validation. Name another run_dir.")
+        return _clear_the_way(config, folder, flags)
+
+    path, resume_from, config.train.init_from = join().peers.from_first("the choice of a folder", choose)
+    logger.info("Training in %s", path)
+    folder = RunFolder(path)
+    trainer = experiment.fit(folder, resume_from=resume_from, accept_changes=flags.accept_changes, debug=flags.debug)
+    return folder if trainer.state.status == "finished" else None
+
+
+def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
+    """Each in a folder of its own, so that the same command passes over those that have finished."""
+    peers, home, configs = join().peers, whole.folder(), whole.config.folds()
+    if flags.resume_from is not None:
+        raise ConfigError("--resume-from names a checkpoint of one fold. Choose that fold, as in data.fold=0.")
+    for number, config in enumerate(configs):
+        config.run_dir, mirror = str(folds.fold_of(home.path, number).path), config.checkpoints.mirror
+        config.checkpoints.mirror = mirror and f"{mirror.rstrip('/')}/{Path(config.run_dir).name}"
+    runs = [RunFolder(str(config.run_dir)) for config in configs]
+
+    def begin() -> None:
+        if home.holds_run:
+            raise ConfigError(f"{home.path} holds a single run, and cannot hold folds too. Name another run_dir.")
+        for config, run in zip(configs, runs, strict=True):  # all now, or a kill would leave old folds among new ones
+            _clear_the_way(config, run, flags)
+        if not runs[0].holds_run:
+            folds.record(home.path, len(runs))
+        point_latest_at(home)
+
+    peers.from_first("the choice of a folder", begin)
+    if not all(_train(_built(recipe, config), replace(flags, fresh=False)) for config in configs):
+        return
+    kinds = ["final", *["best"] * all(run.best.is_dir() for run in runs)]
+    found = {which: out_of_fold(Runs(runs, weights=which)) for which in kinds}
+    if peers.rank == 0:
+        write_table(home.path / "out_of_fold.csv", found[kinds[-1]][1])
+        folds.record(home.path, len(runs), out_of_fold={which: each[0] for which, each in found.items()})
+        results = rows({f"{which} models": scores(each[0]) for which, each in found.items()}, "  ")
+        ensemble = f"samerun predict {shlex.quote(str(home.path))} --data NEW --out predictions.csv"
+        show(
+            f"\nOut-of-fold scores of {home.path}\n{results}\n\nTry next, with all folds as an ensemble:\n  {ensemble}"
+        )
+
+
+def _clear_the_way(config: Config, folder: RunFolder, flags: Flags) -> tuple[Path, Path | None, Path | None]:
     """The run's folder, and where `resume_from` and `init_from` are once --fresh has moved the old run."""
-    config, moved = experiment.config, {}
-    folder = RunFolder(tempfile.mkdtemp(prefix="samerun-debug-")) if flags.debug else experiment.folder()
+    moved = {}
     if flags.fresh and not flags.debug and not place.is_restart():
         if folder.is_live:
             raise folder.in_use()
@@ -111,9 +168,10 @@ def _closing_words(experiment: Experiment, folder: RunFolder) -> str:
         results["best model"] = f"{folder.best}   {scores(facts['best']['metrics'])} (step {facts['best']['step']})"
     run = shlex.quote(str(folder.path))
     opened = run if config.recipe in BUILT_IN else f"{run} --recipe {shlex.quote(config.recipe)}"
+    can_predict = "predict_fn" in experiment.parts or "_classifier" in experiment.parts
     steps = [
         *[f"samerun evaluate {opened}"] * bool(facts["metrics"]),
-        *[f"samerun predict {opened} --data NEW.csv --out predictions.csv"] * ("predict_fn" in experiment.parts),
+        *[f"samerun predict {opened} {_PREDICTING.get(config.recipe, _PREDICTING['classify'])}"] * can_predict,
         *[f"samerun chat {run}"] * ("_chat" in experiment.parts),
         f"tensorboard --logdir {shlex.quote(str(folder.tensorboard))}",
     ]

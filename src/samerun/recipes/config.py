@@ -1,10 +1,12 @@
 """The typed keys that every recipe has. A recipe subclasses `Config` to type its `data` and `model`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from samerun.data.source import Source, describe
 from samerun.recipes.handler_keys import Handlers, Trackers
 from samerun.recipes.section import Count, InputPath, Names, Section, Share, Span, duration, open_section
 
@@ -116,7 +118,7 @@ class Runtime(Section):
 
 class Config(Section):
     recipe: str
-    """classify, dialogue, lm, or my_module:build."""
+    """classify, segment, diffusion, dialogue, lm, or my_module:build."""
     run_dir: str | None = None
     """Where the run is kept; null is runs/<recipe>-<hash of the experiment>."""
     data: Annotated[Any, *open_section("data")]
@@ -128,6 +130,24 @@ class Config(Section):
     trackers: Trackers = Trackers()
     runtime: Runtime = Runtime()
 
+    # The methods are for the built-in recipes.
+
+    def suited_defaults(self) -> dict[str, Any]:
+        """Defaults by section that depend on other keys, as the learning rate does on the kind of model."""
+        return {}
+
+    def folds(self) -> list[Self]:
+        """The runs of a cross-validation, if this config stands for all of them."""
+        return []
+
+    def changed(self, section: str, **values: Any) -> Self:
+        return self.model_copy(update={section: self[section].model_copy(update=values)}, deep=True)
+
     def for_weights(self, path: Path) -> Self:
         """The config with which to open the weights that a run of this one has left at `path`."""
         return self
+
+
+def with_workers(data: Any, config: Config) -> Source:
+    source, workers = describe(data), config.runtime.workers
+    return replace(source, loader_options=source.loader_options | ({"num_workers": workers} if workers else {}))

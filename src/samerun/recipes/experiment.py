@@ -17,12 +17,12 @@ from samerun.base import nested, seeds
 from samerun.base.errors import ConfigError
 from samerun.base.files import set_aside, write_text
 from samerun.checkpoint.sealed import sha256
-from samerun.data.source import Source, describe
+from samerun.data.source import Source
 from samerun.engine.events import Events
 from samerun.parallel.place import rank
 from samerun.recipes import keys
 from samerun.recipes.attachments import AFFECT_THE_RESULT, attachments
-from samerun.recipes.config import Config
+from samerun.recipes.config import Config, with_workers
 from samerun.recipes.loading import to_yaml
 from samerun.recipes.recipe import Recipe
 from samerun.tracking.folder import RunFolder
@@ -109,14 +109,9 @@ class Experiment:
             **arguments,
         )
 
-    def with_workers(self, data: Any) -> Source:
-        source, workers = describe(data), self.config.runtime.workers
-        options = source.loader_options | ({"num_workers": workers} if workers else {})
-        return dataclasses.replace(source, loader_options=options)
-
     def fit(self, folder: RunFolder, *, resume_from: Path | None, accept_changes: bool, debug: bool) -> Trainer:
-        config, train, valid = self.config, self.with_workers(self.train), self.valid
-        valid = _changed_sets(self.train, valid, self.with_workers)
+        config, train, valid = self.config, with_workers(self.train, self.config), self.valid
+        valid = _changed_sets(self.train, valid, lambda data: with_workers(data, config))
         steps, saving = config.train.steps, dict(config.checkpoints)
         if debug:
             train, steps = dataclasses.replace(train, max_batches=_DEBUG_STEPS), _DEBUG_STEPS
@@ -144,7 +139,7 @@ class Experiment:
         if rank() == 0:
             trainer.add_event_handler(Events.STARTED, self._write_config, folder)
         if rank() == 0 and not debug:
-            trainer.add_event_handler(Events.STARTED, _point_latest_at, folder)
+            trainer.add_event_handler(Events.STARTED, point_latest_at, folder)
         init_from = None if resume_from else config.train.init_from
         trainer.fit(train, valid, resume_from=resume_from, init_from=init_from, accept_changes=accept_changes)
         return trainer
@@ -195,7 +190,7 @@ def _changed_sets(train: Any, valid: Any, change: Callable[[Any], Source]) -> An
     return sets.get("valid/") or {prefix.removeprefix("valid/")[:-1]: each for prefix, each in sets.items()} or None
 
 
-def _point_latest_at(folder: RunFolder) -> None:
+def point_latest_at(folder: RunFolder) -> None:
     if folder.path.parent.resolve() == RUNS.resolve() and folder.path.name != "latest":
         with suppress(OSError):  # a convenience, and not every file system has links
             link = RUNS / f".latest.{folder.path.name}"

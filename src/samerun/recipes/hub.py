@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
@@ -25,6 +26,11 @@ def library(name: str) -> Any:
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
     library("transformers")
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise ConfigError(
+            f"{key} is {name}, which holds only adapters. Merge them with samerun export and name that folder, or "
+            "go on from them with --init-from and the same model keys."
+        )
     try:
         with quiet_transformers():
             yield
@@ -35,3 +41,29 @@ def loading(key: str, name: str) -> Iterator[None]:
             f"Cannot load {key}={name}: {str(error).splitlines()[0].rstrip('.')}. Name a model on the Hugging "
             "Face hub, or a folder that save_pretrained wrote, with safetensors weights."
         ) from None
+
+
+def tokenizer(key: str, name: str) -> Any:
+    with loading(key, name):
+        found = library("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(found) <= len(found.added_tokens_decoder):  # what transformers makes of a folder without one
+        raise ConfigError(f"{key} is {name}, which has no tokenizer. Save one there with save_pretrained.")
+    return found
+
+
+def positions_of(model: Any) -> int | None:
+    """How long a sequence a text model can take."""
+    limits = []
+    for config in (
+        getattr(model.config, half, None) or model.config.get_text_config() for half in ("encoder", "decoder")
+    ):
+        if limit := getattr(config, "max_position_embeddings", None):
+            limits.append(limit - 2 * config.model_type.endswith(("roberta", "mpnet", "camembert")))  # after padding's
+    return min((limit for limit in limits if limit > 0), default=None)
+
+
+def max_length_for(model: Any, wanted: int | None, usual: int) -> int:
+    limit = positions_of(model)
+    if wanted is not None and limit is not None and wanted > limit:
+        raise ConfigError(f"data.max_length is {wanted}, and the model has only {limit} positions. Lower it.")
+    return wanted or min(usual, limit or usual)

@@ -85,7 +85,8 @@ def read_config(path: Path) -> dict[str, Any]:
 def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: type[Config]) -> dict[str, Any]:
     fields = keys.keys_of(schema)
     for key, written in map(_split, overrides):
-        is_text = key in fields and _takes_only_text(fields[key].annotation)
+        kind = fields[key].annotation if key in fields else None
+        is_text = not written.startswith("[") if kind == list[str] else key in fields and _takes_only_text(kind)
         # Text is taken as it is typed, so that a column called 007 or no stays one.
         _assign(values, key, written if is_text and written not in ("null", "") else _parse_value(key, written))
     return values
@@ -93,7 +94,10 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: ty
 
 def validate(values: Any, schema: type[Config], folder: Path = Path()) -> Config:
     try:
-        return schema.model_validate(_with_defaults(values, schema), context={"folder": folder})
+        config = schema.model_validate(_with_defaults(values, schema), context={"folder": folder})
+        if suited := {name: own | values.get(name, {}) for name, own in config.suited_defaults().items()}:
+            return schema.model_validate(_with_defaults(values | suited, schema), context={"folder": folder})
+        return config
     except ValidationError as error:
         raise keys.explain(error, schema) from None
 

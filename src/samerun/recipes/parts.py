@@ -33,3 +33,5 @@ class Parts(TypedDict, total=False):
     predict_fn: Callable[[Trainer, Path, Path], None]
     # Private to the built-in recipes.
     _chat: Callable[..., Any]
+    _classifier: Any
+    _needs_no_data: bool  # `predict_fn` may be given `None`

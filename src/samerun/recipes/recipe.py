@@ -13,7 +13,9 @@ from samerun.base.errors import ConfigError, suggestion
 from samerun.recipes.config import Config
 from samerun.recipes.parts import Parts
 
-BUILT_IN = {name: f"samerun.recipes.{name}.recipe:build" for name in ("classify", "dialogue", "lm")}
+BUILT_IN = {
+    name: f"samerun.recipes.{name}.recipe:build" for name in ("classify", "segment", "diffusion", "dialogue", "lm")
+}
 
 
 @dataclass(frozen=True)

@@ -104,10 +104,11 @@ def _from_document(content: str, path: Path) -> Iterator[Record]:
 
 def _unpacked(value: Any, place: str) -> Iterator[Record]:
     """A file may bring its own parts for training and validation."""
-    if not (isinstance(value, dict) and any(isinstance(value.get(part), list) for part in _PARTS)):
+    parts = [value.get(part) for part in _PARTS] if isinstance(value, dict) else []
+    if not any(isinstance(part, list) and part and isinstance(part[0], dict) for part in parts):
         yield Record(value, place)
         return
-    for part in filter(value.get, _PARTS):
+    for part in (part for part in _PARTS if isinstance(value.get(part), list)):
         for number, item in enumerate(value[part], 1):
             yield Record(item, f"{place.rpartition(',')[0]}, record {number} of {part}", _PARTS[part])
 

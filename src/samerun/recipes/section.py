@@ -135,4 +135,7 @@ Paths = Annotated[
 ModelName = Annotated[str, AfterValidator(_find_model)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Count = Annotated[int, Field(ge=1)]
+ImageSize = Annotated[
+    tuple[Count, Count] | None, BeforeValidator(lambda value: (value, value) if type(value) is int else value)
+]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from samerun.base.errors import DataError, closest
+from samerun.base.errors import DataError
+from samerun.recipes.paths import missing
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +40,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
     try:
         file = path.open("rb")
     except FileNotFoundError:
-        match = closest(path.name, (other.name for other in path.parent.glob("*")))
-        offer = f"Did you mean {path.with_name(match)}?" if match else "Check the path."
-        raise DataError(f"There is no file {path}. {offer}") from None
+        raise missing(path) from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Name a file that you can read.") from None
     with file:
@@ -59,7 +58,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Without their ends, and a few at a time. The encoding is judged by the start of the file."""
+    """Without their ends, and a few at a time. The encoding is judged by the first text that is not ASCII."""
     with opened(path) as file:
         head = file.read(_BYTES_TO_JUDGE_BY)
         is_wide = head.count(0) > 0
@@ -68,9 +67,15 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         if not is_wide or len(head) < _BYTES_TO_JUDGE_BY:
             decode(head, path, encoding)
         file.seek(0)
+        is_undecided, is_western = encoding is None and head.isascii() and not is_wide, False
         for number, line in enumerate(io.TextIOWrapper(file, chosen, errors="surrogateescape"), 1):
-            if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                raise _undecodable(path, number, f"is not valid {chosen}")
+            if not line.isascii():
+                if is_undecided:
+                    is_undecided, is_western = False, _guess(line.encode("utf-8", "surrogateescape")) == "cp1252"
+                if is_western:
+                    line = _as_western(line.encode("utf-8", "surrogateescape"), path, number)
+                if re.search("[\udc80-\udcff]", line):
+                    raise _undecodable(path, number, f"is not valid {chosen}")
             yield line.rstrip("\n").lstrip("\ufeff")  # files that were joined have a mark each
 
 
@@ -82,13 +87,10 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
         raise DataError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gbk.") from None
     except UnicodeDecodeError as error:
         raise _undecodable(path, content.count(b"\n", 0, error.start) + 1, f"is not valid {chosen}") from None
-    if re.search(r"[\x01-\x08\x0e-\x19]", text[:4096]):
+    if re.search(r"[\x01-\x06\x0e-\x19]", text[:4096]):
         raise DataError(f"{path} is not a text file. Save it as text, such as CSV for a table.")
     if chosen == "cp1252" and encoding is None:
-        # Western text has an accent here and there. Runs of such bytes are another script, or UTF-8.
-        if run := re.search(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]", content):
-            line = content.count(b"\n", 0, run.start()) + 1
-            raise _undecodable(path, line, "is neither all UTF-8 nor all Windows-1252")
+        _as_western(content, path, 1)
         logger.info("%s is not UTF-8, and is read as Windows-1252.", path.name)
     return text
 
@@ -96,6 +98,14 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
 def mended(text: str) -> str:
     """JSON can hold half of a surrogate pair, as where an emoji was cut in two, and no tokenizer takes that."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n")
+
+
+def _as_western(content: bytes, path: Path, first_line: int) -> str:
+    # Western text has an accent here and there. Runs of such bytes are another script, or UTF-8.
+    if run := re.search(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]", content):
+        line = first_line + content.count(b"\n", 0, run.start())
+        raise _undecodable(path, line, "is neither all UTF-8 nor all Windows-1252")
+    return content.decode("cp1252", "surrogateescape")
 
 
 def _encoding_of(content: bytes, stated: str | None) -> str:

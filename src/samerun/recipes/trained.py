@@ -2,7 +2,6 @@
 
 import json
 import logging
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,12 +9,12 @@ from typing import Any
 
 from samerun.base import nested
 from samerun.base.errors import CheckpointError, ConfigError
-from samerun.base.files import writing
 from samerun.checkpoint import sealed, weights
 from samerun.checkpoint.format import STATE, Checkpoint
-from samerun.parallel.place import rank
 from samerun.recipes import loading
+from samerun.recipes.config import with_workers
 from samerun.recipes.experiment import PREPROCESSING, REGISTERED_AS, Experiment, RecipeRecord
+from samerun.recipes.paths import new_folder
 from samerun.recipes.recipe import BUILT_IN, Recipe
 from samerun.tracking.folder import RunFolder
 from samerun.training.archive import find_weights
@@ -24,6 +23,7 @@ from samerun.training.setup import named_sets
 logger = logging.getLogger(__name__)
 
 _ATTEMPTS_ON_A_LIVE_RUN = 5
+_OPEN_TO_CHANGE = ("data.", "runtime.", "sampling.", "train.batch_size=")
 _LAYOUT_KEYS = ("shard_size", "tensor_parallel")
 
 
@@ -46,20 +46,21 @@ class Trained:
         if isinstance(runtime := values.get("runtime"), dict):
             values["runtime"] = {key: value for key, value in runtime.items() if key not in _LAYOUT_KEYS}
         config = loading.validate(loading.apply_overrides(values, overrides, recipe.schema), recipe.schema)
-        if idle := [text for text in overrides if not text.startswith(("data.", "runtime.", "train.batch_size="))]:
+        if idle := [text for text in overrides if not text.startswith(_OPEN_TO_CHANGE)]:
             raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data.* and runtime.* keys apply.")
         for attempts_left in reversed(range(_ATTEMPTS_ON_A_LIVE_RUN if folder.is_live else 1)):
             try:
                 path = find_weights(folder, which)
                 step = sealed.read_manifest(path)["step"]
                 self._experiment = Experiment(recipe, config.for_weights(path), _preprocessing_in(path))
-                self._trainer = self._experiment.trainer()  # first, since it gives a meta model its memory
-                weights.load_weights(self._trainer.model, path)
+                self.trainer = self._experiment.trainer()  # first, since it gives a meta model its memory
+                weights.load_weights(self.trainer.model, path)
                 break
             except (CheckpointError, FileNotFoundError):  # a live run replaces weights while we read them
                 if not attempts_left:
                     raise
                 time.sleep(0.1)
+        self.folder, self.parts = folder, self._experiment.parts
         logger.info("Using the weights in %s, from step %d.", path, step)
 
     def evaluate(self) -> Mapping[str, Any]:
@@ -67,40 +68,47 @@ class Trained:
         sets = named_sets(experiment.parts.get("train"), experiment.valid)
         if not sets:
             raise ConfigError("This run has no validation data. Name some, as in data.valid=FILE.")
-        trainer = self._trainer
-        measured = {prefix: trainer.evaluate(experiment.with_workers(data)) for prefix, data in sets.items()}
-        results = ((prefix + name, value) for prefix, each in measured.items() for name, value in each.items())
-        return {name.removeprefix("valid/"): value for name, value in results if isinstance(value, int | float | str)}
+        results: dict[str, Any] = {}
+        for prefix, data in sets.items():
+            measured = self.trainer.evaluate(with_workers(data, experiment.config))
+            results |= {(prefix + name).removeprefix("valid/"): value for name, value in as_plain(measured).items()}
+        return results
 
-    def predict(self, data: Path, out: Path) -> None:
-        predict_fn = self._experiment.parts.get("predict_fn")
+    def predict(self, data: Path | None, out: Path) -> None:
+        predict_fn = self.parts.get("predict_fn")
         if predict_fn is None:
             raise ConfigError(
                 f"The recipe {self._experiment.config.recipe} does not say how to predict. Have it return "
                 "predict_fn, a function of (trainer, data, out) that reads the one file and writes the other."
             )
-        with tempfile.TemporaryDirectory() as scratch:  # every rank has all the predictions, and one writes them
-            predict_fn(self._trainer, data, Path(scratch, out.name) if rank() else out)
+        predict_fn(self.trainer, self.data_to_predict(data), out)
+
+    def data_to_predict(self, data: Path | None) -> Any:
+        if data is None and not self.parts.get("_needs_no_data"):
+            raise ConfigError("Say what to predict for, with --data PATH.")
+        return data
 
     def export(self, out: Path) -> None:
-        """All of it appears at once, or none."""
-        parts, model = self._experiment.parts, self._trainer.model
-        state = nested.detach(weights.model_state(model.cpu()))
-        with writing(out):
-            out.absolute().parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".") as scratch:
-                (draft := Path(scratch, "export")).mkdir()
-                weights.export(model, state, draft, stands_alone=True)
-                for part in (*parts.get("handlers", ()), RecipeRecord({}, parts.get("preprocessing"))):
-                    if hasattr(part, "write_beside_weights"):
-                        part.write_beside_weights(draft)
-                draft.rename(out)
+        model = self.trainer.model.cpu()
+        with new_folder(out) as draft:
+            weights.export(model, nested.detach(weights.model_state(model)), draft, stands_alone=True)
+            for part in (*self.parts.get("handlers", ()), RecipeRecord({}, self.parts.get("preprocessing"))):
+                if hasattr(part, "write_beside_weights"):
+                    part.write_beside_weights(draft)
 
     def chat(self, *options: Any) -> Any:
-        chat_fn = self._experiment.parts.get("_chat")
+        chat_fn = self.parts.get("_chat")
         if chat_fn is None:
             raise ConfigError(f"This is a run of {self._experiment.config.recipe}, and only one of dialogue can chat.")
-        return chat_fn(self._trainer.model, *options)
+        return chat_fn(self.trainer.model, *options)
+
+
+def as_plain(results: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers and texts, and each matrix as its rows in the place of its entries."""
+    matrices = {name: value.tolist() for name, value in results.items() if getattr(value, "ndim", 0) == 2}
+    entries = tuple(f"{name}/" for name in matrices)
+    plain = {name: value for name, value in results.items() if isinstance(value, int | float | str)}
+    return {name: value for name, value in plain.items() if not name.startswith(entries)} | matrices
 
 
 def _preprocessing_in(path: Path) -> Any:

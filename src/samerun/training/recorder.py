@@ -1,6 +1,7 @@
 """What a run leaves behind as it goes: progress, history, checkpoints and its status."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -88,6 +89,7 @@ class Recorder:
         numbers = sorted(
             (name for name in results if isinstance(results[name], int | float)), key=lambda n: n.count("/")
         )
+        numbers = [name for name in numbers if not re.search(r"/\d+/\d+$", name)]  # the entries of a matrix
         values = "  ".join(f"{name} {results[name]:.4g}" for name in numbers[:_MOST_SHOWN])
         mark = "  (best)" if self._standing.best_step == state.iteration else ""
         logger.info("step %d  epoch %d  %s%s", state.iteration, state.epoch, values, mark)

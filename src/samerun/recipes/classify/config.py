@@ -1,22 +1,32 @@
 """The keys of `classify`."""
 
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, model_validator
 
 from samerun.recipes.config import Config, Train
-from samerun.recipes.section import Count, InputPath, Names, Section
+from samerun.recipes.images.augment import Augment, MaybeAugment
+from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Names, Section, Share
+
+BUILT_IN = ("mlp", "cnn")
+
+Weight = Annotated[float, Field(ge=0)]
 
 
 class Data(Section):
     train: InputPath | None = None
-    """A table: CSV or other delimited text, xlsx or Parquet; null is scikit-learn's digits."""
-    target: str | None = None
-    """The column to predict."""
+    """A table (text, xlsx or Parquet), or a folder of images for each class; null is scikit-learn's digits."""
+    target: Annotated[Names, PlainSerializer(lambda names: names[0] if len(names) == 1 else names)] = Field(default=[])
+    """The column to predict, or several; -1 is the last one."""
     valid: InputPath | None = None
-    """A table to evaluate on; null holds out part of the training table."""
+    """The same as data.train, to evaluate on; null holds out part of it."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
     """The share of each class to hold out; 0 for no evaluation."""
+    folds: int | None = Field(default=None, ge=2)
+    """Cut the data into this many parts for cross-validation, and hold out data.fold."""
+    fold: Annotated[int, Field(ge=0)] | Literal["all"] | None = None
+    """From 0, or all, which trains each in turn; null is all."""
     ignore: Names = Field(default=[])
     """Columns to leave out."""
     numeric: Names = Field(default=[])
@@ -27,18 +37,67 @@ class Data(Section):
     """The decimal mark; null works it out."""
     encoding: str | None = None
     """Of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    text: str | None = None
+    """The column of texts to learn from."""
+    max_length: Count | None = None
+    """Tokens of a text that are read; null is 512, or the model's limit if that is lower."""
+    image: str | None = None
+    """The column that names each row's image file; null looks for one."""
+    image_root: InputPath | None = None
+    """The folder that those names start from; null is the table's."""
+    image_shape: list[Count] | None = Field(default=None, min_length=2, max_length=3)
+    """If each row is the pixels of an image: its height, its width, and any channels first or last."""
+    image_size: ImageSize = None
+    """What images are resized to; null is a pretrained model's own size, or else the usual one, at most 64."""
+    augment: MaybeAugment = Augment()
+    on_error: Literal["stop", "skip"] = "stop"
+    """At a broken image: stop, or skip and count it."""
+
+    @model_validator(mode="after")
+    def _require_one_way_to_split(self) -> Self:
+        if self.folds is None and self.fold is not None:
+            raise ValueError("data.fold needs the number of folds. Add it, as in data.folds=5.")
+        if self.folds is not None and isinstance(self.fold, int) and self.fold >= self.folds:
+            raise ValueError(f"The folds are numbered from 0, so data.fold can be at most {self.folds - 1}.")
+        if sum(each is not None for each in (self.text, self.image, self.image_shape)) > 1:
+            raise ValueError("A model learns from one kind of input. Keep one of data.text, .image and .image_shape.")
+        return self
 
 
 class Model(Section):
-    name: Literal["mlp"] = "mlp"
-    """The kind of model."""
+    name: ModelName | None = None
+    """mlp, cnn, or a Hugging Face image or text model; null is mlp for a table, cnn for images, DistilBERT for text."""
     hidden: list[Count] = Field(default=[128, 128])
-    """The width of each hidden layer; [] is logistic regression."""
+    """Of mlp: the width of each hidden layer; [] is logistic regression."""
+    width: Count = 16
+    """Of cnn: the channels of its first layer, which double at each halving of the image."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
-    """After each hidden layer."""
+    """Of mlp and cnn: after each hidden layer."""
+    class_weights: Literal["balanced"] | dict[str, Weight | dict[str, Weight]] | None = None
+    """balanced, or label to weight; with several targets, target to label to weight."""
+    label_smoothing: Share = 0.0
+    """The share of each label that is spread over all classes."""
+    score_weights: dict[str, Weight] = Field(default={})
+    """With several targets: the weight of each one's recall in the score, if not 1."""
 
 
 class ClassifyConfig(Config):
     data: Data = Data()
     model: Model = Model()
     train: Train = Train(epochs=30, lr=3e-3)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.data.text is not None if self.model.name is None else self.model.name not in BUILT_IN
+
+    def suited_defaults(self) -> dict[str, Any]:
+        return {"train": {"batch_size": 16, "epochs": 3, "lr": 5e-5}} if self.is_pretrained else {}
+
+    def folds(self) -> list[Self]:
+        if self.data.folds is None or isinstance(self.data.fold, int):
+            return []
+        return [self.changed("data", fold=fold) for fold in range(self.data.folds)]
+
+    def for_weights(self, path: Path) -> Self:
+        """A whole export opens without the model that it started from."""
+        return self.changed("model", name=str(path)) if (path / "config.json").exists() else self

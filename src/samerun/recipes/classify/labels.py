@@ -1,11 +1,15 @@
-"""The target column: its classes, and a split that keeps their proportions."""
+"""The target columns: their classes, and the weights of those."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import filterfalse
+from typing import Any
 
 import numpy as np
 
-from samerun.base.errors import DataError, listing
+from samerun.base.denominators import IGNORED_LABEL
+from samerun.base.errors import ConfigError, DataError, listing, suggestion
+from samerun.recipes.classify.rows import Rows
 from samerun.recipes.tables import categories, numbers
 from samerun.recipes.tables.table import Table
 
@@ -14,15 +18,24 @@ logger = logging.getLogger(__name__)
 _MANY_CLASSES = 20
 
 
-def labelled_rows(table: Table, target: str) -> Table:
-    rows = [row for row, cell in enumerate(table.columns[target]) if not numbers.is_absent(cell)]
-    if not rows:
+def labelled(rows: Rows, targets: list[str]) -> Rows:
+    """The rows that have a label for any target."""
+    table = rows.table
+    columns = {target: table.columns[table.require(target, "holds the labels")] for target in targets}
+    for target in (target for target, cells in columns.items() if all(map(numbers.is_absent, cells))):
         raise DataError(f"Column {target!r} of {table.source} has no labels in it. Name a table that has them.")
-    return table if len(rows) == len(table) else table.take(rows)
+    kept = [
+        row for row, cells in enumerate(zip(*columns.values(), strict=True)) if not all(map(numbers.is_absent, cells))
+    ]
+    if len(kept) == len(rows):
+        return rows
+    message = "%d of the %d rows of %s have no %s, and are skipped."
+    logger.warning(message, len(rows) - len(kept), len(rows), table.source, " or ".join(targets))
+    return rows.take(kept, are_others_skipped=True)
 
 
 def classes_of(table: Table, target: str) -> list[str]:
-    counts = categories.distinct_values(table.columns[target], target)
+    counts = categories.distinct_values(filterfalse(numbers.is_absent, table.columns[target]), target)
     classes = categories.in_order(counts)
     if len(classes) == 1:
         raise DataError(
@@ -42,28 +55,36 @@ def classes_of(table: Table, target: str) -> list[str]:
     return classes
 
 
-def encode_labels(table: Table, target: str, classes: Sequence[str]) -> np.ndarray:
-    cells = table.columns[target]
+def encode(table: Table, classes: Mapping[str, Sequence[str]]) -> np.ndarray:
+    """A column for each target."""
+    columns = [_positions(table, table.require(target, "holds the labels"), own) for target, own in classes.items()]
+    return np.array(columns, dtype=np.int64).T.copy()
+
+
+def weights_of(y: np.ndarray, classes: Mapping[str, list[str]], wanted: Any) -> dict[str, list[float]]:
+    """Balanced weights are scikit-learn's: each class weighs as much as any other, and a row 1 on average."""
+    if wanted == "balanced":
+        sizes = [
+            np.bincount(own[own >= 0], minlength=len(names)) for own, names in zip(y.T, classes.values(), strict=True)
+        ]
+        return {t: (n.sum() / np.count_nonzero(n) / n.clip(1)).tolist() for t, n in zip(classes, sizes, strict=True)}
+    if wanted and len(classes) == 1 and not any(isinstance(each, dict) for each in wanted.values()):
+        wanted = dict.fromkeys(classes, wanted)
+    for target, by_label in (wanted or {}).items():
+        if target not in classes or not isinstance(by_label, dict):
+            example = f"model.class_weights.{next(iter(classes))}.LABEL=2"
+            raise ConfigError(f"model.class_weights.{target} is no target with labels under it. Write {example}.")
+        for label in by_label.keys() - set(classes[target]):
+            raise ConfigError(f"model.class_weights names {label!r}. {suggestion(label, classes[target])}")
+    return {target: [given.get(label, 1.0) for label in classes[target]] for target, given in (wanted or {}).items()}
+
+
+def _positions(table: Table, column: str, classes: Sequence[str]) -> list[int]:
+    cells = table.columns[column]
     found = categories.positions(cells, classes)
-    if None in found:
-        cell = cells[found.index(None)]
+    for cell in (cell for cell, at in zip(cells, found, strict=True) if at is None and not numbers.is_absent(cell)):
         raise DataError(
-            f"{table.place(target, cell)}: {cell!r} is not among the classes of the training data "
+            f"{table.place(column, cell)}: {cell!r} is not among the classes of the training data "
             f"({listing(classes)}). Correct it, or add that class to the training data."
         )
-    return np.array(found, dtype=np.int64)
-
-
-def stratified_split(labels: np.ndarray, fraction: float, seed: int) -> tuple[list[int], list[int]]:
-    """The rows to train on and the rows to hold out. Every class keeps a row to train on, however rare."""
-    sizes = np.bincount(labels)
-    exact = sizes * fraction
-    held = np.minimum(exact.astype(int), sizes - 1).clip(0)
-    owed = max(round(len(labels) * fraction), 1) - held.sum()
-    by_remainder = [label for label in np.argsort(held - exact, kind="stable") if held[label] < sizes[label] - 1]
-    held[by_remainder[:owed]] += 1
-    shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
-    is_held = np.zeros(len(labels), dtype=bool)
-    for label, count in enumerate(held):
-        is_held[shuffled[labels[shuffled] == label][:count]] = True
-    return np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
+    return [IGNORED_LABEL if at is None else at for at in found]

@@ -43,6 +43,7 @@ _ALIASES = {
 }
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
 _LINES_TO_JUDGE_BY = 50
+_SPEAKERS_KEPT = 1000
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,6 @@ class File:
     path: Path
     format: str
     container: str  # "json", "parquet" or "text"
-
-    @property
-    def has_named_speakers(self) -> bool:
-        return self.format in ("table", "irc", "tree")
 
 
 def find_files(paths: Sequence[Path], options: Reading) -> list[File]:
@@ -65,10 +62,21 @@ def find_files(paths: Sequence[Path], options: Reading) -> list[File]:
     return list(dict.fromkeys(files))
 
 
+def have_named_speakers(files: Sequence[File], options: Reading) -> bool:
+    """Whether a reply may answer somebody who has a name, and not only a role."""
+    if any(file.format in ("irc", "tree") for file in files):
+        return True
+    only_replier = options.reply_as[0].casefold() if len(options.reply_as) == 1 else None
+    conversations = Reader(options).read([file for file in files if file.format == "table"])
+    return any(turn.speaker.casefold() not in (*ROLES, only_replier) for each in conversations for turn in each.turns)
+
+
 class Reader:
     def __init__(self, options: Reading) -> None:
         self.rejects = Rejects(options.on_error)
         self._empty_turns = 0
+        self.speakers: set[str] = set()  # those that the options name, and enough others to suggest one
+        self._named = {name.casefold() for name in (*options.roles, *options.reply_as)}
         self._options = options
         self._roles = _ALIASES | {speaker.casefold(): role for speaker, role in options.roles.items()}
 
@@ -130,6 +138,8 @@ class Reader:
         return conversation
 
     def _tidied(self, turn: Turn) -> Turn | None:
+        if len(self.speakers) < _SPEAKERS_KEPT or turn.speaker.casefold() in self._named:
+            self.speakers.add(turn.speaker)
         speaker, said = self._roles.get(turn.speaker.casefold(), turn.speaker), _clean(turn.text)
         if speaker == "drop":
             return None

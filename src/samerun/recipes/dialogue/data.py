@@ -1,19 +1,24 @@
 """The examples to train and to evaluate on. A conversation is never on both sides."""
 
+import logging
 import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from samerun.base import seeds
-from samerun.base.errors import DataError, listing
+from samerun.base.errors import DataError, listing, suggestion
 from samerun.recipes.conversations.files import File, find_files
+from samerun.recipes.conversations.types import ROLES
 from samerun.recipes.dialogue import chitchat
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.dialogue.encoder import Encoder
 from samerun.recipes.dialogue.store import Examples, Store
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Sets:
         options = self.options
         with tempfile.TemporaryDirectory() as scratch:
             store = self._store(files or find_files([chitchat.written_to(Path(scratch))], options))
+        _check(store.facts, options)
         is_held_out = store.rows["held_out"] > 0
         if not is_held_out.any() and not options.valid and options.valid_fraction:
             is_held_out = _some_conversations(store.rows["group"], options.valid_fraction, seed)
@@ -69,6 +75,22 @@ class Sets:
                 "draw distractors from. Give it more, or set data.candidates=1."
             )
         return Part(examples, skipped, store.fingerprint)
+
+
+def _check(facts: dict[str, Any], options: Data) -> None:
+    known = {name.casefold() for name in (*facts["speakers"], *options.roles.values(), *ROLES)}
+    for name in (name for name in options.reply_as if name.casefold() not in known):
+        raise DataError(f"data.reply_as names {name}, who never speaks. {suggestion(name, facts['speakers'])}")
+    for name in (name for name in options.roles if name.casefold() not in known):
+        logger.warning("data.roles names %s, who never speaks. %s", name, suggestion(name, facts["speakers"]))
+    if facts["special"]:
+        logger.warning(
+            "%d turns spell a special token, such as an end of turn. It is read as that token.", facts["special"]
+        )
+    if facts["unknown"]:
+        logger.warning(
+            "The tokenizer cannot spell all of the replies: %d of their tokens are unknown.", facts["unknown"]
+        )
 
 
 def _some_conversations(groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:

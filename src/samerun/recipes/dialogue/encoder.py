@@ -3,9 +3,10 @@
 import bisect
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from samerun.recipes.conversations.types import ROLES, Conversation, Turn
 from samerun.recipes.dialogue.config import Data
@@ -15,6 +16,12 @@ from samerun.recipes.language.pretrained import Tokenizers
 
 # No text has longer tokens than this on average, so turns further back are not even rendered.
 _MOST_CHARACTERS_PER_TOKEN = 16
+
+
+class _Encoded(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+    ending: str  # the text of the reply, with what the template puts around it
 
 
 class Encoder:
@@ -30,6 +37,10 @@ class Encoder:
         self.decoder_start = decoder_start
         own_end = self.template.end_of_turn if decoder_start is None else None
         self.end_of_turn: int = tokenizers.reply.eos_token_id if own_end is None else own_end
+        unknown = tokenizers.reply.unk_token_id
+        self.unknown_token = None if unknown == tokenizers.reply.eos_token_id else unknown  # GPT-2 has no use for one
+        added = self.tokenizer.added_tokens_decoder.values()
+        self.special_tokens = re.compile("|".join(re.escape(each.content) for each in added if each.special))
         self._tags_speakers = tags_speakers
 
     def examples(self, conversation: Conversation) -> Iterator[Example]:
@@ -49,9 +60,9 @@ class Encoder:
             if earlier is not None:
                 yield earlier
 
-    def prompt(self, history: Sequence[Turn], room: int, speaker: str = "assistant") -> list[int]:
-        """What the next reply follows, leaving `room` for it."""
-        messages = self._fitted(_merged(history), speaker, None, self.max_length - room)
+    def prompt(self, history: Sequence[Turn], reply_length: int, speaker: str = "assistant") -> list[int]:
+        """What the next reply follows."""
+        messages = self._fitted(_merged(history), speaker, None, reply_length)
         return self.template.tokens(self.template.prompt(messages))
 
     def _repliers(self, turns: list[Turn]) -> list[str]:
@@ -68,40 +79,36 @@ class Encoder:
 
     def _example(self, history: list[Turn], turn: Turn, tools: Any) -> Example:
         reply: Message = {"role": "assistant", "content": turn.text, **turn.extras}
-        prompt, target, ending = self._encoded(self._messages(self._recent(history), turn.speaker), reply, tools)
-        texts = turn.distractors if self.options.candidates > 1 else ()
-        distractors = [self._apart(ending.replace(turn.text, each, 1)) for each in texts]
-        is_cut = len(prompt) + len(target) > self.max_length or self._recent(history) != self._wanted(history)
-        if is_cut:  # a very long reply leaves a quarter of the room to what it answers
-            room = max(self.max_length - len(target), self.max_length // 4)
-            messages = self._fitted(history, turn.speaker, tools, room)
-            prompt, target, _ = self._encoded(messages, reply, tools)
-        room = self.max_length - len(prompt)
-        if room < 1:
+        recent = self._recent(history)
+        prompt, target, ending = self._encoded(self._messages(recent, turn.speaker), reply, tools)
+        is_cut = len(prompt) + len(target) > self.max_length or recent != self._wanted(history)
+        if is_cut:
+            prompt, target, _ = self._encoded(self._fitted(recent, turn.speaker, tools, len(target)), reply, tools)
+        if (left := self.max_length - len(prompt)) < 1:
             raise Refused(
                 f"its system prompt leaves none of the {self.max_length} tokens of data.max_length for a reply"
             )
-        target = target[:room]
-        is_target = [False] * len(prompt) + [True] * len(target)
-        return Example(prompt + target, is_target, [each[:room] for each in distractors], is_cut)
+        others = [each for each in turn.distractors if each != turn.text] if self.options.candidates > 1 else []
+        distractors = [self._apart(ending.replace(turn.text, each, 1))[:left] for each in others]
+        return Example(prompt + target[:left], [False] * len(prompt) + [True] * len(target[:left]), distractors, is_cut)
 
-    def _encoded(self, messages: list[Message], reply: Message, tools: Any) -> tuple[list[int], list[int], str]:
+    def _encoded(self, messages: list[Message], reply: Message, tools: Any) -> _Encoded:
         if self.decoder_start is not None:
             calls = (json.dumps(call["function"]) for call in reply.get("tool_calls", ()))
             ending = " ".join([reply["content"], *calls]).strip()
-            return self.template.tokens(self.template.prompt(messages, tools)), self._apart(ending), ending
+            return _Encoded(self.template.tokens(self.template.prompt(messages, tools)), self._apart(ending), ending)
         text, ending = self.template.prompt_and_reply(messages, reply, tools)
         prompt = self.template.tokens(text)
         # In its place if that leaves the prompt's tokens alone. Among distractors apart, like them, lest it stand out.
         whole = self.template.tokens(text + ending) if self.options.candidates == 1 else []
         is_in_place = whole[: len(prompt)] == prompt
-        return prompt, self._ended(whole[len(prompt) :]) if is_in_place else self._apart(ending), ending
+        return _Encoded(prompt, self._ended(whole[len(prompt) :]) if is_in_place else self._apart(ending), ending)
 
     def _apart(self, ending: str) -> list[int]:
         if self.decoder_start is None:
             return self._ended(self.template.tokens(ending))
         tokens = self.tokenizers.reply(text_target=ending, verbose=False).input_ids
-        tokens = tokens[tokens[:1] == [self.decoder_start] :]
+        tokens = tokens[1:] if tokens[:1] == [self.decoder_start] else tokens
         return tokens if tokens[-1:] == [self.end_of_turn] else [*tokens, self.end_of_turn]
 
     def _ended(self, tokens: list[int]) -> list[int]:
@@ -120,20 +127,25 @@ class Encoder:
         count = bisect.bisect(lengths, _MOST_CHARACTERS_PER_TOKEN * self.max_length) + 1
         return system + rest[-count:]
 
-    def _fitted(self, history: list[Turn], speaker: str, tools: Any, room: int) -> list[Message]:
+    def _fitted(self, history: list[Turn], speaker: str, tools: Any, reply_length: int) -> list[Message]:
         """The oldest turns go first, and then the start of the last one. The system prompt stays."""
         system, rest = _system_and_rest(self._recent(history))
 
-        def fits(turns: list[Turn]) -> bool:
-            return (
-                len(self.template.tokens(self.template.prompt(self._messages(system + turns, speaker), tools))) <= room
-            )
+        def length(turns: list[Turn]) -> int:
+            return len(self.template.tokens(self.template.prompt(self._messages(system + turns, speaker), tools)))
 
+        def fits(turns: list[Turn]) -> bool:
+            return length(turns) <= room
+
+        # However long the reply, what it answers has a quarter of what the system prompt leaves.
+        fixed = length([replace(turn, text="") for turn in rest[-1:]])
+        room = max(self.max_length - reply_length, fixed + (self.max_length - fixed) // 4)
         dropped = bisect.bisect_left(range(len(rest)), True, key=lambda count: fits(rest[count:]))
         if dropped < len(rest) or not rest:
             return self._messages(system + rest[dropped:], speaker)
         last = rest[-1]
-        cut = bisect.bisect_left(range(len(last.text)), True, key=lambda at: fits([replace(last, text=last.text[at:])]))
+        starts = range(max(0, len(last.text) - _MOST_CHARACTERS_PER_TOKEN * self.max_length), len(last.text))
+        cut = starts.start + bisect.bisect_left(starts, True, key=lambda at: fits([replace(last, text=last.text[at:])]))
         return self._messages([*system, replace(last, text=last.text[cut:])], speaker)
 
     def _messages(self, turns: list[Turn], replier: str) -> list[Message]:

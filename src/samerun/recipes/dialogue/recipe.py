@@ -2,13 +2,14 @@
 
 import functools
 import itertools
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from samerun.recipes import frozen
+from samerun.recipes import frozen, hub
 from samerun.recipes.attachments import usual_samples
-from samerun.recipes.conversations.files import find_files
+from samerun.recipes.conversations.files import find_files, have_named_speakers
 from samerun.recipes.dialogue import chat, data, step, template
 from samerun.recipes.dialogue.config import DialogueConfig
 from samerun.recipes.dialogue.encoder import Encoder
@@ -25,7 +26,7 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     options, is_training = config.data, preprocessing is None
     files = functools.cache(lambda: find_files(options.train, options))
     if preprocessing is None:
-        preprocessing = {"tags_speakers": any(file.has_named_speakers for file in files())}
+        preprocessing = {"tags_speakers": have_named_speakers(files(), options)}
     model, encoder = _model_and_encoder(config, preprocessing["tags_speakers"], is_training)
     handlers: list[Any] = [encoder.tokenizers]
     if config.model.lora.rank is not None:
@@ -65,8 +66,8 @@ def _model_and_encoder(config: DialogueConfig, tags_speakers: bool, is_training:
         model, tokenizers = pretrained.load(options.name, options.dtype)
     else:
         model, tokenizers = pretrained.joined(options.name, options.decoder)
-    added = template.prepare(tokenizers.prompt, config.data.date, config.data.max_speakers * tags_speakers)
-    max_length = pretrained.max_length_for(model, config.data.max_length)
+    added = template.prepare(tokenizers.prompt, config.data.date, config.data.max_speakers if tags_speakers else 0)
+    max_length = hub.max_length_for(model, config.data.max_length, pretrained.USUAL_MAX_LENGTH)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
     encoder = Encoder(tokenizers, config.data, max_length, tags_speakers, start)
     pretrained.make_room(model, added)
@@ -74,7 +75,7 @@ def _model_and_encoder(config: DialogueConfig, tags_speakers: bool, is_training:
     if options.lora.rank is not None:
         adapters.add(model, options, added, is_training=is_training)
     if config.data.candidates > 1:
-        step.add_choice_head(model)
+        step.add_choice_head(model, Path(options.name))
     return model, encoder
 
 

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 
 from samerun.metrics import Average, Metric
@@ -34,9 +36,13 @@ class Step:
         return output | {"loss": terms, "hits": scores[:, 0] > scores[:, 1:].amax(1)}  # a tie is no hit
 
 
-def add_choice_head(model: Any) -> None:
-    model.choice_head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1, bias=False)
-    nn.init.normal_(model.choice_head.weight, std=0.02)
+def add_choice_head(model: Any, source: Path) -> None:
+    """With its trained weights, if `source` is an export that has some."""
+    head = model.choice_head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1, bias=False)
+    nn.init.normal_(head.weight, std=0.02)
+    for path in source.glob("model*.safetensors"):
+        if (trained := load_file(path).get("choice_head.weight")) is not None:
+            head.weight.detach().copy_(trained)
 
 
 def count(batch: Batch) -> Any:

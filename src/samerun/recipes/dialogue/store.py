@@ -2,7 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import json
+import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,17 +13,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samerun.base import seeds
+from samerun.base.errors import listing
 from samerun.checkpoint.sealed import sha256
+from samerun.recipes.cache import Cached
 from samerun.recipes.conversations.files import File, Reader
 from samerun.recipes.conversations.types import Conversation
 from samerun.recipes.dialogue.encoder import Encoder
 from samerun.recipes.dialogue.template import Refused
 from samerun.recipes.in_order import map_in_order
-from samerun.recipes.language.cache import Cached, identity_of
 from samerun.recipes.language.packing import Example
+from samerun.recipes.language.pretrained import identity_of
 from samerun.recipes.records import BadRecord
 
-_VERSION = 2  # raise it when the same input is to give other tokens
+logger = logging.getLogger(__name__)
+
+_MOST_DRAWS = 1000
+_VERSION = 3  # raise it when the same input is to give other tokens
 # A token is stored with its kind in the two lowest bits.
 _CONTEXT, _TARGET, _DISTRACTOR_START, _DISTRACTOR = range(4)
 _ROW = np.dtype(
@@ -31,8 +39,9 @@ _LEAVE_THE_TOKENS_ALONE = {"train", "valid", "valid_fraction", "candidates", "wo
 
 class Store:
     def __init__(self, files: Sequence[File], encoder: Encoder, workers: int) -> None:
-        self._cached = Cached.of(_key(files, encoder), functools.partial(_write, files, encoder, workers))
-        self.skipped, self.fingerprint = self._cached.facts["skipped"], self._cached.fingerprint
+        self._cached = Cached.of("tokens", _key(files, encoder), functools.partial(_write, files, encoder, workers))
+        self.facts, self.fingerprint = self._cached.facts, self._cached.fingerprint
+        self.skipped: int = self.facts["skipped"]
 
     @property
     def rows(self) -> np.ndarray:
@@ -64,11 +73,16 @@ class Examples:
                 example.distractors[at] for at in rng.permutation(len(example.distractors))[: self._wanted]
             ]
         groups, start = self._store.rows["group"], example.is_target.index(True)
-        while len(example.distractors) < self._wanted:
+        for attempt in itertools.count():
+            if len(example.distractors) >= self._wanted:
+                break
             other = self._rows[rng.integers(len(self))]
             if groups[other] != groups[self._rows[index]]:
                 drawn = self._store.example(other)
-                example.distractors.append(drawn.tokens[drawn.is_target.index(True) :][: self._max_length - start])
+                reply = drawn.tokens[drawn.is_target.index(True) :][: self._max_length - start]
+                # A copy of the true reply would tie with it, and rounding would pick the winner.
+                if reply[:-1] != example.tokens[start:-1] or attempt > _MOST_DRAWS:
+                    example.distractors.append(reply)
         return example
 
     def as_stored(self, index: int) -> Example:
@@ -95,6 +109,7 @@ class _Encoded(NamedTuple):
     thread: str | None
     group: int
     is_held_out: bool
+    oddities: dict[str, int]
 
 
 def _key(files: Sequence[File], encoder: Encoder) -> Any:
@@ -112,8 +127,10 @@ def _key(files: Sequence[File], encoder: Encoder) -> Any:
     ]
 
 
-def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) -> dict[str, int]:
+def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) -> dict[str, Any]:
+    logger.info("Tokenising %s.", listing((file.path.name for file in files), most=3))
     reader, end, number, thread = Reader(encoder.options), 0, 0, None
+    oddities: Counter[str] = Counter()
     with (folder / "tokens").open("wb") as tokens, (folder / "rows").open("wb") as rows:
         for each in map_in_order(functools.partial(_encoded, encoder), reader.read(files), workers, at_once=32):
             if isinstance(each, BadRecord):
@@ -121,18 +138,27 @@ def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) 
                 continue
             number += each.thread is None or each.thread != thread
             thread = each.thread
+            oddities.update(each.oddities)
             for packed, *sizes in each.examples:
                 start, end = end, end + tokens.write(packed) // 4
                 rows.write(np.array([(start, end, number, each.group, each.is_held_out, *sizes)], _ROW).tobytes())
-    return {"skipped": reader.rejects.count}
+    return {"skipped": reader.rejects.count, "speakers": sorted(reader.speakers), **oddities}
 
 
 def _encoded(encoder: Encoder, conversation: Conversation) -> _Encoded | BadRecord:
     try:
-        examples = [(_packed(e), len(e.tokens), sum(e.is_target), e.is_cut) for e in encoder.examples(conversation)]
+        found = list(encoder.examples(conversation))
     except Refused as problem:
         return BadRecord(conversation.place, str(problem))
-    return _Encoded(examples, conversation.thread, _group_of(conversation), conversation.is_held_out)
+    unknown = encoder.unknown_token
+    oddities = {
+        "special": sum(bool(encoder.special_tokens.search(turn.text)) for turn in conversation.turns),
+        "unknown": 0
+        if unknown is None
+        else sum(e.tokens[reply].count(unknown) for e in found for reply in e.replies()),
+    }
+    examples = [(_packed(each), len(each.tokens), sum(each.is_target), each.is_cut) for each in found]
+    return _Encoded(examples, conversation.thread, _group_of(conversation), conversation.is_held_out, oddities)
 
 
 def _group_of(conversation: Conversation) -> int:
@@ -142,8 +168,7 @@ def _group_of(conversation: Conversation) -> int:
 
 
 def _packed(example: Example) -> bytes:
-    tokens, kinds = list(example.tokens), [_TARGET if each else _CONTEXT for each in example.is_target]
+    pieces = [np.array(example.tokens) << 2 | np.where(example.is_target, _TARGET, _CONTEXT)]
     for distractor in example.distractors:
-        tokens += distractor
-        kinds += [_DISTRACTOR_START, *[_DISTRACTOR] * (len(distractor) - 1)]
-    return np.array([token << 2 | kind for token, kind in zip(tokens, kinds, strict=True)], "<i4").tobytes()
+        pieces.append(np.array(distractor) << 2 | np.where(np.arange(len(distractor)), _DISTRACTOR, _DISTRACTOR_START))
+    return np.concatenate(pieces).astype("<i4").tobytes()

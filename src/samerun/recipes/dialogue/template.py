@@ -1,6 +1,7 @@
 """A tokenizer's chat template: giving it one, pinning what it would make up, and finding out what it refuses."""
 
 import datetime
+import itertools
 import json
 import re
 from typing import Any
@@ -21,6 +22,8 @@ _OURS = (
 # Otherwise such a template puts an empty train of thought between the prompt and the reply.
 _NO_THINKING = "{%- set enable_thinking = enable_thinking if enable_thinking is defined else false %}"
 _MARK = "Zyzzyva"
+_SILENCE = {"role": "user", "content": ""}
+_PIECES_KEPT = 256
 
 
 class Refused(Exception):
@@ -54,6 +57,9 @@ def prepare(tokenizer: Any, date: datetime.date, speakers: int) -> range:
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._seam = ""
+        self._recent: dict[str, list[int]] = {}
+        tokenizer("")  # which turns off any padding and truncation that it was saved with
         user, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}
         self._takes_system = self._shows([{"role": "system", "content": _MARK}, user])
         self._may_open = self._shows([reply, user])
@@ -61,10 +67,26 @@ class Template:
             raise ConfigError(f"The chat template of {tokenizer.name_or_path} cannot render a question and its reply.")
         after = self.tokens(self._render([user, reply]).rpartition(_MARK)[2])
         self.end_of_turn: int | None = next((each for each in after if each in tokenizer.added_tokens_decoder), None)
+        # A history is rendered again for each reply. No token reaches across this one, so a turn is tokenised once.
+        end = tokenizer.added_tokens_decoder.get(self.end_of_turn)
+        self._seam = "" if end is None or end.lstrip or end.single_word else end.content
 
     def tokens(self, text: str) -> list[int]:
         """The template writes any start token itself."""
+        first, *others = text.split(self._seam) if self._seam else [text]
+        return list(itertools.chain(self._piece(first), *(self._piece(self._seam + each) for each in others)))
+
+    def _tokenised(self, text: str) -> list[int]:
+        if self._tokenizer.is_fast:  # without the offsets and masks that take a third of the time
+            return list(self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+    def _piece(self, text: str) -> list[int]:
+        if text not in self._recent:
+            if len(self._recent) >= _PIECES_KEPT:
+                del self._recent[next(iter(self._recent))]
+            self._recent[text] = self._tokenised(text)
+        return self._recent[text]
 
     def prompt(self, messages: list[Message], tools: Any = None) -> str:
         return self._render(self._acceptable(messages), tools, add_generation_prompt=True)
@@ -82,7 +104,11 @@ class Template:
         rest = messages[len(system) :]
         opens = not rest or rest[0]["role"] != "user"
         if opens and not (self._may_open and messages and (self._takes_system or not system)):
-            rest = [{"role": "user", "content": ""}, *rest]
+            rest = [_SILENCE, *rest]
+        if (
+            rest and rest[-1]["role"] == "assistant"
+        ):  # it is only context, and templates want a turn between two replies
+            rest = [*rest, _SILENCE]
         if system and not self._takes_system:
             return [rest[0] | {"content": f"{system[0]['content']}\n\n{rest[0]['content']}".strip()}, *rest[1:]]
         return system + rest

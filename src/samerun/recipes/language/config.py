@@ -32,10 +32,21 @@ class LanguageModel(Section):
 
 
 class LanguageConfig(Config):
+    @model_validator(mode="after")
+    def _refuse_two_kinds_of_half(self) -> Self:
+        if (self.model.dtype, self.runtime.mixed_precision) in (("float16", "bf16"), ("bfloat16", "fp16")):
+            raise ValueError("model.dtype and runtime.mixed_precision name different half precisions. Choose one.")
+        return self
+
+    def suited_defaults(self) -> dict[str, Any]:
+        """Adapters and new weights both need a higher rate than pretrained weights do."""
+        is_new = self.model.lora.rank is not None or not getattr(self.model, "pretrained", True)
+        return {"train": {"lr": 5e-4}} if is_new else {}
+
     def for_weights(self, path: Path) -> Self:
         """A whole export opens without the model that it started from."""
         model: Any = self.model
         if model.lora.rank is not None or not (path / "config.json").exists():
             return self
         defaults = {key: type(model).model_fields[key].get_default() for key in model._ASSEMBLY}
-        return self.model_copy(update={"model": model.model_copy(update={"name": str(path), **defaults})})
+        return self.changed("model", name=str(path), **defaults)

@@ -35,7 +35,8 @@ def of_states(head: Any, states: torch.Tensor, targets: torch.Tensor, smoothing:
     is_full_precision = states.dtype == torch.float32 and not torch.is_autocast_enabled(states.device.type)
     if is_full_precision and not smoothing and not any(map(shards.is_sharded, head.parameters())):
         options = nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
-        loss = F.linear_cross_entropy(states, head.weight, targets, linear_bias=head.bias, options=options)
+        bias = getattr(head, "original_module", head).bias  # within peft's wrapper for added tokens
+        loss = F.linear_cross_entropy(states, head.weight, targets, linear_bias=bias, options=options)
         return Losses(loss, loss)
 
     def total(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

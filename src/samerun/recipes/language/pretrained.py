@@ -1,5 +1,6 @@
 """Loading a model and its tokenizers. Neither code nor a pickle that comes with them is ever run."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ import torch
 from samerun.base.errors import ConfigError, suggestion
 from samerun.base.modules import quiet_transformers
 from samerun.engine.engine import Engine
+from samerun.recipes import hub
 from samerun.recipes.hub import SAFELY, library, loading
 
 DECODER_TOKENIZER = "decoder_tokenizer"
-
-_USUAL_MAX_LENGTH = 1024
+USUAL_MAX_LENGTH = 1024
 
 
 @dataclass
@@ -82,41 +83,29 @@ def untrained(name: str, changes: dict[str, Any]) -> Any:
     known = given.to_dict().keys() | given.attribute_map.keys()
     for key in changes.keys() - known:
         raise ConfigError(f"A {type(given).__name__} has no {key}, which model.config sets. {suggestion(key, known)}")
-    # Made again, so that what it derives, such as the kind of each layer, follows the changes.
-    values = {key: value for key, value in given.to_dict().items() if key not in ("layer_types", "head_dim")}
     changed = {given.attribute_map.get(key, key): value for key, value in changes.items()}
     try:
-        with quiet_transformers():
-            config = type(given).from_dict(values | changed) if changes else given
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        with quiet_transformers(), torch.no_grad():
+            config = type(given).from_dict(given.to_dict() | _following(given, changed) | changed)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+            model(torch.zeros(1, 2, dtype=torch.long))  # some sizes are found to clash only now
+        return model
     except Exception as error:  # configs are checked by several libraries, each with errors of its own
         raise ConfigError(f"{name} with model.config={changes} makes no causal model: {error}") from None
 
 
+def identity_of(tokenizer: Any) -> Any:
+    vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    return [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map]
+
+
 def tokenizer(key: str, name: str) -> Any:
-    with loading(key, name):
-        found = library("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(found) <= len(found.added_tokens_decoder):  # what transformers makes of a folder without one
-        raise ConfigError(f"{key} is {name}, which has no tokenizer. Save one there with save_pretrained.")
+    found = hub.tokenizer(key, name)
     if found.eos_token is None and found.sep_token is not None:  # as BERT's
         found.bos_token, found.eos_token = found.cls_token, found.sep_token
     if found.eos_token is None:
         raise ConfigError(f"The tokenizer of {name} has no end token, so a model could not learn to stop. Add one.")
     return found
-
-
-def positions_of(model: Any) -> int | None:
-    configs = [getattr(model.config, half, None) or model.config.get_text_config() for half in ("encoder", "decoder")]
-    return min(filter(None, (getattr(each, "max_position_embeddings", None) for each in configs)), default=None)
-
-
-def max_length_for(model: Any, wanted: int | None) -> int:
-    limit = positions_of(model)
-    if getattr(getattr(model.config, "encoder", None), "model_type", "").endswith("roberta") and limit is not None:
-        limit -= 2  # its positions start after that of the padding
-    if wanted is not None and limit is not None and wanted > limit:
-        raise ConfigError(f"data.max_length is {wanted}, and the model has only {limit} positions. Lower it.")
-    return wanted or min(_USUAL_MAX_LENGTH, limit or _USUAL_MAX_LENGTH)
 
 
 def make_room(model: Any, added: range) -> None:
@@ -134,6 +123,18 @@ def stop_at(model: Any, ends: list[int]) -> None:
     model.generation_config.eos_token_id = list(dict.fromkeys(ends))
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = ends[-1]
+
+
+def _following(config: Any, changed: dict[str, Any]) -> dict[str, Any]:
+    """What a config has derived from the sizes that are changed."""
+    values, derived = config.to_dict(), dict[str, Any]()
+    if values.get("layer_types") and "num_hidden_layers" in changed:
+        derived["layer_types"] = list(
+            itertools.islice(itertools.cycle(values["layer_types"]), changed["num_hidden_layers"])
+        )
+    if values.get("head_dim") and values["head_dim"] == config.hidden_size // config.num_attention_heads:
+        derived["head_dim"] = (values | changed)["hidden_size"] // (values | changed)["num_attention_heads"]
+    return derived
 
 
 def _is_only_an_encoder(config: Any) -> bool:

@@ -44,12 +44,14 @@ class Model(LanguageModel):
     config: dict[str, Any] = Field(default={})
     """Changes to that config, as in model.config.n_layer=4."""
     tokenizer: ModelName | None = None
-    """Where the tokenizer comes from, if not from model.name."""
+    """For new weights: where the tokenizer comes from, if not from model.name."""
 
     @model_validator(mode="after")
     def _refuse_what_needs_other_weights(self) -> Self:
-        if self.pretrained and (self.config or self.name.endswith(".json")):
-            raise ValueError("A config of your own has no pretrained weights. Add model.pretrained=false.")
+        if self.pretrained and (self.config or self.tokenizer or self.name.endswith(".json")):
+            raise ValueError(
+                "A config or a tokenizer of your own has no pretrained weights. Add model.pretrained=false."
+            )
         if not self.pretrained and self.lora.rank is not None:
             raise ValueError("LoRA adapts pretrained weights. Leave out model.lora.rank, or model.pretrained=false.")
         return self

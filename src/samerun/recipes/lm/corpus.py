@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,15 @@ import numpy as np
 from samerun.base import seeds
 from samerun.base.errors import DataError
 from samerun.checkpoint.sealed import sha256
+from samerun.recipes.cache import Cached
 from samerun.recipes.in_order import map_in_order
-from samerun.recipes.language.cache import Cached, identity_of
 from samerun.recipes.language.packing import Example
+from samerun.recipes.language.pretrained import identity_of
 from samerun.recipes.lm import documents
 from samerun.recipes.lm.config import Data
 from samerun.recipes.records import Rejects
+
+logger = logging.getLogger(__name__)
 
 _VERSION = 1  # raise it when the same input is to give other tokens
 
@@ -37,6 +41,7 @@ def tokenised(given: Path, options: Data, tokenizer: Any, workers: int) -> Span:
     files = documents.files_of(given)
 
     def write(folder: Path) -> dict[str, int]:
+        logger.info("Tokenising %s.", given.name)
         rejects, count = Rejects(options.on_error), 0
         pieces = (piece for file in files for piece in documents.pieces(file, options, rejects))
         with (folder / "tokens").open("wb") as out:
@@ -47,7 +52,7 @@ def tokenised(given: Path, options: Data, tokenizer: Any, workers: int) -> Span:
 
     contents = [(documents.container_of(file, options), sha256(file)) for file in files]
     reading = [options.field, options.encoding, options.on_error]
-    corpus = Cached.of(["lm", _VERSION, contents, reading, identity_of(tokenizer)], write)
+    corpus = Cached.of("tokens", ["lm", _VERSION, contents, reading, identity_of(tokenizer)], write)
     if not corpus.facts["documents"]:
         raise DataError(f"There is no text to learn in {given}. Check the file, and data.field.")
     return Span(corpus, 0, len(corpus.array("tokens", "<i4")))

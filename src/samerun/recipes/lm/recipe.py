@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from samerun.base.errors import ConfigError, DataError
-from samerun.recipes import frozen
+from samerun.recipes import frozen, hub
 from samerun.recipes.attachments import usual_samples
 from samerun.recipes.language import adapters, pretrained, routes
 from samerun.recipes.language.generation import Sampling, generate
@@ -31,7 +31,10 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
     if not options.train:
         raise ConfigError("Name the text to learn, as in data.train=corpus.txt.")
     model, tokenizer = _model_and_tokenizer(config.model, is_training)
-    length, preprocessing = pretrained.max_length_for(model, options.max_length), preprocessing or {}
+    length, preprocessing = (
+        hub.max_length_for(model, options.max_length, pretrained.USUAL_MAX_LENGTH),
+        preprocessing or {},
+    )
     handlers: list[Any] = [pretrained.Tokenizers(tokenizer, tokenizer), Throughput(model, length)]
     if config.model.lora.rank is not None:
         handlers.append(frozen.Reference(model, config.model.name, preprocessing))
@@ -40,11 +43,11 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
     def read(paths: list[Path]) -> list[Span]:
         return [corpus.tokenised(path, options, tokenizer, config.runtime.workers) for path in paths]
 
-    def loader(spans: list[Span], **order: Any) -> DataLoader[Any] | None:
+    def loader(spans: list[Span], *, is_training: bool = False) -> DataLoader[Any] | None:
         windows: Any = Windows(spans, length, tokenizer)
-        if weights := order.pop("weights", None):
-            order = {"sampler": corpus.Mixture(windows.counts, weights)}
-        return DataLoader(windows, collate_fn=functools.partial(_collate, packer), **order) if spans else None
+        mixture = corpus.Mixture(windows.counts, options.weights) if is_training and options.weights else None
+        shuffle, collate = is_training and mixture is None, functools.partial(_collate, packer)
+        return DataLoader(windows, shuffle=shuffle, sampler=mixture, collate_fn=collate) if spans else None
 
     def split() -> tuple[list[Span], list[Span]]:
         whole = read(options.train)
@@ -63,7 +66,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         parts["valid"] = lambda: loader(read(options.valid) or split()[1])
         return parts
     train, valid = split()
-    parts["train"], parts["valid"] = loader(train, shuffle=True, weights=options.weights), loader(valid)
+    parts["train"], parts["valid"] = loader(train, is_training=True), loader(valid)
     parts["fingerprint"] = "".join(span.corpus.fingerprint for span in train + valid)
     shown = ["".join(tokenizer.decode(each.tokens[1:]) for each in parts["train"].dataset[0])[:500]]
     parts["summary"] = {

@@ -8,11 +8,12 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from samerun.base.errors import DataError
+from samerun.recipes import text
 
 Row = tuple[int, list[str]]  # the line or row number that a person would look for, and its cells
 
@@ -20,25 +21,21 @@ ROWS_TO_JUDGE_BY = 100
 _LONGEST_CELL = 1 << 24
 
 
-def delimited(content: str, path: Path, has_header: Callable[[list[Row]], bool]) -> tuple[list[Row], str]:
+def delimited(lines: Iterator[str], path: Path, has_header: Callable[[list[Row]], bool]) -> tuple[Iterator[Row], str]:
     """The rows and their separator: the one that shows the expected header, and the most even rows."""
-    if re.match(r'\s*(\[\s*[{\[]|\{\s*"|<[!?a-zA-Z][^,;\t\n]*>)', content):
+    head = list(itertools.islice(lines, 3 * ROWS_TO_JUDGE_BY))
+    if re.match(r'\s*(\[\s*[{\[]|\{\s*"|<[!?a-zA-Z][^,;\t\n]*>)', "\n".join(head)):
         raise DataError(f"{path} holds JSON, XML or HTML. Save the table as CSV, xlsx or Parquet.")
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    lines = io.StringIO(content, newline="").readlines()
 
     def evenness(separator: str) -> tuple[bool, int, int]:
-        rows = list(itertools.islice(_parse(lines[: 10 * ROWS_TO_JUDGE_BY], separator, path), ROWS_TO_JUDGE_BY))
+        rows = list(itertools.islice(_parse(head, separator, path, is_trial=True), ROWS_TO_JUDGE_BY))
         widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
         width, count = widths.most_common(1)[0] if widths else (1, 0)
         return has_header(rows), count, width
 
     separator = max(",;\t|", key=evenness)
-    rows = list(_parse(lines, separator, path))
-    for (line, _), (next_line, _) in itertools.pairwise([*rows, (len(lines) + 1, [])]):
-        if next_line - line > 1:
-            _require_closed_quotes(lines[line - 1 : next_line - 1], separator, f"{path}, line {line}")
-    return rows, separator
+    return _parse(itertools.chain(head, lines), separator, path, is_trial=False), separator
 
 
 def sheets(content: bytes, path: Path) -> dict[str, list[Row]]:
@@ -56,37 +53,44 @@ def sheets(content: bytes, path: Path) -> dict[str, list[Row]]:
     raise DataError(f"{path} is a zip archive, but not an xlsx workbook. Unpack it, or save it as xlsx or CSV.")
 
 
-def parquet(content: bytes, path: Path) -> list[Row]:
+def parquet(path: Path) -> Iterator[Row]:
     """The header as row 0, then the data."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
-        table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
-        names = [name for name in table.column_names if not name.startswith("__index_level_")]
-        columns = [
-            # Arrow's own spelling of a float32 is the short one: 39.1, not 39.099998474121094.
-            [
-                _text(value)
-                for value in (column.cast(pa.string()) if pa.types.is_floating(column.type) else column).to_pylist()
-            ]
-            for name, column in zip(table.column_names, table.columns, strict=True)
-            if name in names
-        ]
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise DataError(f"{path} is a damaged Parquet file ({error}). Write it again.") from None
-    return list(enumerate([names, *map(list, zip(*columns, strict=True))]))
+    def texts(column: Any) -> Iterator[str]:
+        # Arrow's own spelling of a float32 is the short one: 39.1, not 39.099998474121094.
+        return map(_text, (column.cast(pa.string()) if pa.types.is_floating(column.type) else column).to_pylist())
+
+    with text.opened(path) as source:
+        try:
+            file = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 12)
+            names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            yield 0, names
+            batches = file.iter_batches(1024, columns=names, use_threads=False)
+            rows = (row for batch in batches for row in zip(*map(texts, batch.columns), strict=True))
+            yield from enumerate(map(list, rows), 1)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise DataError(f"{path} is a damaged Parquet file ({error}). Write it again.") from None
 
 
-def _parse(lines: list[str], separator: str, path: Path) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    line = 1
+def _parse(lines: Iterable[str], separator: str, path: Path, *, is_trial: bool) -> Iterator[Row]:
+    taken: list[str] = []  # the lines of the row in hand
+
+    def noted(line: str) -> str:
+        taken.append(f"{line}\n")
+        return taken[-1]
+
+    number = 1
     try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
+        for cells in csv.reader(map(noted, lines), delimiter=separator, skipinitialspace=True):
+            if len(taken) > 1 and not is_trial:
+                _require_closed_quotes(taken, separator, f"{path}, line {number}")
+            yield number, cells
+            number += len(taken)
+            taken.clear()
     except csv.Error as error:
-        raise DataError(f"{path}, line {line}, cannot be read: {error}. Look there for a stray quote.") from None
+        raise DataError(f"{path}, line {number}, cannot be read: {error}. Look there for a stray quote.") from None
 
 
 def _require_closed_quotes(lines: list[str], separator: str, place: str) -> None:

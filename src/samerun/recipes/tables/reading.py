@@ -1,14 +1,16 @@
 """From a file as people save it to a `Table`: the header is found, and what is not data is dropped."""
 
 import functools
+import itertools
 import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from samerun.base.errors import DataError, listing
+from samerun.base.iterables import chunks
 from samerun.recipes import text
 from samerun.recipes.tables import formats
 from samerun.recipes.tables.formats import ROWS_TO_JUDGE_BY, Row
@@ -16,6 +18,8 @@ from samerun.recipes.tables.numbers import is_absent, is_number, split_unit
 from samerun.recipes.tables.table import Table, name_key
 
 logger = logging.getLogger(__name__)
+
+CELLS_IN_A_PIECE = 1 << 18
 
 _EDGES = re.compile(r"^[\s\x00\ufeff\u200b]+|[\s\x00\ufeff\u200b]+$")
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale?):?", re.IGNORECASE)
@@ -25,43 +29,82 @@ _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 def read_table(
     path: Path, expected: Collection[str], *, encoding: str | None = None, decimal: str | None = None
 ) -> Table:
+    return Table.joined(list(read_pieces(path, expected, encoding=encoding, decimal=decimal)))
+
+
+def read_pieces(
+    path: Path,
+    expected: Collection[str],
+    *,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    needs_header: bool = True,
+) -> Iterator[Table]:
     """`expected` are names that the header should have. They tell it from a title, and one sheet from another."""
-    content, wanted = text.read_bytes(path), set(map(name_key, expected))
-    separator = None
-    if content.startswith(_OLD_OFFICE):
+    wanted = set(map(name_key, expected))
+    rows, separator, is_typed = _rows(path, wanted, encoding)
+    head = list(itertools.islice(rows, 2 * ROWS_TO_JUDGE_BY))
+    has_header = needs_header or is_typed or not head or not _is_data(head[0][1])
+    if not has_header:
+        head.insert(0, (0, [str(place) for place in range(len(head[0][1]))]))
+    elif not is_typed:
+        head = _from_header_on(head, wanted, path)
+    header, body = (head[0][1], itertools.chain(head[1:], rows)) if head else ([], rows)
+    body = _without_totals((row for row in body if row[1] != header), path)  # joined files repeat their header
+    is_empty = True
+    for piece in chunks(body, max(ROWS_TO_JUDGE_BY, CELLS_IN_A_PIECE // max(len(header), 1))):
+        if separator is not None:
+            _require_even(header, piece, separator, path)
+        if is_empty:
+            _refuse_units_row(piece, path)
+        is_empty, columns = False, _columns(header, piece, path)
+        yield Table(str(path), columns, [line for line, _ in piece], separator, decimal, has_header, tuple(columns))
+    if is_empty:
+        raise DataError(f"{path} has {'a header but no rows' if head else 'nothing in it'}. Export the table again.")
+
+
+def _rows(path: Path, wanted: set[str], encoding: str | None) -> tuple[Iterator[Row], str | None, bool]:
+    """With their separator, and whether the format itself says that the first is the header."""
+    with text.opened(path) as file:
+        magic = file.read(4)
+    if magic == _OLD_OFFICE:
         raise DataError(f"{path} is an old or password-protected Excel file. Save it as plain xlsx or CSV.")
-    if content.startswith(b"PAR1"):
-        rows = _cleaned(formats.parquet(content, path))
-    elif content.startswith(b"PK\x03\x04"):
-        rows = _from_header_on(_choose_sheet(formats.sheets(content, path), wanted, path), wanted, path)
-    else:
-        decoded = text.decode(content, path, encoding)
-        rows, separator = formats.delimited(decoded, path, lambda head: _most_matches(head, wanted) > 0)
-        empty = [line for line, cells in rows if len(cells) > 1 and not "".join(cells).strip()]
-        rows = _from_header_on(_cleaned(rows), wanted, path)
-        if within := [line for line in empty if rows and rows[0][0] < line < rows[-1][0]]:
-            logger.warning("%s has only empty cells in line %s, which is left out.", path.name, listing(within))
-    if len(rows) < 2:
-        raise DataError(f"{path} has {'a header but no rows' if rows else 'nothing in it'}. Export the table again.")
-    (_, header), *body = rows
-    body = _without_totals([row for row in body if row[1] != header], path)  # joined files repeat their header
-    if separator is not None:
-        _require_even(header, body, separator, path)
-    _refuse_units_row(body, path)
-    return Table(str(path), _columns(header, body, path), [line for line, _ in body], separator, decimal)
+    if magic == b"PAR1":
+        return _cleaned(formats.parquet(path), None), None, True
+    if magic == b"PK\x03\x04":
+        return iter(_choose_sheet(formats.sheets(text.read_bytes(path), path), wanted, path)), None, False
+    rows, separator = formats.delimited(text.lines(path, encoding), path, lambda head: _most_matches(head, wanted) > 0)
+    return _cleaned(rows, path), separator, False
 
 
-def _cleaned(rows: list[Row]) -> list[Row]:
-    """Without stray spaces, blank rows, or the fence around a table that was copied from Markdown."""
+def _is_data(cells: list[str]) -> bool:
+    """Rather than a header. A header may be numbers too, but then they count the columns."""
+    numbers = list(filter(is_number, cells))
+    counts = any(numbers == [str(first + at) for at in range(len(numbers))] for first in (0, 1))
+    return 2 * len(numbers) > len(cells) and not counts
 
-    @functools.cache  # which also makes equal cells share their memory
+
+def _cleaned(rows: Iterable[Row], path: Path | None) -> Iterator[Row]:
+    """Without stray spaces, blank rows, or the fence around a table that was copied from Markdown.
+
+    With `path`, there is a warning for rows of empty cells between the others.
+    """
+
+    @functools.lru_cache(1 << 16)  # which also makes equal cells share their memory
     def clean(cell: str) -> str:
         return cell if cell.isascii() and cell.isalnum() else unicodedata.normalize("NFC", _EDGES.sub("", cell))
 
-    tidy = ((line, list(map(clean, cells))) for line, cells in rows)
-    return [
-        (line, cells) for line, cells in tidy if any(cells) and not (len(cells) == 1 and cells[0].startswith("```"))
-    ]
+    within, empty, has_begun = list[int](), list[int](), False
+    for line, cells in rows:
+        cells = list(map(clean, cells))
+        if not any(cells):
+            empty += [line] * (has_begun and len(cells) > 1)
+        elif len(cells) > 1 or not cells[0].startswith("```"):
+            within += empty
+            empty, has_begun = [], has_begun or sum(map(bool, cells)) > 1
+            yield line, cells
+    if within and path is not None:
+        logger.warning("%s has only empty cells in line %s, which is left out.", path.name, listing(within))
 
 
 def _matches(cells: list[str], wanted: set[str]) -> int:
@@ -73,7 +116,7 @@ def _most_matches(rows: list[Row], wanted: set[str]) -> int:
 
 
 def _choose_sheet(sheets: dict[str, list[Row]], wanted: set[str], path: Path) -> list[Row]:
-    filled = {title: rows for title, rows in zip(sheets, map(_cleaned, sheets.values()), strict=True) if rows}
+    filled = {title: rows for title, raw in sheets.items() if (rows := list(_cleaned(raw, None)))}
     if len(filled) <= 1:
         return next(iter(filled.values()), [])
     title = max(filled, key=lambda each: (_most_matches(filled[each], wanted), len(filled[each])))
@@ -93,20 +136,28 @@ def _from_header_on(rows: list[Row], wanted: set[str], path: Path) -> list[Row]:
     else:
         start = next(index for index, count in enumerate(filled) if count > 0.6 * max(filled))
         if all(is_number(cell) for cell in head[0] if cell) and head[0] != [str(n) for n in range(len(head[0]))]:
-            raise DataError(f"{path} starts with numbers where its header should be. Add a first line of column names.")
+            raise DataError(
+                f"{path} starts with numbers where its header should be. Add a first line of column names or, if the "
+                "label is in the last column, set data.target=-1."
+            )
     if start:
         logger.info("%s has its header in line %d. What stands above it is left out.", path.name, rows[start][0])
     return rows[start:]
 
 
-def _without_totals(body: list[Row], path: Path) -> list[Row]:
-    if len(body) > 1:
-        line, cells = body[-1]
-        column, label = next((index, cell) for index, cell in enumerate(cells) if cell)
-        if _TOTAL.fullmatch(label) and all(other[column : column + 1] != [label] for _, other in body[:-1]):
-            logger.info("Line %d of %s is a row of totals, and is left out.", line, path.name)
-            return body[:-1]
-    return body
+def _without_totals(body: Iterator[Row], path: Path) -> Iterator[Row]:
+    """A word such as Total in the last row, which no other row starts with."""
+    labels: Counter[tuple[int, str]] = Counter()
+    last, count, label = None, 0, (0, "")
+    for row in body:
+        yield from [last] if last else ()
+        last, count, label = row, count + 1, next((at, cell) for at, cell in enumerate(row[1]) if cell)
+        if _TOTAL.fullmatch(label[1]):
+            labels[label] += 1
+    if last and count > 1 and labels[label] == 1:
+        logger.info("Line %d of %s is a row of totals, and is left out.", last[0], path.name)
+    elif last:
+        yield last
 
 
 def _refuse_units_row(body: list[Row], path: Path) -> None:
@@ -137,10 +188,5 @@ def _require_even(header: list[str], body: list[Row], separator: str, path: Path
 def _columns(header: list[str], body: list[Row], path: Path) -> dict[str, list[str]]:
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise DataError(f"{path} has more than one column called {repeated[0]!r}. Rename or remove one.")
-    columns = {}
-    for index in range(max(len(cells) for cells in (header, *(cells for _, cells in body)))):
-        name = header[index] if index < len(header) else ""
-        cells = [row[index] if index < len(row) else "" for _, row in body]
-        if name or any(cells):
-            columns[name or f"Unnamed: {index}"] = cells
-    return columns
+    columns = enumerate(itertools.zip_longest(header, *(cells for _, cells in body), fillvalue=""))
+    return {name or f"Unnamed: {index}": cells for index, (name, *cells) in columns if name or any(cells)}

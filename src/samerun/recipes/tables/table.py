@@ -17,14 +17,24 @@ class Table:
     lines: list[int]
     separator: str | None = None  # `None` for a file whose numbers are stored as numbers
     decimal: str | None = None  # as the user stated it
+    has_header: bool = True  # or else the columns are named by their places, from 0
+    places: tuple[str, ...] = ()  # the file's columns in their order, whichever have been taken out since
+
+    @staticmethod
+    def joined(pieces: Sequence["Table"]) -> "Table":
+        names = dict.fromkeys(name for piece in pieces for name in piece.columns)
+        columns = {name: [cell for p in pieces for cell in p.columns.get(name) or [""] * len(p)] for name in names}
+        return replace(pieces[0], columns=columns, lines=[line for piece in pieces for line in piece.lines])
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def find(self, name: str) -> str | None:
-        """The column called `name`, allowing for another case, spacing or punctuation."""
+        """The column called `name`, allowing for another case, spacing or punctuation. -1 is the last one."""
         if name in self.columns:
             return name
+        if re.fullmatch(r"-\d{1,9}", name):
+            return next((each for each in self.places[int(name) :][:1] if each in self.columns), None)
         alike = [column for column in self.columns if name_key(column) == name_key(name)]
         return alike[0] if len(alike) == 1 else None
 
@@ -41,6 +51,8 @@ class Table:
     def place(self, column: str, cell: str) -> str:
         """Where `cell` first stands in `column`."""
         line = self.lines[self.columns[column].index(cell)]
+        if not line:  # the rows are files in a folder
+            return self.source
         return f"{self.source}, {'row' if self.separator is None else 'line'} {line}, column {column!r}"
 
     def fingerprint(self) -> str:

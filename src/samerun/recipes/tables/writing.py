@@ -1,9 +1,10 @@
 """Writing a table in the format that its file name asks for. Text stays text in a spreadsheet."""
 
 import csv
+import itertools
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from samerun.base.errors import ConfigError, listing
@@ -14,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 Columns = Mapping[str, Sequence[str] | Sequence[float]]
 
+_MOST_ROWS_IN_A_SHEET = 1 << 20
 _SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
@@ -22,8 +24,12 @@ def require_writable_format(path: Path) -> None:
         raise ConfigError(f"Cannot write a table as {path}. Name a file that ends in one of {listing(_SUFFIXES)}.")
 
 
-def write_table(path: Path, columns: Columns) -> None:
-    suffix, rows = path.suffix.lower(), [tuple(columns), *zip(*columns.values(), strict=True)]
+def write_table(path: Path, pieces: Iterable[Columns]) -> None:
+    """All pieces have the same columns. If one cannot be made, `path` stays as it was."""
+    suffix, pieces = path.suffix.lower(), iter(pieces)
+    first = next(pieces)
+    pieces = itertools.chain([first], ({name: piece[name] for name in first} for piece in pieces))
+    rows = itertools.chain([tuple(first)], (row for piece in pieces for row in zip(*piece.values(), strict=True)))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
@@ -31,19 +37,28 @@ def write_table(path: Path, columns: Columns) -> None:
             import pyarrow as pa
             import pyarrow.parquet as pq
 
-            pq.write_table(pa.table(dict(columns)), scratch)
+            with pq.ParquetWriter(scratch, pa.table(dict(first)).schema) as writer:
+                for piece in pieces:
+                    writer.write_table(pa.table(dict(piece)))
         elif suffix == ".xlsx":
             _write_workbook(scratch, rows)
         else:
-            with scratch.open("w", encoding="utf-8", newline="") as file:
-                writer = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
-                writer.writerows([_inert(cell) for cell in row] for row in rows)
-            if changed := next((cell for row in rows for cell in row if _inert(cell) is not cell), None):
-                logger.warning(
-                    "Text such as %r is written with an apostrophe before it, or a spreadsheet would take it for "
-                    "a formula. In .xlsx and .parquet files it is written as it is.",
-                    changed,
-                )
+            _write_delimited(scratch, rows, "\t" if suffix == ".tsv" else ",")
+
+
+def _write_delimited(path: Path, rows: Iterable[Sequence[object]], separator: str) -> None:
+    changed = None
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+        for row in rows:
+            writer.writerow(inert := list(map(_inert, row)))
+            changed = changed or next((old for old, new in zip(row, inert, strict=True) if old is not new), None)
+    if changed:
+        logger.warning(
+            "Text such as %r is written with an apostrophe before it, or a spreadsheet would take it for "
+            "a formula. In .xlsx and .parquet files it is written as it is.",
+            changed,
+        )
 
 
 def _inert(cell: object) -> object:
@@ -53,7 +68,7 @@ def _inert(cell: object) -> object:
     return cell
 
 
-def _write_workbook(path: Path, rows: Sequence[Sequence[object]]) -> None:
+def _write_workbook(path: Path, rows: Iterable[Sequence[object]]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
@@ -65,6 +80,10 @@ def _write_workbook(path: Path, rows: Sequence[Sequence[object]]) -> None:
         cell.data_type = "s"  # not a formula, whatever it starts with
         return cell
 
-    for row in rows:
+    for number, row in enumerate(rows, 1):
+        if number > _MOST_ROWS_IN_A_SHEET:
+            raise ConfigError(
+                f"A sheet holds {_MOST_ROWS_IN_A_SHEET:,} rows, and there are more. Write .csv or .parquet."
+            )
         sheet.append([as_text(value) if isinstance(value, str) else value for value in row])
     book.save(path)

@@ -1,8 +1,7 @@
-"""Tokens on disk, made once and then mapped, so that neither the data's size nor the workers cost memory."""
+"""Prepared data on disk, made once and then mapped, so that neither its size nor the workers cost memory."""
 
 import hashlib
 import json
-import logging
 import os
 import shutil
 import tempfile
@@ -16,28 +15,25 @@ import numpy as np
 from samerun.base.files import writing
 from samerun.checkpoint import sealed
 
-logger = logging.getLogger(__name__)
-
 
 class Cached:
     """A sealed folder of flat arrays."""
 
     def __init__(self, folder: Path) -> None:
         manifest = sealed.verify(folder)
-        self.facts: dict[str, int] = manifest["facts"]
+        self.facts: dict[str, Any] = manifest["facts"]
         self.fingerprint = "".join(entry["sha256"][:8] for entry in manifest["files"].values())
         self._folder = folder
         self._maps: dict[str, np.ndarray] = {}
 
     @classmethod
-    def of(cls, key: Any, write: Callable[[Path], dict[str, int]]) -> "Cached":
+    def of(cls, kind: str, key: Any, write: Callable[[Path], dict[str, Any]]) -> "Cached":
         """`key` is all that decides the content. `write` fills a folder, and returns the facts to keep with it."""
         root = os.environ.get("SAMERUN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samerun")
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
-        folder = Path(root).expanduser() / "tokens" / digest
+        folder = Path(root).expanduser() / kind / digest
         with suppress(sealed.DamageError):
             return cls(folder)
-        logger.info("Tokenising into %s", folder)
         with writing(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
             # Apart from any other process that is making the same one. Whichever is first is kept.
@@ -63,6 +59,10 @@ class Cached:
         return vars(self) | {"_maps": {}}  # a spawned worker maps the files again
 
 
-def identity_of(tokenizer: Any) -> Any:
-    vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    return [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map]
+def stamp_of(path: Path) -> Any:
+    """Stands for a file that is too slow to read at every start."""
+    try:
+        status = path.stat()
+    except OSError:
+        return str(path)
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns

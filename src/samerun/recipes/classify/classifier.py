@@ -1,0 +1,60 @@
+"""A model's inputs and heads together: its step, and its predictions for rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from samerun.recipes.classify import labels, rows
+from samerun.recipes.classify.config import ClassifyConfig
+from samerun.recipes.classify.data import Preprocessing
+from samerun.recipes.classify.heads import Heads
+from samerun.recipes.classify.inputs import KINDS
+from samerun.recipes.classify.rows import Rows
+from samerun.recipes.config import with_workers
+from samerun.training.trainer import Trainer
+
+
+class Classifier:
+    def __init__(self, config: ClassifyConfig, fitted: Preprocessing) -> None:
+        self.config = config
+        self.fitted = fitted
+        self.kind = KINDS[fitted["kind"]](config, fitted["features"])
+        self.heads = Heads(fitted, config.model)
+
+    def step(self, model: Any, batch: Any) -> dict[str, Any]:
+        return self.heads.judge(self.kind.logits(model, batch[0]), batch[1])
+
+    def dataset(self, labelled: Rows, *, is_training: bool = False) -> Any:
+        return self.kind.dataset(labelled, self.labels(labelled), is_training=is_training) if len(labelled) else None
+
+    def labels(self, labelled: Rows) -> torch.Tensor:
+        return torch.from_numpy(labels.encode(labelled.table, self.heads.classes))
+
+    def pieces(self, path: Path) -> Iterator[Rows]:
+        """Of new data, which needs no labels."""
+        expected = self.kind.columns(self.fitted["features"])
+        return rows.pieces(path, self.config.data, expected, list(self.heads.classes))
+
+    def logits(self, trainer: Trainer, piece: Rows) -> torch.Tensor:
+        data = self.kind.dataset(piece, torch.zeros(len(piece), 0), is_training=False)
+        found = trainer.predict(with_workers(data, self.config), lambda model, batch: self.kind.logits(model, batch[0]))
+        return torch.as_tensor(found).double()
+
+    def probabilities(self, logits: torch.Tensor) -> dict[str, np.ndarray]:
+        return {target: each.softmax(1).numpy() for target, each in self.heads.split(logits).items()}
+
+    def render(self, model: Any, batch: Any) -> list[str]:
+        output, said = self.step(model, batch), []
+        for target, names in self.heads.classes.items():
+            shares, guesses = output["scores"][target].softmax(1).max(1)
+            each = zip(output["labels"][target].tolist(), guesses.tolist(), shares.tolist(), strict=True)
+            said.append(
+                [f"{names[y] if y >= 0 else '?'}: predicted {names[at]} at {share:.0%}" for y, at, share in each]
+            )
+        return ["; ".join(row) for row in zip(*said, strict=True)]
+
+    def summary(self, part: Rows) -> dict[str, Any]:
+        return {"examples": len(part), "skipped": part.skipped, "classes": self.heads.classes, **self.kind.summary()}

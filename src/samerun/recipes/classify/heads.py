@@ -1,0 +1,84 @@
+"""The loss and the metrics of each target."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from samerun.base.errors import ConfigError, suggestion
+from samerun.metrics import F1, Accuracy, ConfusionMatrix, Metric, MetricsLambda, Recall, RocAuc
+from samerun.recipes.classify.config import Model
+from samerun.recipes.classify.data import Preprocessing
+
+
+class Heads:
+    """`y` has a column for each target, with -100 where a row has no such label."""
+
+    def __init__(self, fitted: Preprocessing, options: Model) -> None:
+        self.classes = fitted["classes"]
+        self._weights = {target: torch.tensor(each) for target, each in fitted["class_weights"].items()}
+        self._options = options
+        for target in options.score_weights.keys() - self.classes.keys():
+            raise ConfigError(f"model.score_weights names {target!r}. {suggestion(target, self.classes)}")
+
+    @property
+    def outputs(self) -> list[str]:
+        is_alone = len(self.classes) == 1
+        return [label if is_alone else f"{target}={label}" for target, own in self.classes.items() for label in own]
+
+    def split(self, logits: torch.Tensor) -> dict[str, torch.Tensor]:
+        return dict(zip(self.classes, logits.split(list(map(len, self.classes.values())), dim=1), strict=True))
+
+    def judge(self, logits: torch.Tensor, y: torch.Tensor) -> dict[str, Any]:
+        scores, labels, terms = self.split(logits), dict(zip(self.classes, y.T, strict=True)), {}
+        for target, own in scores.items():
+            weights = self._weights[target].to(own.device) if target in self._weights else None
+            terms[target] = F.cross_entropy(own, labels[target], weights, label_smoothing=self._options.label_smoothing)
+        return {"loss": self._by_target(terms), "scores": scores, "labels": labels}
+
+    def count(self, batch: Any) -> Any:
+        """A weighted loss is a mean over the weights of its labels."""
+        known = {target: y[y >= 0].cpu() for target, y in zip(self.classes, batch[1].T, strict=True)}
+        weights = self._weights
+        return self._by_target({t: weights[t][y].double().sum() if t in weights else len(y) for t, y in known.items()})
+
+    def metrics(self) -> dict[str, Metric]:
+        if len(self.classes) == 1:
+            return _metrics_of(*self.classes)
+        own = {f"{target}/{name}": each for target in self.classes for name, each in _metrics_of(target).items()}
+        weights = [self._options.score_weights.get(target, 1.0) for target in self.classes]
+        combined = {
+            "score": _mean([own[f"{target}/recall"] for target in self.classes], weights),
+            "accuracy": _mean([own[f"{target}/accuracy"] for target in self.classes], [1.0] * len(weights)),
+        }
+        return combined | own
+
+    def _by_target(self, values: Mapping[str, Any]) -> Any:
+        return values if len(values) > 1 else next(iter(values.values()))
+
+
+def _metrics_of(target: str) -> dict[str, Metric]:
+    pair = functools.partial(_pair, target)
+    return {
+        "accuracy": Accuracy(pair),
+        "recall": Recall(pair, average="macro"),
+        "f1": F1(pair, average="macro"),
+        "roc_auc": RocAuc(pair, softmax=True),
+        "confusion": ConfusionMatrix(output_transform=pair),
+    }
+
+
+def _pair(target: str, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return output["scores"][target], output["labels"][target]
+
+
+def _mean(metrics: list[Metric], weights: list[float]) -> Metric:
+    if not sum(weights):
+        raise ConfigError("model.score_weights are all 0. Give one of the targets a weight.")
+    mean = MetricsLambda(
+        lambda *values: sum(w * v for w, v in zip(weights, values, strict=True)) / sum(weights), *metrics
+    )
+    mean.higher_is_better = True
+    return mean

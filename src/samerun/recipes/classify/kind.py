@@ -1,0 +1,53 @@
+"""What `classify` needs to know of a kind of input."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from samerun.engine.engine import Engine
+from samerun.recipes.classify.config import ClassifyConfig
+from samerun.recipes.classify.rows import Rows
+
+
+class Kind(ABC):
+    """`features` is the plain data that `fit` returned. As a handler, it exports what its model needs beside it."""
+
+    def __init__(self, config: ClassifyConfig, features: Any) -> None:
+        self.config = config
+        self.features = features
+
+    @staticmethod
+    def checked(rows: Rows, config: ClassifyConfig, features: Any) -> Rows:
+        """Those that can be learned from. `features` is `None` until they are fitted."""
+        return rows
+
+    @staticmethod
+    @abstractmethod
+    def fit(rows: Rows, targets: list[str], config: ClassifyConfig) -> Any: ...
+
+    @staticmethod
+    def columns(features: Any) -> list[str]:
+        """That a table must have."""
+        return list(filter(None, [features["column"]]))
+
+    @abstractmethod
+    def model(self, outputs: list[str]) -> nn.Module: ...
+
+    @abstractmethod
+    def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
+        """Its batches are `(x, y)`."""
+
+    @abstractmethod
+    def logits(self, model: Any, x: Any) -> torch.Tensor: ...
+
+    def summary(self) -> dict[str, Any]:
+        return {name: value for name, value in self.features.items() if value is not None}
+
+    def attach(self, engine: Engine) -> None:
+        engine.parts.add_handler(self)
+
+    def write_beside_weights(self, folder: Path) -> None:  # noqa: B027
+        pass

@@ -1,0 +1,47 @@
+"""The models. The last layer of each has the classes of all targets side by side: a head for each, on one trunk."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from samerun.base.errors import ConfigError
+from samerun.recipes.classify.config import Model
+from samerun.recipes.hub import SAFELY, library, loading
+from samerun.recipes.images.reading import Size
+
+_WIDEST, _SMALLEST_SIDE = 512, 4
+
+
+def mlp(options: Model, inputs: int, outputs: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in options.hidden:
+        layers += [nn.Linear(inputs, width), nn.ReLU(), nn.Dropout(options.dropout)]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+def cnn(options: Model, channels: int, size: Size, outputs: int) -> nn.Sequential:
+    """With GroupNorm, since BatchNorm would make the result depend on the micro-batch."""
+    stages: list[nn.Module] = []
+    while not stages or max(size) > _SMALLEST_SIDE:
+        width = min(options.width << len(stages), max(_WIDEST, options.width))
+        convolution, norm = nn.Conv2d(channels, width, 3, padding=1, bias=False), nn.GroupNorm(1, width)
+        stages.append(nn.Sequential(convolution, nn.MaxPool2d(2, ceil_mode=True), norm, nn.ReLU()))
+        channels, size = width, (-(-size[0] // 2), -(-size[1] // 2))
+    hidden = [nn.Linear(channels * size[0] * size[1], 8 * options.width), nn.ReLU(), nn.Dropout(options.dropout)]
+    return nn.Sequential(*stages, nn.Flatten(), *hidden, nn.Linear(8 * options.width, outputs))
+
+
+def pretrained(name: str, task: str, outputs: list[str]) -> Any:
+    """`task` is "Image" or "Sequence". A head for another number of classes is replaced."""
+    transformers = library("transformers")
+    kind = getattr(transformers, f"AutoModelFor{task}Classification")
+    with loading("model.name", name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if type(config) not in kind._model_mapping:
+            what = "images" if task == "Image" else "text, and no images were found in the data"
+            raise ConfigError(f"model.name is {name}, a {config.model_type}, which cannot classify {what}.")
+        config.id2label, config.problem_type = dict(enumerate(outputs)), "single_label_classification"
+        config.label2id = {label: at for at, label in enumerate(outputs)}
+        return kind.from_pretrained(name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, **SAFELY)

@@ -1,0 +1,139 @@
+"""Learning from images: files, or the pixels in the columns of a table."""
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from samerun.base.errors import DataError
+from samerun.base.modules import is_pretrained
+from samerun.recipes.classify import networks
+from samerun.recipes.classify.config import ClassifyConfig
+from samerun.recipes.classify.kind import Kind
+from samerun.recipes.classify.rows import FILE, Rows
+from samerun.recipes.hub import library, loading
+from samerun.recipes.images import reading
+from samerun.recipes.images.augment import Augment, warp
+from samerun.recipes.images.reading import Size
+from samerun.recipes.images.survey import Survey, levels_of
+
+_LONGEST_SIDE = 64
+_BILINEAR = 2  # as Pillow numbers it
+
+
+class Pictures(Kind):
+    @staticmethod
+    def checked(rows: Rows, config: ClassifyConfig, features: Any) -> Rows:
+        if rows.pixels is not None:
+            return rows
+        images = Survey.of(rows.files(_column(rows, config, features)), config.runtime.workers)
+        return replace(rows, images=images).take(images.whole_ones(config.data.on_error), are_others_skipped=True)
+
+    @staticmethod
+    def fit(rows: Rows, targets: list[str], config: ClassifyConfig) -> Any:
+        if rows.images is not None:
+            form = _form(config, rows.images.usual_size, rows.images.levels())
+            return {"column": _column(rows, config, None), "brightest": 255, **form}
+        assert rows.pixels is not None
+        brightest = float(rows.pixels.max()) or 1.0
+        some = rows.pixels[:: max(1, rows.pixels.size >> 24)] / np.float64(brightest)
+        levels = levels_of(some.mean((0, 2, 3)), (some**2).mean((0, 2, 3)))
+        return {"column": None, "brightest": brightest, **_form(config, rows.pixels.shape[2:], levels)}
+
+    def model(self, outputs: list[str]) -> Any:
+        options, channels, size = self.config.model, len(self.features["mean"]), tuple(self.features["image_size"])
+        if self.config.is_pretrained:
+            return networks.pretrained(str(options.name), "Image", outputs)
+        if options.name == "mlp":
+            return nn.Sequential(nn.Flatten(), *networks.mlp(options, channels * math.prod(size), len(outputs)))
+        return networks.cnn(options, channels, size, len(outputs))
+
+    def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
+        return _Samples(self._reader(rows), y, self.config.data.augment if is_training else None)
+
+    def logits(self, model: Any, x: Any) -> torch.Tensor:
+        images, changes = x
+        mean, std = (images.new_tensor(self.features[key])[:, None, None] for key in ("mean", "std"))
+        images = ((images if changes is None else warp(images, changes)) - mean) / std
+        return torch.as_tensor(model(pixel_values=images).logits if is_pretrained(model) else model(images))
+
+    def summary(self) -> dict[str, Any]:
+        return {"image_size": self.features["image_size"], "channels": len(self.features["mean"])}
+
+    def write_beside_weights(self, folder: Path) -> None:
+        """So that transformers prepares an image as training did."""
+        if self.config.is_pretrained:
+            size = dict(zip(("height", "width"), self.features["image_size"], strict=True))
+            steps = {"size": size, "resample": _BILINEAR, "do_convert_rgb": len(self.features["mean"]) == 3}
+            steps |= {"image_mean": self.features["mean"], "image_std": self.features["std"]}
+            text = json.dumps({"image_processor_type": "ViTImageProcessor", **steps}, indent=2)
+            (folder / "preprocessor_config.json").write_text(text)
+
+    def _reader(self, rows: Rows) -> Callable[[int], torch.Tensor]:
+        if rows.pixels is not None:
+            return functools.partial(_from_pixels, rows.pixels, self.features)
+        files = np.array(list(map(str, rows.files(_column(rows, self.config, self.features)))))
+        return functools.partial(_from_file, files, self.features)
+
+
+@dataclass(frozen=True)
+class _Samples:
+    read: Callable[[int], torch.Tensor]
+    y: torch.Tensor
+    augment: Augment | None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, index: int) -> Any:
+        return (self.read(index), None if self.augment is None else self.augment.draw()), self.y[index]
+
+
+def _from_file(files: np.ndarray, features: Any, index: int) -> torch.Tensor:
+    return reading.load(Path(files[index]), len(features["mean"]), tuple(features["image_size"]))
+
+
+def _from_pixels(pixels: np.ndarray, features: Any, index: int) -> torch.Tensor:
+    image = torch.from_numpy(pixels[index] / np.float32(features["brightest"]))
+    if list(image.shape[1:]) != features["image_size"]:
+        image = F.interpolate(image[None], features["image_size"], mode="bilinear", antialias=True)[0]
+    return image.expand(len(features["mean"]), -1, -1)
+
+
+def _column(rows: Rows, config: ClassifyConfig, features: Any) -> str:
+    if rows.is_folder:
+        return FILE
+    if config.data.image is not None:
+        return rows.table.require(config.data.image, "data.image names")
+    if column := (features and features["column"] and rows.table.find(features["column"])) or rows.image_column():
+        return str(column)
+    raise DataError(f"No column of {rows.table.source} names image files. Say which does, with data.image=COLUMN.")
+
+
+def _form(config: ClassifyConfig, usual: Size, levels: dict[str, list[float]]) -> dict[str, Any]:
+    """The size and the levels that the model is given: a pretrained one's own, or else those of the data."""
+    wanted, name = config.data.image_size, str(config.model.name)
+    if not config.is_pretrained:
+        return {"image_size": list(wanted or reading.within(usual, _LONGEST_SIDE)), **levels}
+    transformers, steps = library("transformers"), {}
+    with loading("model.name", name):
+        own = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with suppress(OSError):  # it has no preprocessor
+            steps = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+    own, channels = getattr(own, "vision_config", own), getattr(own, "num_channels", 3)
+    size = (
+        (steps.get("do_center_crop") and steps.get("crop_size")) or steps.get("size") or getattr(own, "image_size", 224)
+    )
+    if isinstance(size, dict):
+        size = [size["height"], size["width"]] if "height" in size else size["shortest_edge"]
+    levels = {key: np.resize(steps.get(f"image_{key}") or levels[key], channels).tolist() for key in levels}
+    return {"image_size": list(wanted or np.resize(size, 2).tolist()), **levels}

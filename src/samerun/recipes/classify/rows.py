@@ -1,0 +1,176 @@
+"""Any input of `classify` as the rows of a table: a file, a folder of images, or the built-in digits."""
+
+import hashlib
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from samerun.base.errors import DataError, listing
+from samerun.recipes.classify.config import Data
+from samerun.recipes.images.reading import SUFFIXES, images_in, is_image, name_within
+from samerun.recipes.images.survey import Survey
+from samerun.recipes.tables.reading import read_pieces
+from samerun.recipes.tables.table import Table
+
+FILE, LABEL, DIGIT = "file", "label", "digit"
+
+_IMAGES_IN_A_PIECE = 4096
+_NAMES_OF_PARTS = {"val", "valid", "validation", "test"}
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: Table
+    home: Path  # where the names of image files start from
+    pixels: np.ndarray | None = None  # (rows, channels, height, width), taken out of the table
+    images: Survey | None = None
+    skipped: int = 0
+    is_folder: bool = False
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def take(self, rows: Sequence[int], *, are_others_skipped: bool = False) -> Self:
+        return replace(
+            self,
+            table=self.table.take(rows),
+            pixels=None if self.pixels is None else self.pixels[list(rows)],
+            images=None if self.images is None else self.images.take(rows),
+            skipped=self.skipped + (len(self) - len(rows)) * are_others_skipped,
+        )
+
+    def fingerprint(self) -> str:
+        pixels = "" if self.pixels is None else hashlib.sha256(np.ascontiguousarray(self.pixels).data).hexdigest()[:16]
+        return self.table.fingerprint() + pixels + ("" if self.images is None else self.images.fingerprint())
+
+    def image_column(self) -> str | None:
+        """The first whose cells look like names of images."""
+        starts = {name: list(filter(None, cells[:20])) for name, cells in self.table.columns.items()}
+        return next((name for name, cells in starts.items() if cells and all(is_image(Path(c)) for c in cells)), None)
+
+    def files(self, column: str) -> list[Path]:
+        """A name may lack its extension, as the ids in competitions do."""
+
+        def find(cell: str) -> Path:
+            path = self.home / (cell if self.is_folder else cell.replace("\\", "/"))
+            spellings = (Path(f"{path}{suffix}") for suffix in ("", *SUFFIXES, *map(str.upper, SUFFIXES)))
+            return path if is_image(path) else next(filter(Path.is_file, spellings), path)
+
+        files = list(map(find, self.table.columns[column]))
+        if not any(map(Path.is_file, files)):
+            raise DataError(
+                f"None of the images in column {column!r} of {self.table.source} is there, such as {files[0]}. "
+                "Name the folder that they are in, with data.image_root=FOLDER."
+            )
+        return files
+
+
+def pieces(path: Path, data: Data, expected: Collection[str], targets: Collection[str]) -> Iterator[Rows]:
+    """`expected` are the names that a header should have. Only a piece of a table is in memory at a time."""
+    if path.is_dir() or is_image(path):
+        whole = _folder(path, next(iter(targets), LABEL))
+        for start in range(0, len(whole), _IMAGES_IN_A_PIECE):
+            yield whole.take(range(start, min(start + _IMAGES_IN_A_PIECE, len(whole))))
+        return
+    is_by_place = data.image_shape is not None or any(re.fullmatch(r"-\d+", name) for name in data.target)
+    for table in read_pieces(
+        path, expected, encoding=data.encoding, decimal=data.decimal, needs_header=not is_by_place
+    ):
+        yield _with_pixels(Rows(table, data.image_root or path.parent), data, targets)
+
+
+def read(path: Path, data: Data, expected: Collection[str], targets: Collection[str]) -> Rows:
+    parts = list(pieces(path, data, expected, targets))
+    pixels = [part.pixels for part in parts if part.pixels is not None]
+    rows = replace(
+        parts[0], table=Table.joined([p.table for p in parts]), pixels=np.concatenate(pixels) if pixels else None
+    )
+    if rows.is_folder:
+        _refuse_parts_for_classes(rows)
+    return rows
+
+
+def digits(data: Data) -> Rows:
+    """1,797 digits of 8 by 8 pixels, by E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
+    from sklearn.datasets import load_digits
+
+    found = load_digits()
+    values = zip([*found.feature_names, DIGIT], [*found.data.T, found.target], strict=True)
+    columns = {name: [str(int(value)) for value in cells] for name, cells in values}
+    table = Table("scikit-learn's digits", columns, list(range(1, len(found.target) + 1)))
+    return _with_pixels(Rows(table, Path()), data, [DIGIT])
+
+
+def _folder(folder: Path, target: str) -> Rows:
+    """An image's label is the folder that it is in, at the top level."""
+    names = [name_within(folder, file) for file in images_in(folder)]
+    labels = [name.parts[0] if len(name.parts) > 1 else "" for name in names]
+    table = Table(str(folder), {FILE: [name.as_posix() for name in names], target: labels}, [0] * len(names))
+    return Rows(table, folder if folder.is_dir() else folder.parent, is_folder=True)
+
+
+def _refuse_parts_for_classes(rows: Rows) -> None:
+    names = [Path(name).parts for name in rows.table.columns[FILE]]
+    tops = {parts[0].casefold(): parts[0] for parts in names if len(parts) > 1}
+    if not tops:
+        raise DataError(
+            f"{rows.home} has images, but no folder for each class. Sort them into such folders, or name a table "
+            "of their files and labels in data.train."
+        )
+    if "train" in tops and tops.keys() - {"train"} <= _NAMES_OF_PARTS:
+        raise DataError(
+            f"The folders in {rows.home} ({listing(tops.values())}) are parts of a data set, and not its classes. "
+            f"Set data.train={rows.home / tops['train']}, and data.valid to another."
+        )
+
+
+def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
+    if data.image_shape is None:
+        return rows
+    table, shape = rows.table, data.image_shape
+    names = _pixel_columns(table, math.prod(shape), [*targets, *data.ignore])
+    try:
+        values = np.array([table.columns[name] for name in names], np.float32).T
+    except ValueError:
+        values = np.array([list(map(_number, table.columns[name])) for name in names], np.float32).T
+    for row, column in np.argwhere(~np.isfinite(values))[:1]:
+        cell = table.columns[names[column]][row]
+        raise DataError(f"{table.place(names[column], cell)}: {cell!r} is no pixel. Every pixel needs a number.")
+    if ((values >= 0) & (values <= 255) & (values % 1 == 0)).all():
+        values = values.astype(np.uint8)
+    images = values.reshape(len(table), *shape)
+    if len(shape) == 3 and shape[2] in (1, 3):
+        images = images.transpose(0, 3, 1, 2)
+    elif len(shape) == 3 and shape[0] not in (1, 3):
+        raise DataError(f"data.image_shape is {shape}, and needs its 1 or 3 channels first or last.")
+    taken = set(names)
+    others = {name: cells for name, cells in table.columns.items() if name not in taken}
+    return replace(rows, table=replace(table, columns=others), pixels=images[:, None] if len(shape) == 2 else images)
+
+
+def _pixel_columns(table: Table, count: int, not_pixels: list[str]) -> list[str]:
+    """All columns, or all but those named, or those whose names differ only in their numbers."""
+    named = set(map(table.find, not_pixels))
+    rest = [name for name in table.columns if name not in named]
+    patterns = {name: re.sub(r"\d+", "0", name) for name in rest}
+    usual = next(iter(Counter(patterns.values()).most_common(1)), ("", 0))[0]
+    for choice in (rest, [name for name in rest if patterns[name] == usual], [] if table.has_header else table.columns):
+        if len(choice) == count:
+            return list(choice)
+    raise DataError(
+        f"data.image_shape makes {count} pixels, and {table.source} has {len(rest)} columns beside the target. "
+        "Correct the shape, or name the columns that are no pixels in data.target and data.ignore."
+    )
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan

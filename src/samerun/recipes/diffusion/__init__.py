@@ -1,0 +1,1 @@
+"""Teaching a model to draw, by taking noise away."""

@@ -1,0 +1,110 @@
+"""The keys of `diffusion`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from samerun.recipes.config import Config, Lora, Train
+from samerun.recipes.handler_keys import Ema, Handlers
+from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Section, Share
+
+INDEX = "model_index.json"
+
+
+class Data(Section):
+    train: InputPath | None = None
+    """A folder of images, perhaps with captions or a folder for each class; null is scikit-learn's digits."""
+    valid: InputPath | None = None
+    """The same, to evaluate on; null holds out part of data.train."""
+    valid_fraction: float = Field(default=0.1, ge=0, lt=1)
+    """The share to hold out; 0 for no evaluation and no sample grids."""
+    condition: Literal["none", "class", "caption"] | None = None
+    """none, class or caption; null is captions for a model that reads text, and else any classes."""
+    caption: str | None = None
+    """One caption for all images."""
+    control: InputPath | None = None
+    """A folder with a conditioning image for each image, under the same name. It trains a ControlNet."""
+    valid_control: InputPath | None = None
+    """The conditioning images of data.valid."""
+    image_size: ImageSize = None
+    """What images are resized and cropped to; null is a pipeline's own size, or else the usual one, at most 32."""
+    flip: bool = False
+    """Mirror half of the images."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """At a broken image: stop, or skip and count it."""
+
+
+class Model(Section):
+    name: ModelName | None = None
+    """A diffusers pipeline with a U-Net, on the Hugging Face hub or in a folder; null starts from new weights."""
+    channels: list[Count] = Field(default=[])
+    """Of a new U-Net: the width at each level, in multiples of 8; [] goes by the size of the images."""
+    layers: Count = 1
+    """Of a new U-Net: the residual blocks at each level."""
+    text_encoder: ModelName | None = None
+    """For a new U-Net to learn from captions: a pretrained CLIP, T5 or BERT."""
+    use_image_encoder: bool | None = None
+    """Condition on the pipeline's encoding of the image; null does if the U-Net has no other use than that."""
+    lora: Lora = Lora()
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Of the frozen encoders and a frozen U-Net. The VAE, and what trains, are always float32."""
+    prediction: Literal["noise", "velocity"] | None = None
+    """noise or velocity; null is a pipeline's own, or else velocity."""
+    drop_condition: Share = 0.1
+    """The share of samples that are learned without their condition, which guidance needs."""
+
+
+class Sampling(Section):
+    steps: int = Field(default=25, ge=1, le=999)
+    """Of DDIM."""
+    guidance: float = Field(default=2.0, ge=0)
+    """How far to go from the guess without the condition to that with it; 1 is no guidance."""
+    count: Count = 8
+    """Images for each class, caption or conditioning image."""
+    prompts: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+        default=[]
+    )
+    """The classes or captions to draw; [] is the classes, or the first captions of the validation set."""
+    seed: int = Field(default=0, ge=0)
+    """Decides the noise that images start from."""
+
+
+class DiffusionConfig(Config):
+    data: Data = Data()
+    model: Model = Model()
+    sampling: Sampling = Sampling()
+    train: Train = Train(epochs=40, lr=2e-3, evaluate_every="20%")
+    handlers: Handlers = Handlers(ema=Ema(decay=0.99))
+
+    @model_validator(mode="after")
+    def _refuse_what_does_not_go_together(self) -> Self:
+        model, has_control = self.model, self.data.control is not None
+        if model.name is None and (has_control or model.lora.rank is not None or model.use_image_encoder):
+            raise ValueError(
+                "LoRA, a ControlNet and an image encoder need a pretrained pipeline. Name it in model.name."
+            )
+        if model.name is not None and (model.channels or model.text_encoder is not None):
+            raise ValueError(
+                "A pipeline brings its own U-Net and encoders. Leave out model.channels and .text_encoder."
+            )
+        if has_control and model.lora.rank is not None:
+            raise ValueError("A run trains either adapters or a ControlNet. Keep model.lora.rank or data.control.")
+        if any(width % 8 for width in model.channels):
+            raise ValueError("Each of model.channels must be a multiple of 8.")
+        return self
+
+    @property
+    def trains(self) -> Literal["unet", "lora", "controlnet"]:
+        return "controlnet" if self.data.control is not None else "unet" if self.model.lora.rank is None else "lora"
+
+    def suited_defaults(self) -> dict[str, Any]:
+        if self.model.name is not None:
+            train = {"batch_size": 4, "epochs": 10, "lr": 1e-4 if self.trains == "lora" else 1e-5}
+            return {"train": train, "sampling": {"guidance": 7.5, "count": 2}, "handlers": {"ema": None}}
+        return {} if self.data.train is None else {"train": {"batch_size": 16, "epochs": 100, "lr": 1e-3}}
+
+    def for_weights(self, path: Path) -> Self:
+        """A whole pipeline opens without the one that it started from."""
+        is_whole = self.model.name is not None and self.trains == "unet" and (path / INDEX).exists()
+        return self.changed("model", name=str(path)) if is_whole else self

@@ -1,0 +1,114 @@
+"""Generating images: a grid at each evaluation, and a folder of them for `samerun predict`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from samerun.base.errors import ConfigError, DataError
+from samerun.base.notes import log
+from samerun.base.pictures import Picture
+from samerun.engine.engine import Engine
+from samerun.parallel.place import rank
+from samerun.recipes import text
+from samerun.recipes.diffusion.config import DiffusionConfig
+from samerun.recipes.diffusion.pictures import Pictures
+from samerun.recipes.diffusion.samples import Canvases, Conditioner, Request, Samples
+from samerun.recipes.images.reading import is_image
+from samerun.recipes.images.survey import Survey
+from samerun.recipes.paths import new_folder
+from samerun.training.handler import Handler
+from samerun.training.trainer import Trainer
+
+_MOST_CLASSES, _OTHER_ROWS = 10, 4
+_SMALLEST_CELL = 32
+_DRAWN_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Artist:
+    config: DiffusionConfig
+    conditioner: Conditioner
+
+    def draw(self, trainer: Any, requests: list[Request], first: int = 0) -> torch.Tensor:
+        """(requests, count, channels, height, width)."""
+        sampling = self.config.sampling
+        canvases = Canvases(requests, self.conditioner, sampling.count, sampling.seed, first)
+        drawn = trainer.predict(canvases, lambda model, batch: model.draw(batch, sampling))
+        return torch.as_tensor(drawn).view(len(requests), sampling.count, *drawn.shape[1:])
+
+    def grid_requests(self, valid: Samples) -> list[Request]:
+        prompts, classes = self.config.sampling.prompts, self.conditioner.fitted["classes"]
+        if prompts := prompts or classes[:_MOST_CLASSES]:
+            return self._checked([valid.request(at % len(valid))._replace(prompt=p) for at, p in enumerate(prompts)])
+        count = min(_OTHER_ROWS, len(valid))
+        return [valid.request(at * len(valid) // count) for at in range(count)]
+
+    def predict(self, trainer: Trainer, data: Path | None, out: Path) -> None:
+        """The folder can be trained on in its turn: it has a folder for each class, or the captions."""
+        requests, condition = self._checked(self._requests(data)), self.conditioner.fitted["condition"]
+        at_once, listed = max(1, _DRAWN_AT_ONCE // self.config.sampling.count), []
+        with new_folder(out) as draft:
+            for first in range(0, len(requests), at_once):
+                drawn = self.draw(trainer, requests[first : first + at_once], first)
+                for number, copies in enumerate(drawn if rank() == 0 else (), first):
+                    prompt = requests[number].prompt
+                    for copy, image in enumerate(copies):
+                        name = Path(prompt if condition == "class" else "", f"{number:05d}-{copy:03d}.png")
+                        (draft / name).parent.mkdir(exist_ok=True)
+                        (draft / name).write_bytes(Picture.of(image, "an image").png)
+                        listed.append(json.dumps({"file_name": name.as_posix(), "text": prompt}) + "\n")
+            if condition == "caption":
+                (draft / "metadata.jsonl").write_text("".join(listed))
+
+    def _requests(self, data: Path | None) -> list[Request]:
+        config, fitted = self.config, self.conditioner.fitted
+        has_control, has_images = config.trains == "controlnet", data is not None and (data.is_dir() or is_image(data))
+        if has_images != bool(has_control or self.conditioner.reference_side):
+            raise ConfigError(
+                "This model takes no image. Leave out --data, or give it a file with a class or a caption to a line."
+                if has_images
+                else "This model draws from an image. Name a folder of them with --data."
+            )
+        if data is not None and has_images:
+            pictures = Pictures.in_folder(data, None, config)
+            assert isinstance(pictures.images, Survey)
+            own = [] if config.sampling.prompts else pictures.prompts(fitted["condition"], config.data.caption)
+            return [
+                Request(prompt, (pictures, row), Path(path) if has_control else None)
+                for row, path in enumerate(pictures.images.paths)
+                for prompt in config.sampling.prompts or [own[row]]
+            ]
+        prompts = config.sampling.prompts if data is None else list(filter(None, map(str.strip, text.lines(data))))
+        if data is not None and not prompts:
+            raise DataError(f"{data} has nothing in it. Write a class or a caption on each line.")
+        return list(map(Request, prompts or fitted["classes"] or [config.data.caption or ""]))
+
+    def _checked(self, requests: list[Request]) -> list[Request]:
+        condition = self.conditioner.fitted["condition"]
+        for request in requests:
+            if condition == "class":
+                self.conditioner.label_of(request.prompt)
+            elif condition == "none" and request.prompt:
+                raise ConfigError("This model has learned neither classes nor captions, so give it no prompts.")
+        return requests
+
+
+class SampleGrid(Handler):
+    """A row for each request, after its conditioning image if it has one."""
+
+    def __init__(self, artist: Artist, requests: list[Request]) -> None:
+        self._artist = artist
+        self._requests = requests
+
+    def after_evaluation(self, engine: Engine) -> None:
+        cells = self._artist.draw(engine, self._requests)
+        if self._requests[0].control is not None:
+            controls = torch.stack([self._artist.conditioner(each)["control"] for each in self._requests])
+            cells = torch.cat([(255 * controls[:, None]).round().byte(), cells.expand(-1, -1, 3, -1, -1)], dim=1)
+        zoom = max(1, _SMALLEST_CELL // max(cells.shape[3:]))
+        cells = F.pad(cells.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4), [1, 1, 1, 1], value=128)
+        log("samples", cells.permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2))

@@ -1,0 +1,104 @@
+"""Weights in the folders that diffusers reads."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from samerun.base.errors import ConfigError
+from samerun.recipes.diffusion.config import INDEX
+from samerun.recipes.diffusion.denoiser import Denoiser
+from samerun.recipes.diffusion.pipeline import Pipeline
+from samerun.recipes.hub import library
+
+State = Mapping[str, torch.Tensor]
+
+_WEIGHTS, _ADAPTERS = "diffusion_pytorch_model.safetensors", "pytorch_lora_weights.safetensors"
+_NOT_COPIED = shutil.ignore_patterns(
+    ".*", "*.bin", "*.pt", "*.ckpt", "*.msgpack", "*.onnx", "*.py", "*.fp16.*", "*.non_ema.*"
+)
+
+
+class Format:
+    """A trained U-Net makes a whole pipeline. Adapters or a ControlNet do only if they must stand alone."""
+
+    def __init__(self, model: Denoiser, pipeline: Pipeline) -> None:
+        self._model = model
+        self._pipeline = pipeline
+
+    def write(self, state: State, folder: Path, *, stands_alone: bool) -> None:
+        model = self._model
+        if model.lora is not None and stands_alone:
+            self._write_pipeline(_merged(model.unet), folder)
+        elif model.lora is not None:
+            own = {f"unet.{key}": value for key, value in model.lora.to_dict().items()}
+            notes = {"format": "pt", "lora_adapter_metadata": json.dumps(own, default=sorted, sort_keys=True)}
+            save_file({name.replace(".default.", "."): each for name, each in state.items()}, folder / _ADAPTERS, notes)
+        elif model.controlnet is None:
+            self._write_pipeline(_under("unet.", state), folder)
+        elif stands_alone:
+            index = self._write_pipeline(model.unet.state_dict(), folder)
+            if index["_class_name"] != "StableDiffusionPipeline":
+                raise ConfigError(
+                    f"diffusers has no {index['_class_name']} with a ControlNet. Use the run's model/ folder."
+                )
+            index |= {
+                "_class_name": "StableDiffusionControlNetPipeline",
+                "controlnet": ["diffusers", "ControlNetModel"],
+            }
+            _write_json(folder / INDEX, index)
+            _write_part(model.controlnet, _under("controlnet.", state), folder / "controlnet")
+        else:
+            _write_part(model.controlnet, _under("controlnet.", state), folder)
+
+    def read(self, folder: Path) -> State | None:
+        if (folder / _ADAPTERS).exists():
+            return {
+                name.replace(".weight", ".default.weight"): each for name, each in load_file(folder / _ADAPTERS).items()
+            }
+        places = {folder: "controlnet", folder / "controlnet": "controlnet", folder / "unet": "unet"}
+        for place, part in places.items():
+            if (place / _WEIGHTS).exists():
+                return {f"{part}.{name}": each for name, each in load_file(place / _WEIGHTS).items()}
+        return None
+
+    def _write_pipeline(self, weights: State, folder: Path) -> dict[str, Any]:
+        """The frozen parts are copied as files, so that no rank need hold them whole."""
+        source, schedule, unet = self._pipeline.folder, self._pipeline.schedule, self._model.unet
+        _write_part(unet, weights, folder / "unet")
+        if source is None:
+            library("diffusers").DDIMScheduler.from_config(schedule).save_config(folder / "scheduler")
+            parts = {"unet": ["diffusers", type(unet).__name__], "scheduler": ["diffusers", "DDIMScheduler"]}
+            index: dict[str, Any] = {"_class_name": "DDIMPipeline", **parts}
+        else:
+            index = json.loads((source / INDEX).read_bytes())
+            for part in (part for part, kind in index.items() if isinstance(kind, list) and kind[0] and part != "unet"):
+                if (source / part).is_dir():
+                    shutil.copytree(source / part, folder / part, ignore=_NOT_COPIED, copy_function=shutil.copyfile)
+            _write_json(folder / "scheduler" / "scheduler_config.json", schedule)
+        _write_json(folder / INDEX, index)
+        return index
+
+
+def _write_part(part: Any, weights: State, folder: Path) -> None:
+    part.save_config(folder)
+    save_file({name: each.contiguous() for name, each in weights.items()}, folder / _WEIGHTS, {"format": "pt"})
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2))
+
+
+def _under(prefix: str, state: State) -> State:
+    return {name.removeprefix(prefix): each for name, each in state.items()}
+
+
+def _merged(unet: Any) -> State:
+    for layer in unet.modules():
+        if hasattr(layer, "lora_A"):
+            layer.merge()
+    return {name.replace(".base_layer.", "."): each for name, each in unet.state_dict().items() if ".lora_" not in name}

@@ -1,0 +1,128 @@
+"""The images to learn from, each with its class or caption and its conditioning image."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from samerun.base.errors import DataError, listing
+from samerun.recipes import records, text
+from samerun.recipes.diffusion.config import DiffusionConfig
+from samerun.recipes.images import reading
+from samerun.recipes.images.pairs import partners
+from samerun.recipes.images.reading import Size
+from samerun.recipes.images.survey import Survey
+from samerun.recipes.tables.reading import read_table
+
+_METADATA = ("metadata.jsonl", "metadata.csv")
+_CAPTION_KEYS = ("text", "caption", "prompt")
+
+
+@dataclass(frozen=True)
+class Pictures:
+    images: Survey | np.ndarray  # files, or pixels from 0 to 1
+    classes: list[str]  # of each image, or "" if it is in no folder
+    captions: list[str | None]
+    controls: Survey | None = None
+    skipped: int = 0
+
+    @classmethod
+    def in_folder(cls, folder: Path, control: Path | None, config: DiffusionConfig) -> Self:
+        found = Survey.of(reading.images_in(folder, (".txt", *_METADATA)), config.runtime.workers)
+        images = found.take(found.whole_ones(config.data.on_error))
+        files, controls = list(map(Path, images.paths)), None
+        if control is not None:
+            controls = Survey.of(partners(files, folder, control, "conditioning image"), config.runtime.workers)
+            controls.whole_ones("stop")
+        names, listed = [reading.name_within(folder, file) for file in files], _listed_captions(folder)
+        captions = [listed.get(name.as_posix()) or _beside(file) for name, file in zip(names, files, strict=True)]
+        classes = [name.parts[0] if len(name.parts) > 1 else "" for name in names]
+        return cls(images, classes, captions, controls, len(found) - len(images))
+
+    @classmethod
+    def digits(cls) -> Self:
+        """1,797 digits of 8 by 8 pixels, by E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
+        from sklearn.datasets import load_digits
+
+        found = load_digits()
+        return cls(
+            (found.images[:, None] / 16).astype(np.float32), list(map(str, found.target)), [None] * len(found.target)
+        )
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def take(self, rows: Sequence[int]) -> Self:
+        return replace(
+            self,
+            images=self.images.take(rows) if isinstance(self.images, Survey) else self.images[list(rows)],
+            classes=[self.classes[row] for row in rows],
+            captions=[self.captions[row] for row in rows],
+            controls=self.controls and self.controls.take(rows),
+        )
+
+    def form(self) -> tuple[int, Size]:
+        """The channels, and the usual size."""
+        if isinstance(self.images, Survey):
+            return self.images.channels, self.images.usual_size
+        return self.images.shape[1], (self.images.shape[2], self.images.shape[3])
+
+    def load(self, row: int, channels: int, size: Size) -> torch.Tensor:
+        if isinstance(self.images, Survey):
+            return reading.load(Path(self.images.paths[row]), channels, size, crop=True)
+        return F.interpolate(torch.tensor(self.images[row])[None], size, mode="bilinear")[0].expand(channels, -1, -1)
+
+    def prompts(self, condition: str, caption: str | None) -> list[str]:
+        """Without captions, the names of the folders will do."""
+        if condition == "none" or (condition == "caption" and caption is not None):
+            return [caption or ""] * len(self)
+        is_captioned = condition == "caption" and any(each is not None for each in self.captions)
+        found = self.captions if is_captioned else [name or None for name in self.classes]
+        if None in found and isinstance(self.images, Survey):
+            lacking = [Path(path).name for path, each in zip(self.images.paths, found, strict=True) if each is None]
+            fix = {
+                "class": "Put each in the folder of its class, or set data.condition=none",
+                "caption": "Give each a .txt file of the same name or a line in metadata.jsonl, or set data.caption",
+            }
+            raise DataError(
+                f"{len(lacking)} of the {len(self)} images have no {condition}: {listing(lacking)}. {fix[condition]}."
+            )
+        return list(map(str, found))
+
+    def fingerprint(self) -> str:
+        files = [each.fingerprint() for each in (self.images, self.controls) if isinstance(each, Survey)]
+        return hashlib.sha256(json.dumps([files, self.classes, self.captions]).encode()).hexdigest()[:16]
+
+
+def _beside(image: Path) -> str | None:
+    file = image.with_suffix(".txt")
+    return " ".join(filter(None, map(str.strip, text.lines(file)))) if file.is_file() else None
+
+
+def _listed_captions(folder: Path) -> dict[str, str]:
+    """As the datasets library keeps them: `file_name`, and `text`."""
+    lines, sheet = (folder / name for name in _METADATA)
+    found = list(records.from_file(lines, "json", None)) if lines.is_file() else []
+    if sheet.is_file():
+        table = read_table(sheet, ["file_name", *_CAPTION_KEYS])
+        names = [name.casefold() for name in table.columns]
+        rows = zip(table.lines, *table.columns.values(), strict=True)
+        found += [
+            records.Record(dict(zip(names, cells, strict=True)), f"{sheet}, line {line}") for line, *cells in rows
+        ]
+    captions = {}
+    for record in found:
+        if isinstance(record, records.BadRecord):
+            raise DataError(f"{record.place}: {record.problem}. Mend it.")
+        values = record.value if isinstance(record.value, dict) else {}
+        name, caption = values.get("file_name"), next((values[key] for key in _CAPTION_KEYS if key in values), None)
+        if not (isinstance(name, str) and isinstance(caption, str)):
+            raise DataError(f"{record.place} has no caption. Give it the image's name in file_name, and a text.")
+        captions[Path(name.replace("\\", "/")).as_posix()] = text.mended(caption).strip()
+    return captions

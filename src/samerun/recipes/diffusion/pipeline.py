@@ -1,0 +1,168 @@
+"""The parts of a pretrained pipeline, or new ones. No code that comes with a pipeline is ever run."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samerun.base.errors import ConfigError
+from samerun.recipes import hub
+from samerun.recipes.diffusion.config import INDEX, DiffusionConfig, Model
+from samerun.recipes.images.reading import Size
+
+PREDICTIONS = {"noise": "epsilon", "velocity": "v_prediction"}
+
+_KNOWN_PARTS = {"unet", "scheduler", "vae", "text_encoder", "tokenizer", "image_encoder", "feature_extractor"}
+_UNUSED_PARTS = {"safety_checker"}
+_UNETS = ("UNet2DModel", "UNet2DConditionModel")
+_MOST_TOKENS = 77
+_SMALLEST_SIDE, _MOST_LEVELS, _LARGEST_ATTENDED_SIDE = 4, 6, 16
+
+
+@dataclass
+class Pipeline:
+    schedule: dict[str, Any]  # the config of a scheduler
+    unet: Any = None
+    vae: Any = None
+    text_encoder: Any = None
+    tokenizer: Any = None
+    image_encoder: Any = None
+    image_steps: dict[str, Any] = field(default_factory=dict)  # the config of its preprocessor
+    folder: Path | None = None
+
+    @property
+    def shrinkage(self) -> int:
+        """Pixels to a latent, along each side."""
+        return 1 if self.vae is None else int(2 ** (len(self.vae.config.block_out_channels) - 1))
+
+
+def pretrained(config: DiffusionConfig) -> Pipeline:
+    options, name, diffusers = config.model, str(config.model.name), hub.library("diffusers")
+    diffusers.utils.logging.disable_progress_bar()
+    frozen = getattr(torch, options.dtype)
+    with hub.loading("model.name", name):
+        folder = Path(name if Path(name).exists() else _downloaded(name))
+        if not (folder / INDEX).exists():
+            raise ConfigError(
+                f"{name} has no {INDEX}, so it is no whole pipeline. Of a run, make one with samerun export."
+            )
+        index = json.loads((folder / INDEX).read_bytes())
+        kinds = {part: each[1] for part, each in index.items() if isinstance(each, list) and each[0]}
+        if kinds.keys() - _KNOWN_PARTS - _UNUSED_PARTS or kinds.get("unet") not in _UNETS:
+            raise ConfigError(
+                f"{name} is a {index.get('_class_name')}, with parts that this recipe does not train. It takes one "
+                "U-Net with at most a VAE, a text encoder and an image encoder, as Stable Diffusion 1 and 2 have."
+            )
+
+        def part(kind: Any, key: str, dtype: torch.dtype) -> Any:
+            return kind.from_pretrained(folder / key, dtype=dtype, use_safetensors=True) if key in kinds else None
+
+        found = Pipeline(json.loads((folder / "scheduler" / "scheduler_config.json").read_bytes()), folder=folder)
+        found.unet = part(
+            getattr(diffusers, kinds["unet"]), "unet", torch.float32 if config.trains == "unet" else frozen
+        )
+        found.vae = part(diffusers.AutoencoderKL, "vae", torch.float32)
+        if "text_encoder" in kinds:
+            found.text_encoder, found.tokenizer = _text_encoder(
+                str(folder / "text_encoder"), str(folder / "tokenizer"), frozen
+            )
+        if _uses_images(found, options, "image_encoder" in kinds):
+            found.image_encoder = part(
+                hub.library("transformers").CLIPVisionModelWithProjection, "image_encoder", frozen
+            )
+            steps = folder / "feature_extractor" / "preprocessor_config.json"
+            found.image_steps = json.loads(steps.read_bytes()) if steps.exists() else {}
+    own = found.schedule.get("prediction_type", "epsilon")
+    found.schedule["prediction_type"] = own if options.prediction is None else PREDICTIONS[options.prediction]
+    if found.schedule["prediction_type"] not in PREDICTIONS.values():
+        raise ConfigError(f"{name} predicts {own!r}. Set model.prediction to noise or velocity.")
+    return found
+
+
+def new(options: Model) -> Pipeline:
+    """Without its U-Net, which depends on the data."""
+    prediction = PREDICTIONS[options.prediction or "velocity"]
+    # Starting from pure noise is sound only for velocity: a guess at the noise says nothing about the image there.
+    spacing = "trailing" if prediction == "v_prediction" else "leading"
+    found = Pipeline({"beta_schedule": "squaredcos_cap_v2", "prediction_type": prediction, "timestep_spacing": spacing})
+    if (name := options.text_encoder) is not None:
+        with hub.loading("model.text_encoder", name):
+            found.text_encoder, found.tokenizer = _text_encoder(name, name, getattr(torch, options.dtype))
+    return found
+
+
+def new_unet(options: Model, pipeline: Pipeline, channels: int, size: Size, classes: int) -> Any:
+    """It has one class more, which stands for none."""
+    diffusers, widths = hub.library("diffusers"), options.channels or usual_widths(size)
+    attends = [
+        0 < level < len(widths) - 1 and max(size) >> level <= _LARGEST_ATTENDED_SIDE for level in range(len(widths))
+    ]
+    shared = {
+        "sample_size": size[0] if size[0] == size[1] else list(size),
+        "in_channels": channels,
+        "out_channels": channels,
+        "block_out_channels": widths,
+        "layers_per_block": options.layers,
+        "norm_num_groups": 8,
+        "num_class_embeds": classes + 1 if classes else None,
+    }
+    kind, prefix, own = diffusers.UNet2DModel, "Attn", dict[str, Any](attention_head_dim=None)
+    if pipeline.text_encoder is not None:
+        kind, prefix = diffusers.UNet2DConditionModel, "CrossAttn"
+        own = {"attention_head_dim": 4, "cross_attention_dim": pipeline.text_encoder.config.hidden_size}
+    down = [f"{prefix * each}DownBlock2D" for each in attends]
+    return kind(
+        down_block_types=down, up_block_types=[each.replace("Down", "Up") for each in down[::-1]], **shared | own
+    )
+
+
+def usual_widths(size: Size) -> list[int]:
+    """As many levels as the sides can be halved."""
+    levels = 1
+    while levels < _MOST_LEVELS and all(side % 2**levels == 0 and side >> levels >= _SMALLEST_SIDE for side in size):
+        levels += 1
+    narrowest = 32 if max(size) <= 32 else 64
+    return [narrowest * times for times in (1, 2, 2, 4, 4, 8)[:levels]]
+
+
+def takes_images_apart(unet: Any) -> bool:
+    """Whether it has an input of its own for an image's encoding, beside the sequence that it attends to."""
+    return any("image" in (unet.config.get(key) or "") for key in ("addition_embed_type", "encoder_hid_dim_type"))
+
+
+def _uses_images(found: Pipeline, options: Model, is_there: bool) -> bool:
+    is_conditional = "cross_attention_dim" in found.unet.config
+    is_needed = takes_images_apart(found.unet) or (is_conditional and found.text_encoder is None)
+    is_used = is_needed if options.use_image_encoder is None else options.use_image_encoder
+    if is_used and not (is_there and is_conditional):
+        raise ConfigError(
+            f"{options.name} has no image encoder that its U-Net could be conditioned on. Name a whole pipeline."
+        )
+    if is_needed and not is_used:
+        raise ConfigError(
+            f"The U-Net of {options.name} cannot run without an image. Leave model.use_image_encoder out."
+        )
+    return is_used
+
+
+def _text_encoder(name: str, tokenizer_name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    transformers = hub.library("transformers")
+    is_clip = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type.startswith("clip")
+    kind = transformers.CLIPTextModel if is_clip else transformers.AutoModelForTextEncoding
+    encoder, tokenizer = (
+        kind.from_pretrained(name, dtype=dtype, **hub.SAFELY),
+        hub.tokenizer("the text encoder", tokenizer_name),
+    )
+    tokenizer.model_max_length = min(
+        tokenizer.model_max_length, hub.positions_of(encoder) or _MOST_TOKENS, _MOST_TOKENS
+    )
+    return encoder, tokenizer
+
+
+def _downloaded(name: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    weights = ["*/model.safetensors", "*/diffusion_pytorch_model.safetensors", "*/*model-*-of-*.safetensors"]
+    return snapshot_download(name, allow_patterns=[INDEX, "*/*.json", "*/*.txt", "*/*.model", *weights])

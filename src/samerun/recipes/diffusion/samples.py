@@ -1,0 +1,126 @@
+"""The tensors of a sample. Its noise is drawn as it is read, so no micro-batch or layout has a say in it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+import torch
+
+from samerun.base import seeds
+from samerun.base.errors import DataError, suggestion
+from samerun.recipes.diffusion.config import DiffusionConfig
+from samerun.recipes.diffusion.denoiser import Batch
+from samerun.recipes.diffusion.pictures import Pictures
+from samerun.recipes.diffusion.pipeline import Pipeline
+from samerun.recipes.images import reading
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_CLIP_LEVELS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+
+
+class Preprocessing(TypedDict):
+    condition: str
+    classes: list[str]
+    channels: int
+    image_size: list[int]
+    training_data: str  # its fingerprint
+    valid_fraction: float
+
+
+class Request(NamedTuple):
+    """What to draw."""
+
+    prompt: str = ""
+    reference: tuple[Pictures, int] | None = None  # the image whose encoding is a condition
+    control: Path | None = None
+
+
+class Conditioner:
+    def __init__(self, pipeline: Pipeline, fitted: Preprocessing) -> None:
+        self.fitted = fitted
+        self.size = height, width = fitted["image_size"][0], fitted["image_size"][1]
+        self.latent_shape = (
+            pipeline.unet.config.in_channels,
+            height // pipeline.shrinkage,
+            width // pipeline.shrinkage,
+        )
+        self.has_vae = pipeline.vae is not None
+        self.timesteps = int(pipeline.schedule.get("num_train_timesteps", 1000))
+        self.reference_side = pipeline.image_encoder and pipeline.image_encoder.config.image_size
+        self._levels = [
+            torch.tensor(pipeline.image_steps.get(key, own))[:, None, None] for key, own in _CLIP_LEVELS.items()
+        ]
+        self._tokenizer = pipeline.tokenizer
+
+    def __call__(self, request: Request) -> Batch:
+        found = {}
+        if self.fitted["condition"] == "class":
+            found["label"] = torch.tensor(self.label_of(request.prompt))
+        if self._tokenizer is not None:
+            tokens = self._tokenizer([request.prompt, ""], padding="max_length", truncation=True, return_tensors="pt")
+            found["tokens"], found["no_tokens"] = torch.stack([tokens.input_ids, tokens.attention_mask], dim=1)
+        if self.reference_side and request.reference is not None:
+            pictures, row = request.reference
+            found["reference"] = (pictures.load(row, 3, (self.reference_side,) * 2) - self._levels[0]) / self._levels[1]
+        if request.control is not None:
+            found["control"] = reading.load(request.control, 3, self.size, crop=True)
+        return found
+
+    def label_of(self, name: str) -> int:
+        if name not in (classes := self.fitted["classes"]):
+            raise DataError(f"The model has not learned a class {name!r}. {suggestion(name, classes)}")
+        return classes.index(name)
+
+
+class Samples:
+    def __init__(
+        self, pictures: Pictures, conditioner: Conditioner, config: DiffusionConfig, is_training: bool
+    ) -> None:
+        self._pictures = pictures
+        self._prompts = pictures.prompts(conditioner.fitted["condition"], config.data.caption)
+        self._conditioner = conditioner
+        self._config = config
+        self._is_training = is_training
+        for name in dict.fromkeys(self._prompts) if conditioner.fitted["condition"] == "class" else ():
+            conditioner.label_of(name)
+
+    def __len__(self) -> int:
+        return len(self._pictures)
+
+    def request(self, row: int) -> Request:
+        controls = self._pictures.controls
+        return Request(self._prompts[row], (self._pictures, row), Path(controls.paths[row]) if controls else None)
+
+    def __getitem__(self, row: int) -> Batch:
+        """In evaluation the timesteps are spread evenly, so that a small set gives a fair loss."""
+        own, (when, drop, flip) = self._conditioner, seeds.rng().random(3)
+        sample = own(self.request(row)) | {"image": 2 * self._pictures.load(row, own.fitted["channels"], own.size) - 1}
+        if self._is_training and self._config.data.flip and flip < 0.5:
+            sample |= {key: sample[key].flip(2) for key in ("image", "control", "reference") if key in sample}
+        sample["time"] = torch.tensor(int((when if self._is_training else (0.5 + row * _GOLDEN) % 1) * own.timesteps))
+        sample["is_conditioned"] = torch.tensor(
+            not self._is_training or bool(drop >= self._config.model.drop_condition)
+        )
+        return sample | {key: torch.randn(own.latent_shape) for key in ["noise", *["vae_noise"] * own.has_vae]}
+
+
+@dataclass(frozen=True)
+class Canvases:
+    """`count` starts for each request. Their noise depends only on `seed` and on their place."""
+
+    requests: list[Request]
+    conditioner: Conditioner
+    count: int
+    seed: int
+    first: int = 0  # the place of the first request
+
+    def __len__(self) -> int:
+        return len(self.requests) * self.count
+
+    def __getitem__(self, index: int) -> Batch:
+        request, copy = divmod(index, self.count)
+        rng = np.random.RandomState(seeds.derive((self.seed, "canvas", self.first + request, copy)))
+        noise = torch.tensor(rng.standard_normal(self.conditioner.latent_shape), dtype=torch.float32)
+        return self.conditioner(self.requests[request]) | {"noise": noise}

@@ -1,0 +1,1 @@
+"""Labelling every pixel of an image, or every vertex of a grid on the globe."""

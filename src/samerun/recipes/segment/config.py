@@ -1,0 +1,71 @@
+"""The keys of `segment`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from samerun.recipes.config import Config, Train
+from samerun.recipes.images.augment import Augment, MaybeAugment
+from samerun.recipes.section import Count, InputPath, Section
+from samerun.recipes.segment.storms import NAMES
+
+
+def _as_text(value: object) -> object:
+    """A colour may be given as [224, 224, 192]."""
+    is_colour = isinstance(value, list) and len(value) == 3 and all(each in range(256) for each in value)
+    return f"#{bytes(value).hex()}" if isinstance(value, list) and is_colour else value
+
+
+MaskValue = Annotated[str | int | None, BeforeValidator(_as_text)]
+
+
+class Data(Section):
+    train: InputPath | None = None
+    """A folder of images, or .npz arrays of signals on the globe; null is generated storms."""
+    masks: InputPath | None = None
+    """The folder with a mask for each image, under the same name."""
+    valid: InputPath | None = None
+    """The same as data.train, to evaluate on; null holds out part of it."""
+    valid_masks: InputPath | None = None
+    """The masks of data.valid."""
+    valid_fraction: float = Field(default=0.1, ge=0, lt=1)
+    """The share to hold out; 0 for no evaluation."""
+    ignore_value: MaskValue = None
+    """A value or a colour in the masks that is no class, and is neither learned nor scored."""
+    background: MaskValue = None
+    """The class that mean_ap leaves out; null is the lowest value."""
+    class_names: dict[str, str] = Field(default={})
+    """Mask value to the name that its metrics get."""
+    threshold: int | None = Field(default=None, ge=1, le=255)
+    """For blurred or JPEG masks: 255 from this grey on, and 0 below it."""
+    crop: Count = 128
+    """The side of the random square that training takes from an image."""
+    max_side: Count = 1024
+    """A larger image is shrunk to this for the model. Its mask is still predicted at full size."""
+    augment: MaybeAugment = Augment(shift=0, flip="horizontal")
+    level: int | None = Field(default=None, ge=0, le=8)
+    """Of the icosahedral grid that a latitude-longitude grid is resampled to; null is about as fine as the data."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """At a broken image: stop, or skip and count it."""
+
+
+class Model(Section):
+    name: Literal["unet", "sphere"] | None = None
+    """unet or sphere; null goes by the data."""
+    depth: Count = 3
+    """Levels of resolution."""
+    width: Count = 16
+    """Channels at the finest level. They double at each coarser one."""
+    kernel_size: Count = 3
+    """Of unet: the side of a kernel. Of sphere: the terms of its polynomial, which reaches one step less far."""
+    dice_weight: float = Field(default=1.0, ge=0)
+    """Of the Dice loss, beside the cross-entropy."""
+
+
+class SegmentConfig(Config):
+    data: Data = Data()
+    model: Model = Model()
+    train: Train = Train(batch_size=4, epochs=20, lr=3e-3)
+
+    def suited_defaults(self) -> dict[str, Any]:
+        return {"data": {"class_names": NAMES}} if self.data.train is None else {}

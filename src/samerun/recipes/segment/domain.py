@@ -1,0 +1,142 @@
+"""What `segment` needs to know of where its samples lie: on a plane, or on a sphere."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+import torch
+from torch import nn
+
+from samerun.base.denominators import IGNORED_LABEL
+from samerun.base.errors import ConfigError, DataError, listing
+from samerun.recipes import splits
+from samerun.recipes.segment.config import SegmentConfig
+from samerun.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class Preprocessing(TypedDict):
+    kind: str
+    classes: list[int]  # their values in the masks
+    names: list[str]
+    background: int  # its place among the classes
+    ignored: int | None
+    mean: list[float]
+    std: list[float]
+    form: Any  # what else the domain has fitted
+    training_data: str  # its fingerprint
+    valid_fraction: float
+
+
+class Found(NamedTuple):
+    """Labelled data, before anything is fitted."""
+
+    source: Any
+    values: dict[int, str]  # in the labels, each with the first file that has it
+    samples: int
+    skipped: int
+    fingerprint: str
+    form: Any
+
+
+class Domain(ABC):
+    """A batch is a dict with `inputs` and `labels`, each with a tensor for every sample."""
+
+    def __init__(self, config: SegmentConfig, fitted: Preprocessing) -> None:
+        self.config = config
+        self.fitted = fitted
+
+    @staticmethod
+    @abstractmethod
+    def find(config: SegmentConfig, is_valid: bool, form: Any) -> Found:
+        """Reads and checks `data.train` or `data.valid`. `form` is `None` until it is fitted."""
+
+    @staticmethod
+    @abstractmethod
+    def levels(found: Found, rows: list[int]) -> dict[str, list[float]]: ...
+
+    @staticmethod
+    def spelled(value: int, form: Any) -> str:
+        return str(value)
+
+    @abstractmethod
+    def model(self) -> nn.Module: ...
+
+    @abstractmethod
+    def dataset(self, found: Found, rows: list[int], *, is_training: bool) -> Any: ...
+
+    @abstractmethod
+    def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        """The logits and the labels of each sample."""
+
+    @abstractmethod
+    def flattened(self, sample: torch.Tensor) -> torch.Tensor:
+        """As a picture: (..., height, width)."""
+
+    @abstractmethod
+    def predict(self, trainer: Trainer, data: Path, out: Path) -> None: ...
+
+    def standardised(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Of a batch, with the channels second."""
+        shape = [-1, *[1] * (inputs.ndim - 2)]
+        mean, std = (inputs.new_tensor(each).view(shape) for each in (self.fitted["mean"], self.fitted["std"]))
+        return (inputs - mean) / std
+
+    def labels(self, values: np.ndarray) -> torch.Tensor:
+        classes = np.array(self.fitted["classes"])
+        places = np.searchsorted(classes, values).clip(max=len(classes) - 1)
+        return torch.from_numpy(np.where(classes[places] == values, places, IGNORED_LABEL))
+
+
+def fit(kind: str, domain: type[Domain], found: Found, config: SegmentConfig) -> Preprocessing:
+    data, spellings = config.data, {domain.spelled(value, found.form): value for value in sorted(found.values)}
+
+    def value_of(given: object, key: str) -> int:
+        if (spelling := str(given).lower()) not in spellings:
+            raise ConfigError(f"data.{key} names {given}, and the masks have only {listing(spellings, most=30)}.")
+        return spellings[spelling]
+
+    ignored = None
+    if data.ignore_value is not None:
+        ignored = spellings.get(str(data.ignore_value).lower())
+        if ignored is None:  # it may still turn up in data.valid
+            logger.warning(
+                "data.ignore_value is %s, and the masks have only %s.", data.ignore_value, listing(spellings)
+            )
+            ignored = _parsed(str(data.ignore_value))
+    classes = [value for value in spellings.values() if value != ignored]
+    if len(classes) < 2:
+        raise DataError(f"The masks have only {listing(spellings)}, which leaves nothing to tell apart. Check them.")
+    named = {value_of(value, "class_names"): name for value, name in data.class_names.items()}
+    names = [named.get(value) or domain.spelled(value, found.form) for value in classes]
+    background = classes[0] if data.background is None else value_of(data.background, "background")
+    if len(set(names)) < len(names) or background == ignored:
+        raise ConfigError("Each class needs a name of its own, and data.background cannot be data.ignore_value.")
+    levels = domain.levels(found, split(found, config)[0])
+    return Preprocessing(
+        kind=kind,
+        classes=classes,
+        names=names,
+        background=classes.index(background),
+        ignored=ignored,
+        mean=levels["mean"],
+        std=levels["std"],
+        form=found.form,
+        training_data=found.fingerprint,
+        valid_fraction=0.0 if data.valid else data.valid_fraction,
+    )
+
+
+def split(found: Found, config: SegmentConfig) -> splits.Split:
+    return splits.random_split(found.samples, 0 if config.data.valid else config.data.valid_fraction, config.train.seed)
+
+
+def _parsed(value: str) -> int:
+    try:
+        return int(value[1:], 16) if value.startswith("#") else int(value)
+    except ValueError:
+        raise ConfigError(f"data.ignore_value is {value}. Give a number, or a colour such as [224,224,192].") from None

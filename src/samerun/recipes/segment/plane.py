@@ -1,0 +1,171 @@
+"""Images with masks."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from samerun.base import seeds
+from samerun.base.denominators import IGNORED_LABEL
+from samerun.base.errors import ConfigError, DataError
+from samerun.base.iterables import chunks
+from samerun.parallel.place import rank
+from samerun.recipes.config import with_workers
+from samerun.recipes.images import reading
+from samerun.recipes.images.augment import warp, warp_labels
+from samerun.recipes.images.pairs import partners
+from samerun.recipes.images.survey import Survey
+from samerun.recipes.paths import new_folder, output_names
+from samerun.recipes.segment import masks
+from samerun.recipes.segment.config import SegmentConfig
+from samerun.recipes.segment.domain import Domain, Found
+from samerun.recipes.segment.unet import PlaneUNet
+from samerun.training.trainer import Trainer
+
+_PREDICTED_AT_ONCE = 32
+
+
+class Plane(Domain):
+    @staticmethod
+    def find(config: SegmentConfig, is_valid: bool, form: Any) -> Found:
+        data, workers = config.data, config.runtime.workers
+        key, home, folder = (
+            ("valid_masks", data.valid, data.valid_masks) if is_valid else ("masks", data.train, data.masks)
+        )
+        if home is None or folder is None:
+            raise ConfigError(
+                f"Name a folder of images in data.{'valid' if is_valid else 'train'}, and their masks in data.{key}."
+            )
+        files = [file for file in reading.images_in(home) if not file.is_relative_to(folder)]
+        if not files:
+            raise DataError(f"The images of {home} are all among the masks in {folder}. Keep them in two folders.")
+        surveyed = Survey.of(files, workers)
+        images = surveyed.take(surveyed.whole_ones(data.on_error))
+        paths = partners(list(map(Path, images.paths)), home, folder, "mask")
+        facts = masks.survey(paths, data.threshold, workers)
+        for image, size, mask, own in zip(images.paths, images.facts["size"].tolist(), paths, facts, strict=True):
+            if size != own["size"]:
+                raise DataError(
+                    f"{image} is {size[1]} by {size[0]} pixels, and its mask {mask} is {own['size'][1]} by "
+                    f"{own['size'][0]}. Give them one size, as a viewer shows them."
+                )
+        form = form or masks.form_of(facts, data.threshold) | {
+            "crop": np.minimum(images.facts["size"].max(0), data.crop).tolist()
+        }
+        values = {
+            v: str(path) for path, own in zip(paths[::-1], facts[::-1], strict=True) for v in masks.values_in(own, form)
+        }
+        digest = hashlib.sha256("".join(own["digest"] for own in facts).encode()).hexdigest()[:16]
+        source = images, np.array(list(map(str, paths)))
+        return Found(source, values, len(images), len(files) - len(images), images.fingerprint() + digest, form)
+
+    @staticmethod
+    def levels(found: Found, rows: list[int]) -> dict[str, list[float]]:
+        return dict(found.source[0].take(rows).levels())
+
+    @staticmethod
+    def spelled(value: int, form: Any) -> str:
+        return masks.spelled(value, form)
+
+    def model(self) -> nn.Module:
+        if self.config.model.kernel_size % 2 == 0:
+            raise ConfigError("A kernel on images has a middle, so model.kernel_size must be odd.")
+        return PlaneUNet(len(self.fitted["mean"]), len(self.fitted["classes"]), self.config.model)
+
+    def dataset(self, found: Found, rows: list[int], *, is_training: bool) -> Any:
+        images, paths = found.source
+        samples: Any = _Samples(self, images.paths[rows], paths[rows], is_training)
+        return DataLoader(samples, shuffle=is_training, collate_fn=self._crops if is_training else _listed)
+
+    def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        inputs, labels = batch["inputs"], batch["labels"]
+        if torch.is_tensor(inputs):
+            return model(self.standardised(inputs)), labels
+        return [self._whole(model, image, own.shape) for image, own in zip(inputs, labels, strict=True)], labels
+
+    def flattened(self, sample: torch.Tensor) -> torch.Tensor:
+        return sample
+
+    def predict(self, trainer: Trainer, data: Path, out: Path) -> None:
+        """Always as PNG, since JPEG would change the values."""
+
+        def step(model: Any, batch: Any) -> list[torch.Tensor]:
+            wholes = (self._whole(model, *each) for each in zip(batch["inputs"], batch["size"], strict=True))
+            return [logits.argmax(0).short().flatten() for logits in wholes]
+
+        surveyed, classes = Survey.of(reading.images_in(data), self.config.runtime.workers), self.fitted["classes"]
+        images = surveyed.take(surveyed.whole_ones(self.config.data.on_error))
+        names = output_names([reading.name_within(data, Path(path)) for path in images.paths], ".png")
+        with new_folder(out) as draft:
+            for rows in chunks(range(len(images)), _PREDICTED_AT_ONCE):
+                samples: Any = _Samples(self, images.paths[rows], None, False, images.facts["size"][rows])
+                predicted = trainer.predict(with_workers(DataLoader(samples, collate_fn=_listed), self.config), step)
+                for row, labels in zip(rows, predicted, strict=True) if rank() == 0 else ():
+                    (path := draft / names[row]).parent.mkdir(parents=True, exist_ok=True)
+                    values = np.array(classes)[labels.numpy()].reshape(images.facts["size"][row])
+                    masks.write(values, self.fitted["form"], classes, path)
+
+    def _whole(self, model: Any, image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+        logits = model(self.standardised(image[None]))
+        return torch.as_tensor(
+            logits if logits.shape[2:] == tuple(size) else F.interpolate(logits, list(size), mode="bilinear")
+        )[0]
+
+    def _crops(self, samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        """Augmented here and not on the device, since it changes how many pixels have a label."""
+        batch = {key: torch.stack([each[key] for each in samples]) for key in samples[0]}
+        if (changes := batch.pop("changes", None)) is None:
+            return batch
+        return {
+            "inputs": warp(batch["inputs"], changes),
+            "labels": warp_labels(batch["labels"], changes, IGNORED_LABEL),
+        }
+
+
+@dataclass(frozen=True)
+class _Samples:
+    plane: Plane
+    images: np.ndarray
+    masks: np.ndarray | None
+    is_training: bool
+    sizes: Any = None  # of the images, if there are no masks to tell
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        fitted, data = self.plane.fitted, self.plane.config.data
+        labels = None if self.masks is None else self.plane.labels(masks.read(Path(self.masks[index]), fitted["form"]))
+        size: Any = tuple(self.sizes[index].tolist() if labels is None else labels.shape)
+        image = reading.load(Path(self.images[index]), len(fitted["mean"]), reading.within(size, data.max_side))
+        if labels is None:
+            return {"inputs": image, "size": size}
+        if not self.is_training:
+            return {"inputs": image, "labels": labels}
+        labels = F.interpolate(labels[None, None].float(), image.shape[1:], mode="nearest-exact")[0, 0].long()
+        return _cropped(image, labels, fitted["form"]["crop"]) | (
+            {"changes": data.augment.draw()} if data.augment else {}
+        )
+
+
+def _cropped(image: torch.Tensor, labels: torch.Tensor, size: list[int]) -> dict[str, torch.Tensor]:
+    """At a random place. Where the image is smaller, the rest has no label."""
+    spare = [have - want for have, want in zip(labels.shape, size, strict=True)]
+    top, left = (int(seeds.rng().integers(max(each, 0) + 1)) for each in spare)
+    edges = [-left, left - spare[1], -top, top - spare[0]]
+    return {
+        "inputs": F.pad(image, edges, value=float(image.mean())),
+        "labels": F.pad(labels, edges, value=IGNORED_LABEL),
+    }
+
+
+def _listed(samples: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Whole images differ in size, so each runs by itself."""
+    return {key: [each[key] for each in samples] for key in samples[0]}

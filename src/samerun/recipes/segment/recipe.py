@@ -1,0 +1,77 @@
+"""Label every pixel of an image, or every vertex of a grid on the globe."""
+
+import functools
+from typing import Any
+
+from samerun.base.errors import DataError
+from samerun.recipes.attachments import usual_samples
+from samerun.recipes.parts import Parts
+from samerun.recipes.segment import scores, signals
+from samerun.recipes.segment.config import SegmentConfig
+from samerun.recipes.segment.domain import Domain, Found, Preprocessing, fit, split
+from samerun.recipes.segment.overlay import overlays
+from samerun.recipes.segment.plane import Plane
+from samerun.recipes.segment.sphere import Sphere
+from samerun.recipes.splits import require_unchanged
+
+_DOMAINS: dict[str, type[Domain]] = {"unet": Plane, "sphere": Sphere}
+_SHOWN = 3
+
+
+def build(config: SegmentConfig, preprocessing: Preprocessing | None = None) -> Parts:
+    """Label each pixel of an image, or each point on the globe. With no data given, it finds generated storms."""
+    if preprocessing is not None:
+        domain = _DOMAINS[preprocessing["kind"]](config, preprocessing)
+        parts = _parts(domain)
+        parts["valid"] = lambda: _dataset(domain, *_validation(domain, None))
+        return parts
+    is_globe = config.data.train is None or signals.files_of(config.data.train)
+    kind = config.model.name or ("sphere" if is_globe and config.data.masks is None else "unet")
+    found = _DOMAINS[kind].find(config, False, None)
+    domain = _DOMAINS[kind](config, fit(kind, _DOMAINS[kind], found, config))
+    rows, (valid, valid_rows) = split(found, config)[0], _validation(domain, found)
+    parts = _parts(domain)
+    parts["train"], parts["valid"] = domain.dataset(found, rows, is_training=True), _dataset(domain, valid, valid_rows)
+    parts["fingerprint"] = found.fingerprint + valid.fingerprint
+    facts = {"classes": domain.fitted["names"], "channels": len(domain.fitted["mean"])}
+    source = {"data": "generated storms, and no real weather"} if config.data.train is None else {}
+    parts["summary"] = {
+        "train": {"skipped": found.skipped, **facts, **source},
+        "valid": {"skipped": 0 if valid is found else valid.skipped, **facts},
+    }
+    parts["handlers"] = usual_samples(config, parts, _SHOWN)
+    return parts
+
+
+def _parts(domain: Domain) -> Parts:
+    dice_weight = domain.config.model.dice_weight
+    return Parts(
+        model=domain.model(),
+        step_fn=lambda model, batch: scores.judge(*domain.run(model, batch), dice_weight),
+        count_fn=functools.partial(scores.count, dice_weight),
+        metrics=scores.metrics(domain.fitted["names"], domain.fitted["background"]),
+        preprocessing=domain.fitted,
+        render_fn=functools.partial(overlays, domain),
+        predict_fn=domain.predict,
+    )
+
+
+def _validation(domain: Domain, training: Found | None) -> tuple[Found, list[int]]:
+    """`data.valid`, or else the very samples that training held out."""
+    config, fitted = domain.config, domain.fitted
+    if config.data.valid is None:
+        found = training or domain.find(config, False, fitted["form"])
+        now = [found.fingerprint, config.data.valid_fraction]
+        require_unchanged(now, [fitted["training_data"], fitted["valid_fraction"]])
+        return found, split(found, config)[1]
+    found = domain.find(config, True, fitted["form"])
+    for value in sorted(found.values.keys() - {*fitted["classes"], fitted["ignored"]}):
+        raise DataError(
+            f"{found.values[value]} has the value {domain.spelled(value, fitted['form'])}, which no training mask has. "
+            "Correct it, or name it in data.ignore_value."
+        )
+    return found, list(range(found.samples))
+
+
+def _dataset(domain: Domain, found: Found, rows: list[int]) -> Any:
+    return domain.dataset(found, rows, is_training=False) if rows else None

@@ -1,0 +1,159 @@
+"""Signals on the globe, from an .npz file onto the icosahedral grid."""
+
+import functools
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samerun.base.errors import DataError, listing
+from samerun.recipes.paths import files_in, missing
+from samerun.recipes.segment import icosahedron
+from samerun.recipes.segment.icosahedron import Array
+
+_INPUTS, _LABELS = ("data", "x", "inputs", "features", "signal"), ("labels", "y", "label", "mask", "masks")
+_LATITUDES, _LONGITUDES = ("lat", "latitude"), ("lon", "longitude")
+_FINEST = 7  # that a grid is resampled to without being asked
+
+
+@dataclass(frozen=True)
+class Signals:
+    inputs: Array  # (samples, vertices, channels)
+    labels: Array | None  # (samples, vertices)
+    level: int
+    is_single: bool  # the file has no axis for the samples
+    points: Array | None  # where the file's own values lie, unless they are in the grid's order
+
+    def as_in_the_file(self, labels: Array) -> Array:
+        if self.points is not None:
+            labels = labels[:, icosahedron.nearest(icosahedron.grid(self.level).vertices, self.points)]
+        return labels[0] if self.is_single else labels
+
+
+def files_of(path: Path) -> list[Path]:
+    if not path.exists():
+        raise missing(path)
+    return [file for file in (files_in(path) if path.is_dir() else [path]) if file.suffix.lower() == ".npz"]
+
+
+def read(path: Path, level: int | None, *, needs_labels: bool) -> Signals:
+    arrays = _arrays(path)
+    inputs, labels = _pick(arrays, _INPUTS), _pick(arrays, _LABELS) if needs_labels else None
+    if inputs is None or (needs_labels and labels is None):
+        raise DataError(f"{path} has the arrays {listing(arrays)}. Call the signal data, and its classes labels.")
+    north, east = _pick(arrays, _LATITUDES), _pick(arrays, _LONGITUDES)
+    is_by_vertex = (
+        north is not None and east is not None and north.shape == east.shape and icosahedron.level_of(north.size)
+    )
+    if inputs.ndim in (2, 3) and any(map(_is_a_grid, inputs.shape[-2:])) and (north is None or is_by_vertex):
+        points = arrays.get("vertices", None if north is None or east is None else icosahedron.points_at(north, east))
+        return _from_vertices(path, inputs, labels, points, level)
+    if inputs.ndim not in (3, 4):
+        raise DataError(
+            f"{path} has data of shape {inputs.shape}. It must be (vertices, channels), with 12, 42, 162, 642, 2562, "
+            "10242, ... vertices, or (latitudes, longitudes, channels). Either may have the samples before it."
+        )
+    return _from_map(path, inputs, labels, north, east, level)
+
+
+def _from_vertices(
+    path: Path, inputs: Array, labels: Array | None, points: Array | None, wanted: int | None
+) -> Signals:
+    is_single = inputs.ndim == 2
+    if is_single:
+        inputs, labels = inputs[None], None if labels is None else labels[None]
+    if not _is_a_grid(inputs.shape[1]) or (_is_a_grid(inputs.shape[2]) and inputs.shape[2] > inputs.shape[1]):
+        inputs = inputs.swapaxes(1, 2)
+    count = inputs.shape[1]
+    if labels is not None and labels.ndim == 3 and labels.shape[1] != count:
+        labels = labels.swapaxes(1, 2)
+    own = icosahedron.level_of(count) or 0
+    if wanted not in (None, own):
+        raise DataError(f"{path} is on the grid of level {own}, and level {wanted} is in use. Give all data one grid.")
+    order: Any = slice(None)
+    if points is not None:
+        if points.shape != (count, 3):
+            raise DataError(f"{path} has {count} vertices, so their places must have the shape ({count}, 3).")
+        points = points / np.linalg.norm(points, axis=1, keepdims=True)
+        order = icosahedron.nearest(points, icosahedron.grid(own).vertices)
+    labels = None if labels is None else _indices(path, labels, inputs.shape[:2])[:, order]
+    return Signals(inputs[:, order].astype(np.float32), labels, own, is_single, points)
+
+
+def _from_map(
+    path: Path, inputs: Array, labels: Array | None, north: Array | None, east: Array | None, level: int | None
+) -> Signals:
+    """Signals are interpolated, and a label is that of the nearest cell."""
+    is_single = inputs.ndim == 3
+    if is_single:
+        inputs, labels = inputs[None], None if labels is None else labels[None]
+    height, width = inputs.shape[1:3]
+    north = 90 - (np.arange(height) + 0.5) * 180 / height if north is None else north
+    east = np.arange(width) * 360 / width if east is None else east
+    if (north.shape, east.shape) != ((height,), (width,)) or inputs.shape[3] > max(height, width):
+        raise DataError(
+            f"{path} has data of shape {inputs.shape[is_single:]}, which is read as {height} latitudes and {width} "
+            "longitudes. Put the channels last, and give lat and lon one value for each row and column."
+        )
+    if level is None:
+        level = min(range(_FINEST + 1), key=lambda each: abs(np.log(icosahedron.vertex_count(each) / height / width)))
+    latitudes, longitudes = _coordinates(level)
+    (rows, down), (columns, across) = _between(north, latitudes, None), _between(east, longitudes, 360)
+    corners = ((down[a] * across[b])[:, None] * inputs[:, rows[a], columns[b]] for a in (0, 1) for b in (0, 1))
+    resampled = np.asarray(sum(corners), np.float32)
+    if labels is not None:
+        row, column = (np.where(shares[0] >= 0.5, *places) for places, shares in ((rows, down), (columns, across)))
+        labels = _indices(path, labels, inputs.shape[:3])[:, row, column]
+    return Signals(resampled, labels, level, is_single, icosahedron.points_at(north[:, None], east))
+
+
+_coordinates = functools.cache(icosahedron.coordinates)
+
+
+def _between(known: Array, wanted: Array, period: int | None) -> tuple[Array, Array]:
+    """For each wanted value, the places of the two known ones around it, and their weights."""
+    values, order = np.unique(known % period if period else known, return_index=True)
+    if period:
+        values, order = np.r_[values[-1] - period, values, values[0] + period], np.r_[order[-1], order, order[0]]
+    place = np.interp(wanted, values, np.arange(len(values)))
+    below = place.astype(int)
+    return order[[below, np.minimum(below + 1, len(values) - 1)]], np.stack([1 - (place - below), place - below])
+
+
+def _indices(path: Path, labels: Array, shape: tuple[int, ...]) -> Array:
+    """From one-hot labels too. There, a vertex with no class at all is -1."""
+    if labels.shape[:-1] == shape:
+        labels = labels[..., 0] if labels.shape[-1] == 1 else np.where(labels.any(-1), labels.argmax(-1), -1)
+    if labels.shape != shape or (labels % 1 != 0).any():
+        raise DataError(
+            f"The labels of {path} do not fit its data. They must be whole numbers of shape {shape}, or one-hot "
+            f"with the classes after that, and have the shape {labels.shape}."
+        )
+    return labels.astype(np.int32)
+
+
+def _is_a_grid(count: int) -> bool:
+    return icosahedron.level_of(count) is not None
+
+
+def _arrays(path: Path) -> dict[str, Array]:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            names = [
+                name for name in file if name.lower() in (*_INPUTS, *_LABELS, *_LATITUDES, *_LONGITUDES, "vertices")
+            ]
+            arrays = dict.fromkeys(file, np.empty(0)) | {name.lower(): file[name] for name in names}
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(
+            f"{path} is not a whole .npz file of plain arrays ({error}). Write it with numpy.savez."
+        ) from None
+    if odd := [name for name, array in arrays.items() if array.dtype.kind not in "biuf"]:
+        raise DataError(f"{path} has no numbers in {listing(odd)}. Save them as numbers.")
+    return arrays
+
+
+def _pick(arrays: dict[str, Array], names: tuple[str, ...]) -> Array | None:
+    return next((arrays[name] for name in names if name in arrays), None)

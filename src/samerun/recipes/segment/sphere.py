@@ -1,0 +1,167 @@
+"""Signals on the globe, with a label for each vertex."""
+
+import functools
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from samerun.base.errors import ConfigError, DataError
+from samerun.parallel.place import rank
+from samerun.recipes.cache import Cached, stamp_of
+from samerun.recipes.images.reading import name_within
+from samerun.recipes.images.survey import levels_of
+from samerun.recipes.paths import new_folder
+from samerun.recipes.segment import icosahedron, signals, storms
+from samerun.recipes.segment.config import SegmentConfig
+from samerun.recipes.segment.domain import Domain, Found
+from samerun.recipes.segment.signals import Signals
+from samerun.recipes.segment.unet import SphereUNet
+from samerun.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_MOST_CLASSES = 1000
+_MAP_HEIGHT = 180
+
+
+class Sphere(Domain):
+    @staticmethod
+    def find(config: SegmentConfig, is_valid: bool, form: Any) -> Found:
+        """The samples are put on the grid once, and then mapped."""
+        path, level = config.data.valid if is_valid else config.data.train, form["level"] if form else config.data.level
+        if config.data.masks is not None:
+            raise ConfigError("An .npz file holds its own labels, so leave out data.masks.")
+        if path is None:
+            logger.info("No data is given, so these are generated storms, and no real weather.")
+            cached = Cached.of("signals", [_VERSION], functools.partial(_write, [("the storms", storms.generated)]))
+        else:
+            readers = [(str(f), functools.partial(signals.read, f, level, needs_labels=True)) for f in _files(path)]
+            key = [_VERSION, level, list(map(stamp_of, _files(path)))]
+            cached = Cached.of("signals", key, functools.partial(_write, readers))
+        facts: Any = cached.facts
+        found = {"level": facts["level"], "channels": facts["channels"]}
+        if form is not None and found != form:
+            raise DataError(f"{path} has {facts['channels']} channels, and the model takes {form['channels']}.")
+        values = {int(value): file for value, file in facts["values"].items()}
+        return Found(cached, values, facts["samples"], 0, cached.fingerprint, found)
+
+    @staticmethod
+    def levels(found: Found, rows: list[int]) -> dict[str, list[float]]:
+        totals = np.zeros((3, found.form["channels"]))
+        for sample in (_arrays(found.source)[0][row].astype(np.float64) for row in rows):
+            is_known = np.isfinite(sample)
+            totals += [np.where(is_known, sample**power, 0).sum(0) for power in range(3)]
+        return levels_of(*totals[1:] / totals[0].clip(1))
+
+    def model(self) -> nn.Module:
+        options, level = self.config.model, self.fitted["form"]["level"]
+        if options.depth > level + 1:
+            raise ConfigError(
+                f"A grid of level {level} can be pooled {level} times. Set model.depth={level + 1} or less."
+            )
+        return SphereUNet(len(self.fitted["mean"]), len(self.fitted["classes"]), options, level)
+
+    def dataset(self, found: Found, rows: list[int], *, is_training: bool) -> Any:
+        return _Samples(self, found.source, np.array(rows))
+
+    def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        return self._logits(model, batch["inputs"]), batch["labels"]
+
+    def flattened(self, sample: torch.Tensor) -> torch.Tensor:
+        return sample[..., _map_of(self.fitted["form"]["level"]).to(sample.device)]
+
+    def predict(self, trainer: Trainer, data: Path, out: Path) -> None:
+        form, classes = self.fitted["form"], np.array(self.fitted["classes"])
+        with new_folder(out) as draft:
+            for file in _files(data):
+                found = signals.read(file, form["level"], needs_labels=False)
+                if found.inputs.shape[2] != form["channels"]:
+                    raise DataError(
+                        f"{file} has {found.inputs.shape[2]} channels, and the model takes {form['channels']}."
+                    )
+                predicted = trainer.predict(found.inputs.swapaxes(1, 2), lambda m, x: self._logits(m, x).argmax(1))
+                if rank() == 0:
+                    (path := draft / name_within(data, file)).parent.mkdir(parents=True, exist_ok=True)
+                    with path.open("wb") as written:
+                        np.savez_compressed(written, labels=found.as_in_the_file(classes[predicted.numpy()]))
+
+    def _logits(self, model: Any, inputs: torch.Tensor) -> Any:
+        """A value that is missing, as over land in a map of the sea, counts as the mean."""
+        return model(self.standardised(inputs).nan_to_num(0, 0, 0))
+
+
+@dataclass(frozen=True)
+class _Samples:
+    sphere: Sphere
+    cached: Cached
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        inputs, labels = (each[self.rows[index]] for each in _arrays(self.cached))
+        return {"inputs": torch.tensor(inputs).T, "labels": self.sphere.labels(labels)}
+
+
+def _files(path: Path) -> list[Path]:
+    if not (files := signals.files_of(path)):
+        raise DataError(f"There is no .npz file in {path}, and the spherical model reads no other kind.")
+    return files
+
+
+def _write(readers: Iterable[tuple[str, Any]], folder: Path) -> dict[str, Any]:
+    facts: dict[str, Any] = {"samples": 0, "values": {}}
+    with (folder / "inputs").open("wb") as inputs, (folder / "labels").open("wb") as labels:
+        for name, read in readers:
+            found: Signals = read()
+            assert found.labels is not None
+            shape = {"level": found.level, "channels": found.inputs.shape[2]}
+            if not facts["samples"]:
+                _warn_if_shuffled(name, found)
+            if any(facts.setdefault(key, value) != value for key, value in shape.items()):
+                raise DataError(
+                    f"{name} has {shape['channels']} channels on a grid of level {found.level}, and earlier files "
+                    f"have {facts['channels']} on level {facts['level']}. Make them alike, or set data.level."
+                )
+            facts["values"] = dict.fromkeys(map(str, np.unique(found.labels).tolist()), name) | facts["values"]
+            if len(facts["values"]) > _MOST_CLASSES:
+                raise DataError(f"The labels of {name} have over {_MOST_CLASSES} values. Are they classes?")
+            facts["samples"] += len(found.inputs)
+            inputs.write(found.inputs.astype("<f4").tobytes())
+            labels.write(found.labels.astype("<i4").tobytes())
+    return facts
+
+
+def _arrays(cached: Cached) -> tuple[np.ndarray, np.ndarray]:
+    shape = cached.facts["samples"], icosahedron.vertex_count(cached.facts["level"])
+    return cached.array("inputs", "<f4").reshape(*shape, -1), cached.array("labels", "<i4").reshape(shape)
+
+
+def _warn_if_shuffled(name: str, found: Signals) -> None:
+    """Other programs number the vertices in other ways, and nothing else would show it."""
+    if found.points is None and found.level > 2:
+        signal = np.nan_to_num(found.inputs[:8].astype(np.float64), posinf=0, neginf=0)
+        one, other = (signal[:, ends] for ends in icosahedron.grid(found.level).edges.T)
+        if (((one - other) ** 2).mean((0, 1)) > 1.6 * signal.var(1).mean(0)).all():
+            logger.warning(
+                "Neighbouring vertices in %s are no more alike than any others. If the file numbers them in another "
+                "order than samerun, give it their places too, as the arrays lat and lon.",
+                name,
+            )
+
+
+@functools.cache
+def _map_of(level: int) -> torch.Tensor:
+    """The vertex at each pixel of a map of the world."""
+    north, east = np.linspace(90, -90, _MAP_HEIGHT), np.linspace(0, 360, 2 * _MAP_HEIGHT, endpoint=False)
+    return torch.tensor(
+        icosahedron.nearest(icosahedron.grid(level).vertices, icosahedron.points_at(north[:, None], east))
+    )

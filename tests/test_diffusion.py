@@ -1,0 +1,238 @@
+"""The diffusion recipe, with real diffusers classes at a tiny size."""
+
+import json
+import shutil
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pictures
+import pytest
+import talkers
+import torch
+import torch.nn.functional as F
+import toys
+import transformers
+from PIL import Image
+from processes import refuse, succeed
+
+import samerun as sr
+from samerun.base import seeds
+from samerun.checkpoint.format import Checkpoint
+from samerun.data.collate import collate
+
+FEW = ["sampling.steps=2", "sampling.count=1"]
+NEW = ["data.image_size=8", "model.channels=[8,16]", *FEW]
+TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def saved_pipeline(reads="text"):
+    """Stable Diffusion for 16 by 16 pixels, conditioned on text, on an image, or with both encoders."""
+    sr.seed(0)
+    shared = {"block_out_channels": [8, 16], "norm_num_groups": 4, "layers_per_block": 1}
+    blocks = {
+        "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
+        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"],
+    }
+    parts = {
+        "unet": diffusers.UNet2DConditionModel(
+            sample_size=8, cross_attention_dim=16, attention_head_dim=2, **blocks, **shared
+        ),
+        "vae": diffusers.AutoencoderKL(
+            down_block_types=["DownEncoderBlock2D"] * 2, up_block_types=["UpDecoderBlock2D"] * 2, **shared
+        ),
+        "scheduler": diffusers.DDIMScheduler(beta_schedule="scaled_linear", clip_sample=False, steps_offset=1),
+        "safety_checker": None,
+        "feature_extractor": None,
+        "requires_safety_checker": False,
+    }
+    if reads != "text":
+        vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, projection_dim=16, **TINY)
+        parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(vision)
+    if reads != "image":
+        tokenizer = parts["tokenizer"] = talkers.tokenizer()
+        tokenizer.model_max_length = 12
+        text = transformers.CLIPTextConfig(
+            vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, pad_token_id=1, **TINY
+        )
+        parts["text_encoder"] = transformers.CLIPTextModel(text)
+    kind = diffusers.StableDiffusionImageVariationPipeline if reads == "image" else diffusers.StableDiffusionPipeline
+    kind(**parts).save_pretrained("base")
+    return "model.name=base"
+
+
+def with_outlines():
+    for file in Path("photos").glob("*/*"):
+        pictures.save(Image.open(file).convert("L"), Path("outlines", *file.parts[1:]))
+    return "data.control=outlines"
+
+
+def built(*words):
+    return talkers.experiment(*words, recipe="diffusion")
+
+
+def first_noise(*shape):
+    return torch.tensor(np.random.RandomState(seeds.derive((0, "canvas", 0, 0))).standard_normal((1, *shape))).float()
+
+
+def assert_same_picture(file, pixels):
+    assert np.abs(np.asarray(Image.open(file), float) - 255 * pixels).max() < 0.6
+
+
+@pytest.mark.parametrize("prediction", ["noise", "velocity"])
+def test_the_latent_loss_is_that_of_a_plain_diffusers_loop(prediction):
+    experiment = built(
+        pictures.class_folders(each=2), saved_pipeline(), f"model.prediction={prediction}", "data.valid_fraction=0"
+    )
+    batch = collate([experiment.train[at] for at in (0, 2, 4)]) | {"is_conditioned": torch.tensor([True, False, True])}
+    stock = diffusers.DiffusionPipeline.from_pretrained("base")
+    spread = stock.vae.encode(batch["image"]).latent_dist
+    latents = (spread.mean + spread.std * batch["vae_noise"]) * stock.vae.config.scaling_factor
+    drawn = latents, batch["noise"], batch["time"]
+    text = stock.encode_prompt(["blue", "", "red"], "cpu", 1, False)[0]
+    guess = stock.unet(stock.scheduler.add_noise(*drawn), batch["time"], text).sample
+    expected = F.mse_loss(guess, batch["noise"] if prediction == "noise" else stock.scheduler.get_velocity(*drawn))
+    torch.testing.assert_close(experiment.parts["model"].train().loss(batch), expected)
+
+
+@pytest.mark.parametrize("trains", ["unet", "lora", "controlnet"])
+def test_checkpoints_hold_only_what_trains_and_plain_diffusers_draws_what_predict_does(trains):
+    words = [
+        pictures.class_folders(each=3),
+        saved_pipeline(),
+        *FEW,
+        "train.steps=3",
+        "train.lr=0.01",
+        "handlers.ema.decay=0.5",
+    ]
+    words += {"unet": ["model.prediction=velocity"], "lora": ["model.lora.rank=2", "model.lora.alpha=9"]}.get(
+        trains
+    ) or [with_outlines()]
+    succeed("train", "diffusion", *words, "run_dir=run")
+    saved = Checkpoint.open(toys.checkpoint("run", 3)).section("model")
+    assert {name.split(".")[0] for name in saved} == {trains.replace("lora", "unet")}
+    assert all("lora_" in name for name in saved) == (trains == "lora")
+    timers = {"time/vae", "time/text_encoder", *["time/controlnet"] * (trains == "controlnet")}
+    assert timers <= json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0]).keys()
+
+    pictures.save(pictures.square("red", 7)[0], "outline.png")
+    given = ["--data", "outline.png"] * (trains == "controlnet")
+    succeed("predict", "run", "sampling.prompts=say red, cat", *given, "--out", "drawn", "--weights", "final")
+    assert json.loads(Path("drawn/metadata.jsonl").read_text()) == {
+        "file_name": "00000-000.png",
+        "text": "say red, cat",
+    }
+    succeed("export", "run", "--out", "whole", "--weights", "final")
+
+    def draw(pipeline):
+        image = {"image": Image.open("outline.png")} if "controlnet" in pipeline.components else {}
+        return pipeline(
+            "say red, cat", latents=first_noise(4, 8, 8), num_inference_steps=2, output_type="np", **image
+        ).images[0]
+
+    stock = diffusers.DiffusionPipeline.from_pretrained("base")
+    with pytest.raises(AssertionError):
+        assert_same_picture("drawn/00000-000.png", draw(stock))
+    if trains == "lora":
+        stock.load_lora_weights("run/model")
+    elif trains == "controlnet":
+        controlnet = diffusers.ControlNetModel.from_pretrained("run/model")
+        stock = diffusers.StableDiffusionControlNetPipeline.from_pretrained("base", controlnet=controlnet)
+    else:
+        stock = diffusers.DiffusionPipeline.from_pretrained("run/model")
+    assert_same_picture("drawn/00000-000.png", draw(stock))
+    shutil.rmtree("base")
+    assert_same_picture("drawn/00000-000.png", draw(diffusers.DiffusionPipeline.from_pretrained("whole")))
+
+
+@pytest.mark.parametrize(
+    ("reads", "words"), [("image", []), ("both", ["model.use_image_encoder=true", "model.dtype=bfloat16"])]
+)
+def test_a_frozen_image_encoder_conditions_the_u_net(reads, words):
+    words = [pictures.class_folders(each=2), saved_pipeline(reads), *words, *FEW, "model.lora.rank=2", "train.steps=1"]
+    succeed("train", "diffusion", *words, "run_dir=run")
+    assert "time/image_encoder" in Path("run/metrics.jsonl").read_text()
+    assert "draws from an image" in refuse("predict", "run", "--out", "drawn")
+    for colour in ("red", "blue"):
+        succeed(
+            "predict",
+            "run",
+            "sampling.prompts=cat" if reads == "both" else "sampling.seed=0",
+            "--data",
+            f"photos/{colour}/{colour}0.png",
+            "--out",
+            colour,
+        )
+    assert Path("red/00000-000.png").read_bytes() != Path("blue/00000-000.png").read_bytes()
+
+
+def test_a_new_model_learns_to_draw_the_class_asked_for():
+    for name, shade in {"dark": 30, "light": 220}.items():
+        for number in range(6):
+            pictures.save(np.full((5 + number, 9), shade, np.uint8), f"photos/{name}/{number}.png")
+    words = ["data.train=photos", *NEW, "data.image_size=4", "sampling.count=3", "sampling.guidance=1", "train.lr=0.01"]
+    succeed(
+        "train",
+        "diffusion",
+        *words,
+        "train.steps=80",
+        "handlers.ema.decay=0.8",
+        "train.evaluate_every=50%",
+        "run_dir=run",
+    )
+    assert succeed("evaluate", "run", "--json").json() == {"loss": min(toys.curve("run", "valid/loss"))}
+    succeed("predict", "run", "--out", "drawn", "--weights", "final", "--procs", 2)
+    drawn = np.array(
+        [[Image.open(file) for file in sorted(Path("drawn", name).iterdir())] for name in ("dark", "light")]
+    )
+    assert drawn[0].mean() < 70
+    assert drawn[1].mean() > 180
+    grid = np.asarray(Image.open(Path("run", toys.curve("run", "samples")[-1]["image"])), float)
+    np.testing.assert_allclose(grid.reshape(2, 34, 3, 34)[:, 1:-1:8, :, 1:-1:8].swapaxes(1, 2), drawn, atol=1)
+    assert "Did you mean 'dark'?" in refuse("predict", "run", "sampling.prompts=drak", "--out", "other")
+
+
+def test_a_new_model_without_classes_is_a_pipeline_of_diffusers_that_can_be_trained_further():
+    succeed("train", "diffusion", *NEW, "data.condition=none", "data.valid_fraction=0", "train.steps=2", "run_dir=run")
+    assert diffusers.DiffusionPipeline.from_pretrained("run/model")(num_inference_steps=2).images[0].size == (8, 8)
+    again = built("model.name=run/model").parts["model"].state_dict()
+    toys.assert_identical({name.replace(".", "/", 1): each for name, each in again.items()}, toys.weights("run"))
+
+
+@pytest.mark.parametrize("kind", ["new", "controlnet"])
+def test_it_is_the_same_run_however_it_is_run(kind, monkeypatch):
+    words = ["diffusion", pictures.class_folders(each=4), "data.flip=true", "data.valid_fraction=0.25"]
+    words += NEW if kind == "new" else [saved_pipeline(), with_outlines(), *FEW]
+    pictures.assert_same_however_it_is_run(words, monkeypatch, ["shard=false" if kind == "new" else "shard=true"])
+    grids = [[file.read_bytes() for file in sorted(Path(run).glob("samples/*/*"))] for run in ("whole", "cut")]
+    assert grids[0] == grids[1] != []
+
+
+def test_captions_come_from_any_of_three_files_and_a_missing_one_is_named():
+    pictures.class_folders(each=1), talkers.saved_bert()
+    Path("photos/red/red0.txt").write_bytes("say réd\r\n".encode("utf-16"))
+    Path("photos/metadata.csv").write_text("File_Name;Caption\nblue\\blue0.png;say blue, again\n")
+    words = ["data.train=photos", "model.text_encoder=bert", "data.valid=photos", *NEW]
+    assert "1 of the 3 images have no caption: green0.png" in refuse("train", "diffusion", *words)
+    Path("photos/metadata.jsonl").write_text('{"file_name": "./green/green0.png", "text": "hat"}\n')
+    samples = built(*words).train
+    assert [samples.request(at).prompt for at in range(3)] == ["say blue, again", "hat", "say réd"]
+    succeed("train", "diffusion", *words, "train.steps=1", "run_dir=run")
+    Path("prompts.txt").write_text("say red\n\nsay cat\n")
+    succeed("predict", "run", "--data", "prompts.txt", "--out", "drawn")
+    assert len(list(Path("drawn").glob("*.png"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["model.lora.rank=2"], "need a pretrained pipeline"),
+        (["data.caption=a cat"], "cannot read captions"),
+        (["data.image_size=9", "model.channels=[8,8]"], "multiples of 2"),
+        (["model.name=photos"], "no whole pipeline"),
+        (["model.name=base", "data.control=photos/red"], "have no conditioning image"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_fix(words, message):
+    Path("base").mkdir()
+    assert message in refuse("train", "diffusion", pictures.class_folders(each=2), *words)
