@@ -4,8 +4,9 @@ model: {name: sphere, depth: 3, width: 16, kernel_size: 3}
 train:
   batch_size: 4
   epochs: 30
-  lr: 5e-3
+  lr: 1e-2
   warmup: 1 epoch
+  evaluate_every: 1 epoch
   # Step decay: two points at one time are a jump.
   schedule: [[0, 1], [10 epochs, 1], [10 epochs, 0.5], [20 epochs, 0.5], [20 epochs, 0.25]]
 checkpoints: {best: ap/cyclone}

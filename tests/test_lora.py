@@ -97,3 +97,13 @@ def test_other_pretrained_weights_are_noticed_and_a_moved_base_is_not_a_change()
     assert "frozen_weights" in refuse(*words, "train.epochs=3")
     succeed(*words, "train.epochs=3", "model.name=moved")
     succeed("evaluate", "run")
+
+
+@pytest.mark.parametrize("spare_rows", [0, 20])
+def test_an_output_layer_that_only_says_it_is_tied_stays_as_it_was(spare_rows):
+    words = talkers.saved("Flan-T5", vocab_size=len(talkers.tokenizer()) + spare_rows), talkers.echoes()
+    stock = logits(transformers.AutoModelForSeq2SeqLM.from_pretrained("base"))[..., : len(talkers.tokenizer())]
+    for rank in ("null", "2"):
+        ours = logits(talkers.experiment(*words, f"model.lora.rank={rank}").parts["model"])
+        torch.testing.assert_close(ours[..., : stock.shape[-1]], stock)
+        torch.testing.assert_close(ours[..., stock.shape[-1]], stock.mean(-1))

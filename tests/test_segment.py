@@ -51,7 +51,7 @@ def write_pairs(form="grey", count=10):
 def test_it_learns_any_kind_of_mask_and_predicts_in_the_same_kind_with_scikit_learns_scores(form):
     truth, (save, ignored) = write_pairs(form), FORMS[form]
     words = [*DATA, f"data.ignore_value={ignored}", "data.valid=images", "data.valid_masks=masks", "data.crop=16"]
-    succeed("train", "segment", *words, "train.lr=0.02", "train.epochs=12", "train.evaluate_every=100%", "run_dir=run")
+    succeed("train", "segment", *words, "train.lr=0.02", "train.epochs=40", "train.evaluate_every=100%", "run_dir=run")
     succeed("predict", "run", "--data", "images", "--out", "out")
     assert {file.name for file in Path("out").iterdir()} == truth.keys()
     guesses, known = [], np.atleast_3d(save(np.arange(3)[None]))[0]

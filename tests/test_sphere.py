@@ -119,12 +119,19 @@ def test_it_is_the_same_run_however_it_is_run(monkeypatch):
 
 
 def test_the_example_warms_up_decays_in_steps_and_on_a_plateau_and_stops_early_on_one_class():
-    words = [write_globes(), "data.class_names.10=cyclone", "model.width=8", "handlers.early_stopping.min_delta=0.02"]
-    succeed("train", EXAMPLE, *words, "handlers.reduce_on_plateau.threshold=0.05", "run_dir=run")
+    words = [write_globes(), "data.class_names.10=cyclone", "model.width=8", "train.batch_size=1"]
+    outcome = succeed(
+        "train",
+        EXAMPLE,
+        *words,
+        "handlers.early_stopping.min_delta=0.01",
+        "handlers.reduce_on_plateau.threshold=0.01",
+        "run_dir=run",
+    )
     rates = toys.curve("run", "lr")
-    assert rates[:2] == [0.0025, 0.005]
-    assert rates[-1] <= 0.00125
-    assert len(rates) < 60
+    assert rates[:9] == pytest.approx([*np.arange(1, 9) / 800, 0.01])
+    assert "valid/ap/cyclone is on a plateau" in outcome.err
+    assert "Stopping early: valid/ap/cyclone" in outcome.err
     assert max(toys.curve("run", "valid/ap/cyclone")) > 0.9
     succeed("predict", "run", "--data", "globes", "--out", "out")
     assert (np.load("out/4.npz")["labels"] == np.load("globes/4.npz")["labels"]).mean() > 0.85

@@ -1,23 +1,10 @@
 """The `handlers` and `trackers` of a config. Each is off until one of its keys is set, or it is set to true."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from samerun.recipes.section import Count, Names, Section, Span, section_of
-
-
-class Switches(Section):
-    @model_validator(mode="before")
-    @classmethod
-    def _true_means_defaults(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        is_switch = {name: section_of(field) is not None for name, field in cls.model_fields.items()}
-        return {
-            name: ({} if value else None) if isinstance(value, bool) and is_switch.get(name) else value
-            for name, value in values.items()
-        }
+from samerun.recipes.section import Count, Names, Section, Span, Switches
 
 
 class Watching(Section):

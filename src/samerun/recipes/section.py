@@ -13,6 +13,7 @@ from pydantic import (
     PlainSerializer,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic.fields import FieldInfo
 
@@ -42,6 +43,21 @@ class Section(BaseModel):
         if isinstance(value, bool) and {bool, Any}.isdisjoint([kind, *get_args(kind)]):
             raise ValueError(f"It cannot be {value}. If that is meant as text, such as no, put it in quotes.")
         return value
+
+
+class Switches(Section):
+    """A section within it may be set to true, for its defaults, or to false."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _true_means_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        is_switch = {name: section_of(field) is not None for name, field in cls.model_fields.items()}
+        return {
+            name: ({} if value else None) if isinstance(value, bool) and is_switch.get(name) else value
+            for name, value in values.items()
+        }
 
 
 class MissingKeyError(ConfigError, AttributeError, KeyError):

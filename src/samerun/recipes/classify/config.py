@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainSerializer, model_validator
 
 from samerun.recipes.config import Config, Train
-from samerun.recipes.images.augment import Augment, MaybeAugment
-from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Names, Section, Share
+from samerun.recipes.images.augment import Augment
+from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Names, Section, Share, Switches
 
 BUILT_IN = ("mlp", "cnn")
 
 Weight = Annotated[float, Field(ge=0)]
 
 
-class Data(Section):
+class Data(Switches):
     train: InputPath | None = None
     """A table (text, xlsx or Parquet), or a folder of images for each class; null is scikit-learn's digits."""
     target: Annotated[Names, PlainSerializer(lambda names: names[0] if len(names) == 1 else names)] = Field(default=[])
@@ -49,7 +49,7 @@ class Data(Section):
     """If each row is the pixels of an image: its height, its width, and any channels first or last."""
     image_size: ImageSize = None
     """What images are resized to; null is a pretrained model's own size, or else the usual one, at most 64."""
-    augment: MaybeAugment = Augment()
+    augment: Augment | None = Augment()
     on_error: Literal["stop", "skip"] = "stop"
     """At a broken image: stop, or skip and count it."""
 

@@ -1,11 +1,11 @@
 """Augmentation. Its numbers are drawn for each sample as it is read, and applied to a whole batch on the device."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from samerun.base import seeds
 from samerun.recipes.section import Section, Share
@@ -32,13 +32,6 @@ class Augment(Section):
         cos, sin, reach = math.cos(angle), math.sin(angle), 2 * self.shift
         matrix = [x * cos, -y * sin, across * reach, x * sin, y * cos, down * reach]
         return torch.tensor([*matrix, 1 + light * self.brightness], dtype=torch.float32)
-
-
-def _switched(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
-
-
-MaybeAugment = Annotated[Augment | None, BeforeValidator(_switched)]
 
 
 def warp(images: torch.Tensor, changes: torch.Tensor) -> torch.Tensor:

@@ -2,8 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from samerun.base.errors import ConfigError
-from samerun.base.modules import quiet_transformers, tied_names
+from samerun.base.modules import quiet_transformers
 from samerun.checkpoint.weights import model_state, use_format
 from samerun.parallel.place import rank
 from samerun.recipes import frozen
 from samerun.recipes.language.config import LanguageModel
+from samerun.recipes.language.pretrained import stating_its_true_ties
 
 _ADAPTER = "adapter_model.safetensors"
 _ROWS = ".token_adapter.trainable_tokens_delta.default"
@@ -35,7 +35,7 @@ def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training:
     merges = rank() == 0 and (bool(added_tokens) or not is_training)
     base = _detached(model.state_dict(keep_vars=True)) if merges else {}
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    with _stating_its_true_ties(model):
+    with stating_its_true_ties(model):
         config = frozen.add_lora(model, options.lora, "all-linear", trainable_token_indices=rows, task_type=task)
     config.base_model_name_or_path = options.name
     use_format(model, _Format(model, config, base, added_tokens))
@@ -84,19 +84,6 @@ class _Format:
             elif ".lora_B." not in name:
                 others[name] = tensor
         return {name: changed.get(weight, weight) for name, weight in base.items()} | others
-
-
-@contextmanager
-def _stating_its_true_ties(model: Any) -> Iterator[None]:
-    """peft ties the added rows as a model says that it is tied, and Flan-T5 says so of an output layer that is not."""
-    stated, flag = model._tied_weights_keys, getattr(model.config, "tie_word_embeddings", False)
-    tied = {name for names in tied_names(model) for name in names}
-    model._tied_weights_keys = {name: source for name, source in (stated or {}).items() if name in tied}
-    model.config.tie_word_embeddings = bool(tied)
-    try:
-        yield
-    finally:
-        model._tied_weights_keys, model.config.tie_word_embeddings = stated, flag
 
 
 def _detached(state: State) -> State:

@@ -1,6 +1,8 @@
 """Loading a model and its tokenizers. Neither code nor a pickle that comes with them is ever run."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import torch
 
 from samerun.base.errors import ConfigError, suggestion
-from samerun.base.modules import quiet_transformers
+from samerun.base.modules import quiet_transformers, tied_names
 from samerun.engine.engine import Engine
 from samerun.recipes import hub
 from samerun.recipes.hub import SAFELY, library, loading
@@ -112,11 +114,24 @@ def make_room(model: Any, added: range) -> None:
     """At the mean, a new token is less likely than the average one, so the pretrained loss barely moves."""
     reader = model.encoder if model.config.model_type == "encoder-decoder" else model
     if added.stop > reader.get_input_embeddings().num_embeddings:
-        with quiet_transformers():
+        with quiet_transformers(), stating_its_true_ties(reader):
             reader.resize_token_embeddings(added.stop, mean_resizing=False)
     tables = filter(None, (reader.get_input_embeddings(), reader.get_output_embeddings()))
     for parameter in {parameter for table in tables for parameter in table.parameters()} if added else ():
         parameter.detach()[added.start : added.stop] = parameter.detach()[: added.start].mean(0)
+
+
+@contextmanager
+def stating_its_true_ties(model: Any) -> Iterator[None]:
+    """Resizing and peft both tie what a model says is tied, and Flan-T5 says so of an output layer that is not."""
+    stated, flag = model._tied_weights_keys, getattr(model.config, "tie_word_embeddings", False)
+    tied = {name for names in tied_names(model) for name in names}
+    model._tied_weights_keys = {name: source for name, source in (stated or {}).items() if name in tied}
+    model.config.tie_word_embeddings = bool(tied)
+    try:
+        yield
+    finally:
+        model._tied_weights_keys, model.config.tie_word_embeddings = stated, flag
 
 
 def stop_at(model: Any, ends: list[int]) -> None:

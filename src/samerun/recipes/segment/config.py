@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from samerun.recipes.config import Config, Train
-from samerun.recipes.images.augment import Augment, MaybeAugment
-from samerun.recipes.section import Count, InputPath, Section
+from samerun.recipes.images.augment import Augment
+from samerun.recipes.section import Count, InputPath, Section, Switches
 from samerun.recipes.segment.storms import NAMES
 
 
@@ -19,7 +19,7 @@ def _as_text(value: object) -> object:
 MaskValue = Annotated[str | int | None, BeforeValidator(_as_text)]
 
 
-class Data(Section):
+class Data(Switches):
     train: InputPath | None = None
     """A folder of images, or .npz arrays of signals on the globe; null is generated storms."""
     masks: InputPath | None = None
@@ -38,11 +38,12 @@ class Data(Section):
     """Mask value to the name that its metrics get."""
     threshold: int | None = Field(default=None, ge=1, le=255)
     """For blurred or JPEG masks: 255 from this grey on, and 0 below it."""
-    crop: Count = 128
+    crop: Count = 64
     """The side of the random square that training takes from an image."""
     max_side: Count = 1024
     """A larger image is shrunk to this for the model. Its mask is still predicted at full size."""
-    augment: MaybeAugment = Augment(shift=0, flip="horizontal")
+    # Turning or zooming moves the edges of a mask by up to half a pixel, which spoils thin structures.
+    augment: Augment | None = Augment(shift=0, zoom=0, rotate=0, flip="horizontal")
     level: int | None = Field(default=None, ge=0, le=8)
     """Of the icosahedral grid that a latitude-longitude grid is resampled to; null is about as fine as the data."""
     on_error: Literal["stop", "skip"] = "stop"
@@ -65,7 +66,7 @@ class Model(Section):
 class SegmentConfig(Config):
     data: Data = Data()
     model: Model = Model()
-    train: Train = Train(batch_size=4, epochs=20, lr=3e-3)
+    train: Train = Train(batch_size=4, epochs=80, lr=1e-2, evaluate_every="5%")
 
     def suited_defaults(self) -> dict[str, Any]:
-        return {"data": {"class_names": NAMES}} if self.data.train is None else {}
+        return {"data": {"class_names": NAMES}, "train": {"epochs": 20}} if self.data.train is None else {}

@@ -1,6 +1,10 @@
-"""A U-Net. What a block does, and how resolution changes, depends on whether it works on a plane or a sphere."""
+"""A U-Net. What a block does, and how resolution changes, depends on whether it works on a plane or a sphere.
+
+All of it is smooth. At the kink of a ReLU or a maximum, a difference in rounding changes a whole term of the gradient.
+"""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -33,7 +37,7 @@ class PlaneUNet(_UNet):
         (height, width), multiple = x.shape[2:], 1 << len(self.up)
         x, skipped = F.pad(x, [0, -width % multiple, 0, -height % multiple]), []
         for level, block in enumerate(self.down):
-            skipped.append(x := block(F.max_pool2d(x, 2) if level else x))
+            skipped.append(x := block(F.avg_pool2d(x, 2) if level else x))
         for block, fine in zip(self.up, skipped[-2::-1], strict=True):
             x = block(torch.cat([F.interpolate(x, scale_factor=2.0), fine], 1))
         return torch.as_tensor(self.head(x)[:, :, :height, :width])
@@ -91,23 +95,31 @@ class ChebyshevConvolution(nn.Module):
         return torch.as_tensor(self.mix(torch.cat(terms, 2)))
 
 
-# Neither block has BatchNorm, which would make the result depend on the micro-batch.
+def _norm(channels: int) -> nn.Module:
+    """Not BatchNorm, which would make the result depend on the micro-batch."""
+    return nn.GroupNorm(math.gcd(channels, 4), channels)
 
 
 class _PlaneBlock(nn.Sequential):
     def __init__(self, inputs: int, outputs: int, size: int) -> None:
         super().__init__()
         for channels in (inputs, outputs):
-            self.extend([nn.Conv2d(channels, outputs, size, padding="same"), nn.GroupNorm(1, outputs), nn.ReLU()])
+            self.extend([nn.Conv2d(channels, outputs, size, padding="same"), _norm(outputs), nn.SiLU()])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)  # in which convolutions are faster
+        for layer in self:
+            x = layer(x)
+        return x
 
 
 class _SphereBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, terms: int) -> None:
         super().__init__()
         self.convolutions = nn.ModuleList(ChebyshevConvolution(each, outputs, terms) for each in (inputs, outputs))
-        self.norms = nn.ModuleList(nn.LayerNorm(outputs) for _ in range(2))
+        self.norms = nn.ModuleList(_norm(outputs) for _ in range(2))
 
     def forward(self, x: torch.Tensor, laplacian: nn.Module) -> torch.Tensor:
         for convolution, norm in zip(self.convolutions, self.norms, strict=True):
-            x = norm(convolution(x, laplacian)).relu()
+            x = F.silu(norm(convolution(x, laplacian).permute(1, 2, 0)).permute(2, 0, 1))
         return x
