@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-chat test lint test-gpu test-hosts test-install accuracy bench-scale bench-dialogue bench-memory clean
+.PHONY: demo demo-chat test lint test-gpu test-hosts test-install accuracy bench-scale bench-dialogue bench-memory figures clean
 
 demo: $(READY)
 	$(BIN)/samerun train classify
@@ -48,6 +48,10 @@ bench-dialogue: $(READY)
 # The memory in docs/dialogue.md.
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory.py
+
+# The pictures in docs/, and the figures beside them.
+figures: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/figures.py
 
 clean:
 	rm -rf .venv dist

@@ -5,6 +5,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import pictures
 import pytest
 from processes import command, forked
 
@@ -47,6 +48,10 @@ def test_the_commands_in_a_page_succeed(page):
     rows = [f"{i % 3 * 5 + i % 4},{3000 + i % 7 * 100},{['Adelie', 'Gentoo', 'Chinstrap'][i % 3]}" for i in range(60)]
     for name in ("penguins.csv", "new.csv"):
         Path(name).write_text("\n".join(["bill,mass,species", *rows]))
+    pictures.class_folders(each=2)
+    for number in range(3):
+        for folder, pixels in zip(("images", "masks"), pictures.square("red", number), strict=True):
+            pictures.save(pixels, f"{folder}/{number}.png")
     for text in blocks(page, "yaml"):
         Path(text.splitlines()[0].lstrip("# ")).write_text(text)
     for line in "".join(blocks(page, "sh")).splitlines():
