@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo demo-chat test lint test-gpu test-hosts test-install accuracy bench-scale bench-dialogue bench-memory figures clean
+.PHONY: demo demo-chat test lint gauntlet test-gpu test-hosts test-install accuracy bench-scale bench-dialogue bench-memory bench-long-run figures clean
 
 demo: $(READY)
 	$(BIN)/samerun train classify
@@ -21,6 +21,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gauntlet: $(READY)
+	FULL_GAUNTLET=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/test_gauntlet.py tests/test_any_input.py
 
 test-gpu: $(READY)
 	TEST_ON_GPU=1 $(BIN)/pytest -m gpu
@@ -48,6 +51,10 @@ bench-dialogue: $(READY)
 # The memory in docs/dialogue.md.
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory.py
+
+# The long run in docs/guarantees.md.
+bench-long-run: $(READY)
+	$(BIN)/python benchmarks/long_run.py
 
 # The pictures in docs/, and the figures beside them.
 figures: $(READY)

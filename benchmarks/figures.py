@@ -8,8 +8,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
+from long_run import OFFLINE
 from PIL import Image, ImageDraw
+from playwright.sync_api import sync_playwright
+from sklearn.datasets import load_digits
 
+import samerun as sr
 from samerun.recipes.classify.data import validation_rows
 from samerun.recipes.trained import Trained
 from samerun.tracking.folder import RunFolder
@@ -91,6 +96,38 @@ def digits():
         samerun("evaluate", reader, f"data.valid={drawn}")
 
 
+def report():
+    """Of a run with one poisoned sample, which is paused twice."""
+    sr.seed(0)
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    x = x.float() / 16
+    x[1200] *= 1e3
+    order = [*torch.randint(1200, (6000,)).tolist(), 1200, *torch.randint(1200, (6799,)).tolist()]
+    for pause in (90, 310, 999):
+        model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))
+        trainer = sr.Trainer(
+            model,
+            torch.optim.AdamW(model.parameters(), lr=3e-3),
+            loss_fn=torch.nn.CrossEntropyLoss(),
+            epochs=1,
+            schedule=sr.Schedule("cosine", warmup="5%"),
+            metrics={"accuracy": sr.metrics.Accuracy(), "f1": sr.metrics.F1()},
+            evaluate_every=20,
+            checkpoints=sr.Checkpoints(best="accuracy"),
+            handlers=[sr.handlers.RollBackOnSpike()],
+            run_dir=RUNS / "poisoned-digits",
+        )
+        trainer.add_event_handler(sr.Events.ITERATION_COMPLETED(once=pause), trainer.interrupt)
+        batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x[order], y[order]), batch_size=32)
+        trainer.fit(batches, (x[1300:], y[1300:]))
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page = browser.new_page(viewport={"width": 1240, "height": 960})
+        page.goto((RUNS / "poisoned-digits" / "report.html").as_uri())
+        page.wait_for_function("() => document.querySelectorAll('.js-plotly-plot .scatterlayer').length >= 5")
+        page.screenshot(path=PICTURES / "report.png")
+
+
 if __name__ == "__main__":
-    for make in (storms, digits, *[mnist, titanic, membranes] * DATA.is_dir()):
+    for make in (report, storms, digits, *[mnist, titanic, membranes] * DATA.is_dir()):
         make()

@@ -22,7 +22,7 @@ from processes import KILLED, Child, forked, kill_self, wait_until
 
 import samerun as sr
 from samerun.checkpoint.codec import Snapshot
-from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.format import Checkpoint, Needs
 
 TRAIN, VALID = toys.Noisy(40), toys.Noisy(11, seed=1)
 FILES = ["manifest.json", "state.json", "tensors-00000.safetensors"]
@@ -311,7 +311,7 @@ PLAIN = st.recursive(
 
 
 def round_trip(value, folder):
-    return Checkpoint.write(Path(folder), Snapshot.of({"value": value}), 1, None, False).section("value")
+    return Checkpoint.write(Path(folder), Snapshot.of({"value": value}), 1, Needs(None, False)).section("value")
 
 
 @given(value=PLAIN)

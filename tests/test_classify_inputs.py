@@ -120,6 +120,8 @@ PIXEL_TABLES = {
     "no header": (None, lambda at, row: [*row, at % 2], "-1"),
     "no header, label first": (None, lambda at, row: ["ab"[at % 2], *row], "0"),
     "names and an id": (["id", "label", *(f"pixel{n}" for n in range(6))], lambda at, row: [at, at % 2, *row], "label"),
+    "a separator at the end": (None, lambda at, row: [*row, at % 2, ""], "-1"),
+    "names, and the label by its place": ([*(f"p{n}" for n in range(6)), "y"], lambda at, row: [*row, at % 2], "-1"),
     "numbers for names": ([*range(6), "label"], lambda at, row: [*row, at % 2], "-1"),
 }
 

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
         NonFiniteError,
         ResumeError,
         SamerunError,
+        SpikeError,
         StorageError,
     )
     from samerun.base.notes import log, timer
     from samerun.base.seeds import rng, seed
+    from samerun.diagnostics.check import check
     from samerun.engine.engine import Engine
     from samerun.engine.events import EventEnum, Events
     from samerun.engine.state import State
@@ -47,9 +49,11 @@ __all__ = [
     "SamerunError",
     "Schedule",
     "Section",
+    "SpikeError",
     "State",
     "StorageError",
     "Trainer",
+    "check",
     "create_supervised_evaluator",
     "create_supervised_trainer",
     "handlers",
@@ -65,6 +69,7 @@ __all__ = [
 # Names load on first use, so that `samerun --help` does not wait for torch.
 _HOMES = {
     **{name: "base.errors" for name in __all__ if name.endswith("Error")},
+    "check": "diagnostics.check",
     "log": "base.notes",
     "timer": "base.notes",
     "rng": "base.seeds",

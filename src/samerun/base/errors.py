@@ -45,6 +45,10 @@ class NonFiniteError(SamerunError, FloatingPointError):
         self.samples = list(samples)
 
 
+class SpikeError(SamerunError):
+    """The loss keeps spiking, although the run has gone back and skipped batches."""
+
+
 def listing(items: Iterable[object], most: int = 12) -> str:
     """`a, b, c and 4 more`."""
     words = [str(item) for item in items]

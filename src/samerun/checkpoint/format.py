@@ -3,10 +3,11 @@
 import functools
 import json
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samerun.base.errors import ConfigError, listing
 from samerun.base.files import writing
@@ -17,14 +18,29 @@ from samerun.parallel.peers import ALONE, Peers
 STATE = "state.json"
 
 
+class Needs(NamedTuple):
+    """What pruning has to know of a checkpoint. It is in the manifest."""
+
+    best_step: int | None
+    permanent: bool
+    anchors: Sequence[int] = ()  # the steps that its run may go back to
+
+    @classmethod
+    def of(cls, manifest: sealed.Manifest) -> "Needs":
+        return cls(manifest["best_step"], manifest["permanent"], manifest.get("anchors", []))
+
+    @property
+    def steps(self) -> set[int]:
+        return {step for step in (self.best_step, *self.anchors) if step is not None}
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint that was whole when it was opened or written."""
 
     path: Path
     step: int
-    best_step: int | None
-    permanent: bool
+    needs: Needs
     checksum: str
     tensor_files: tuple[str, ...]
 
@@ -33,9 +49,7 @@ class Checkpoint:
         return cls._of(path, sealed.verify(path))
 
     @classmethod
-    def write(
-        cls, path: Path, snapshot: Snapshot, step: int, best_step: int | None, permanent: bool, peers: Peers = ALONE
-    ) -> "Checkpoint":
+    def write(cls, path: Path, snapshot: Snapshot, step: int, needs: Needs, peers: Peers = ALONE) -> "Checkpoint":
         """All ranks call this together. Each writes its own file, and rank 0 seals them once all are on disk."""
         staging, own_file = sealed.staging_for(path), f"tensors-{peers.rank:05d}.safetensors"
         settled: dict[str, sealed.Entry] = {}
@@ -54,7 +68,7 @@ class Checkpoint:
             return cls._of(path, sealed.read_manifest(path))
 
         with ExitStack() as publication:
-            publishing = sealed.publishing(path, settled, step=step, best_step=best_step, permanent=permanent)
+            publishing = sealed.publishing(path, settled, step=step, **needs._asdict())
             peers.from_first("the start of a checkpoint", lambda: publication.enter_context(publishing))
             shares = peers.gather_results("the files of a checkpoint", write_own)
             settled.update((name, entry) for name, entry, _ in shares)
@@ -78,7 +92,7 @@ class Checkpoint:
     @classmethod
     def _of(cls, path: Path, manifest: sealed.Manifest) -> "Checkpoint":
         files = tuple(name for name in manifest["files"] if name.endswith(".safetensors"))
-        return cls(path, manifest["step"], manifest["best_step"], manifest["permanent"], manifest["checksum"], files)
+        return cls(path, manifest["step"], Needs.of(manifest), manifest["checksum"], files)
 
 
 def _require_complete(snapshot: Snapshot, shares: list[dict[str, int]]) -> None:

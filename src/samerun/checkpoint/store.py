@@ -9,7 +9,7 @@ from samerun.base.errors import CheckpointError
 from samerun.base.files import set_aside, writing
 from samerun.checkpoint import sealed
 from samerun.checkpoint.codec import Snapshot
-from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.format import Checkpoint, Needs
 from samerun.parallel.peers import ALONE, Peers
 
 logger = logging.getLogger(__name__)
@@ -68,28 +68,27 @@ class Store:
             self._shelve_damaged(step, error)
         return newest
 
-    def write(
-        self, snapshot: Snapshot, step: int, best_step: int | None, permanent: bool, peers: Peers = ALONE
-    ) -> None:
-        checkpoint = Checkpoint.write(self.path(step), snapshot, step, best_step, permanent, peers)
+    def write(self, snapshot: Snapshot, step: int, needs: Needs, peers: Peers = ALONE) -> None:
+        checkpoint = Checkpoint.write(self.path(step), snapshot, step, needs, peers)
         if peers.rank == 0:
             self._verified[step] = (self._signature(step), checkpoint)
 
     def rewind_to(self, checkpoint: Checkpoint) -> None:
         """Make `checkpoint`, from here or from another run, the newest. Those in its way are set aside."""
         is_own = checkpoint.path.resolve() == self.path(checkpoint.step).resolve()
-        for step in self.steps():
-            if step > checkpoint.step or not is_own:
-                moved = set_aside(self.path(step), self._shelf, "superseded")
-                logger.info("The checkpoint at step %d is set aside as %s.", step, moved)
+        for own in reversed(self.steps()):  # so that a kill leaves none without those that it names
+            if own > checkpoint.step or not is_own:
+                moved = set_aside(self.path(own), self._shelf, "superseded")
+                logger.info("The checkpoint at step %d is set aside as %s.", own, moved)
         if is_own:
             return
-        if checkpoint.best_step not in (None, checkpoint.step):
-            assert checkpoint.best_step is not None
+        for step in sorted(checkpoint.needs.steps - {checkpoint.step}):
             try:
-                self._copy_in(Store(checkpoint.path.parent, self._shelf).open(checkpoint.best_step))
+                self._copy_in(Store(checkpoint.path.parent, self._shelf).open(step))
             except sealed.DamageError as error:
-                logger.warning("The checkpoint with the best weights could not be copied. %s", error)
+                logger.warning(
+                    "The checkpoint with the best weights, or one to roll back to, was not copied. %s", error
+                )
         self._copy_in(checkpoint)
 
     def prune(self, keep: int) -> None:
@@ -99,7 +98,7 @@ class Store:
                 whole.append(self.open(step))
             except sealed.DamageError as error:
                 self._shelve_damaged(step, error)
-        needed = steps_to_keep([(each.step, each.best_step, each.permanent) for each in whole], keep)
+        needed = steps_to_keep([(each.step, each.needs) for each in whole], keep)
         for checkpoint in whole:
             if checkpoint.step not in needed | self.in_use:
                 with writing(self.folder):
@@ -107,7 +106,7 @@ class Store:
                 del self._verified[checkpoint.step]
 
     def _copy_in(self, checkpoint: Checkpoint) -> None:
-        facts = {"step": checkpoint.step, "best_step": checkpoint.best_step, "permanent": checkpoint.permanent}
+        facts = {"step": checkpoint.step, **checkpoint.needs._asdict()}
         with sealed.publishing(self.path(checkpoint.step), **facts) as staging:
             shutil.copytree(
                 checkpoint.path,
@@ -127,10 +126,8 @@ class Store:
         return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
-def steps_to_keep(whole: list[tuple[int, int | None, bool]], keep: int) -> set[int | None]:
-    """The newest `keep`, the permanent ones, and the best that any of those names.
-
-    Each whole checkpoint comes as its step, its best step, and whether it is permanent.
-    """
-    newest = sorted({step for step, _, _ in whole})[-keep:]
-    return {each for step, best, permanent in whole if permanent or step in newest for each in (step, best)}
+def steps_to_keep(whole: list[tuple[int, Needs]], keep: int) -> set[int | None]:
+    """The newest `keep` and their anchors, the permanent ones, and the best that any of those names."""
+    newest = sorted({step for step, _ in whole})[-keep:]
+    wanted = {*newest, *(anchor for step, needs in whole if step in newest for anchor in needs.anchors)}
+    return {each for step, needs in whole if needs.permanent or step in wanted for each in (step, needs.best_step)}

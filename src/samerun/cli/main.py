@@ -191,12 +191,57 @@ def chat(
 
 
 @app.command()
+def check(
+    source: Annotated[str, _SOURCE],
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=2, help="Updates in each trial.")] = 6,
+    as_json: AsJson = False,
+) -> None:
+    """Test the promises on this model and data, in a few updates. Exits with 1 if one fails."""
+    from samerun.cli.diagnose import check_command
+
+    sys.exit(0 if check_command(source, overrides or [], steps, as_json) else 1)
+
+
+@app.command()
+def replay(
+    run: Run,
+    step: Annotated[int, typer.Option(metavar="N", min=1, help="The update to look into.")],
+    overrides: Overrides = None,
+    recipe: RecipeName = None,
+    as_json: AsJson = False,
+) -> None:
+    """Do one update of a run again, and show its samples, their losses and its gradients. The run is only read."""
+    folder = existing_run(run)
+    from samerun.cli.diagnose import replay_command
+
+    replay_command(folder, step, overrides or [], recipe, as_json)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", help="Several are overlaid.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default report.html in the run or, for several, here.")
+    ] = None,
+) -> None:
+    """Write a page with a run's curves, samples and settings, which works offline."""
+    from samerun.tracking.report.page import write_report
+
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--out {out} is no .html file. Name one.")
+    folders = [each for run in runs for each in folds.started_runs_in(run)]
+    write_report(folders, out := out or (runs[0] if len(runs) == 1 else Path()) / "report.html")
+    show(f"Wrote {out}")
+
+
+@app.command()
 def status(run: Run, as_json: AsJson = False) -> None:
     """Show how far a run has come, and whether it is alive."""
     from samerun.cli.status import in_words, status_of
 
     if folds.holds_folds(run):
-        each = [status_of(fold) for fold in folds.folds_in(run) if fold.holds_run]
+        each = list(map(status_of, folds.started_runs_in(run)))
         show(json.dumps({"folds": each}) if as_json else "\n\n".join(map(in_words, each)))
     else:
         facts = status_of(existing_run(run))

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TextIO
 
-from samerun.base.errors import NonFiniteError, SamerunError, StorageError
+from samerun.base.errors import NonFiniteError, SamerunError, SpikeError, StorageError
 from samerun.parallel.place import rank
 from samerun.tracking import logs
 
@@ -27,7 +27,7 @@ def reporting_errors(work: Callable[[], object]) -> int:
         world = sys.modules.get("samerun.parallel.world")  # only loaded if this is a command that needs torch
         if world is None or world.joined().is_first_to_say(str(error)):
             show(f"Error: {error}", sys.stderr)
-        return 1 if isinstance(error, NonFiniteError | StorageError) else 2
+        return 1 if isinstance(error, NonFiniteError | SpikeError | StorageError) else 2
     return 0
 
 

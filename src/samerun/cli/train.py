@@ -166,6 +166,7 @@ def _closing_words(experiment: Experiment, folder: RunFolder) -> str:
     results = {"final model": f"{folder.final}  {scores(facts['metrics'])}"}
     if facts["best"] is not None:
         results["best model"] = f"{folder.best}   {scores(facts['best']['metrics'])} (step {facts['best']['step']})"
+    results["report"] = str(folder.report)
     run = shlex.quote(str(folder.path))
     opened = run if config.recipe in BUILT_IN else f"{run} --recipe {shlex.quote(config.recipe)}"
     can_predict = "predict_fn" in experiment.parts or "_classifier" in experiment.parts

@@ -1,5 +1,6 @@
 """Loader workers that leave signals to the trainer, and never outlive it."""
 
+import gc
 import signal
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,6 +64,7 @@ class _WorkerSetup:
         for number in PAUSE_SIGNALS:
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
+        gc.freeze()  # a collection would write to every inherited object, and so copy the pages that they are on
         exit_with_parent()  # torch's own watchdog misses a parent that died before the worker was up
         object.__setattr__(get_worker_info(), "dataset", self._dataset)  # the user's, not our wrapper
         if self._users_setup is not None:

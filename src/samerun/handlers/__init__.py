@@ -9,6 +9,7 @@ from samerun.handlers.learning_rate import LearningRate
 from samerun.handlers.log_samples import LogSamples
 from samerun.handlers.profile import Profile
 from samerun.handlers.progress_bar import ProgressBar
+from samerun.handlers.rollback import RollBackOnSpike
 from samerun.tracking.board import TensorBoard
 from samerun.tracking.tracker import Tracker
 from samerun.tracking.weights_and_biases import WandB
@@ -23,6 +24,7 @@ __all__ = [
     "Profile",
     "ProgressBar",
     "ReduceOnPlateau",
+    "RollBackOnSpike",
     "SkipNonFinite",
     "TensorBoard",
     "TerminateOnNan",

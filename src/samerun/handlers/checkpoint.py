@@ -14,6 +14,7 @@ from samerun.checkpoint import weights
 from samerun.checkpoint.background import Background
 from samerun.checkpoint.codec import Snapshot, is_saveable
 from samerun.checkpoint.format import Checkpoint as Saved
+from samerun.checkpoint.format import Needs
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase, Sweep
 from samerun.tracking.engine_log import EngineLog
@@ -161,7 +162,7 @@ class Checkpoint:
         confirmations = [history.settle() for history in engine.parts.of_kind(EngineLog)]
 
         def write() -> None:
-            self._store.write(snapshot, step, None, permanent=False)
+            self._store.write(snapshot, step, Needs(best_step=None, permanent=False))
             self._folder.record(checkpoint=step, step=step)
             for confirm in confirmations:
                 confirm()

@@ -9,7 +9,7 @@ from samerun.recipes.config import Config
 from samerun.recipes.parts import Parts
 
 # The others only watch, so switching them on or off is the same experiment.
-AFFECT_THE_RESULT = {"early_stopping", "reduce_on_plateau", "ema", "skip_non_finite", "freeze"}
+AFFECT_THE_RESULT = {"early_stopping", "reduce_on_plateau", "ema", "skip_non_finite", "roll_back_on_spike", "freeze"}
 
 
 def usual_samples(config: Config, parts: Parts, count: int) -> list[Any]:
@@ -30,6 +30,7 @@ def attachments(config: Config, parts: Parts, *, is_scratch: bool) -> list[Any]:
         "reduce_on_plateau": handlers.ReduceOnPlateau,
         "ema": handlers.Ema,
         "skip_non_finite": handlers.SkipNonFinite,
+        "roll_back_on_spike": handlers.RollBackOnSpike,
         "freeze": handlers.Freeze,
         "time_limit": handlers.TimeLimit,
         "log_samples": functools.partial(handlers.LogSamples, parts["render_fn"]) if "render_fn" in parts else None,

@@ -109,7 +109,8 @@ class Experiment:
             **arguments,
         )
 
-    def fit(self, folder: RunFolder, *, resume_from: Path | None, accept_changes: bool, debug: bool) -> Trainer:
+    def assembled(self, folder: RunFolder | None, *, debug: bool = False) -> tuple[Trainer, Any, Any]:
+        """The trainer, and the data to fit it on."""
         config, train, valid = self.config, with_workers(self.train, self.config), self.valid
         valid = _changed_sets(self.train, valid, lambda data: with_workers(data, config))
         steps, saving = config.train.steps, dict(config.checkpoints)
@@ -133,14 +134,18 @@ class Experiment:
             evaluate_first=config.train.evaluate_first,
             checkpoints=Checkpoints(**saving),
             handlers=attachments(config, self.parts, is_scratch=debug),
-            run_dir=folder.path,
+            run_dir=folder and folder.path,
         )
         trainer.register(REGISTERED_AS, RecipeRecord(self.own_settings, self.parts.get("preprocessing")))
+        return trainer, train, valid
+
+    def fit(self, folder: RunFolder, *, resume_from: Path | None, accept_changes: bool, debug: bool) -> Trainer:
+        trainer, train, valid = self.assembled(folder, debug=debug)
         if rank() == 0:
             trainer.add_event_handler(Events.STARTED, self._write_config, folder)
         if rank() == 0 and not debug:
             trainer.add_event_handler(Events.STARTED, point_latest_at, folder)
-        init_from = None if resume_from else config.train.init_from
+        init_from = None if resume_from else self.config.train.init_from
         trainer.fit(train, valid, resume_from=resume_from, init_from=init_from, accept_changes=accept_changes)
         return trainer
 

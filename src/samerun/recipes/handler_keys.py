@@ -44,6 +44,17 @@ class SkipNonFinite(Section):
     """Updates in a row that may be skipped for a NaN or an infinity."""
 
 
+class RollBackOnSpike(Section):
+    every: Count = 100
+    """Steps between the checkpoints that the run may go back to."""
+    window: int = Field(default=50, ge=10)
+    """The updates that a loss is compared with."""
+    threshold: float = Field(default=8.0, gt=0)
+    """Standard deviations above their mean that make a spike."""
+    tries: Count = 4
+    """Rollbacks in a row before the run gives up."""
+
+
 class TimeLimit(Section):
     limit: str
     """Pause after this long, such as 4 hours."""
@@ -75,6 +86,7 @@ class Handlers(Switches):
     reduce_on_plateau: ReduceOnPlateau | None = None
     ema: Ema | None = None
     skip_non_finite: SkipNonFinite | None = None
+    roll_back_on_spike: RollBackOnSpike | None = None
     freeze: Freeze | None = None
     time_limit: TimeLimit | None = None
     log_samples: LogSamples | None = None

@@ -17,6 +17,7 @@ from samerun.recipes.config import Config
 from samerun.recipes.recipe import BUILT_IN, Recipe
 from samerun.recipes.section import section_of
 
+_LARGEST_CONFIG, _DEEPEST_CONFIG, _MOST_CONFIG_VALUES = 1 << 20, 32, 10_000
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -49,11 +50,14 @@ def load_config(source: str, overrides: Sequence[str]) -> tuple[Recipe, Config]:
 def read_config(path: Path) -> dict[str, Any]:
     """The file's keys as plain data. References such as `${train.seed}` are left as they are."""
     # No-break spaces come with text that was copied from a web page.
-    content = text.decode(text.read_bytes(path), path).replace("\u00a0", " ")
+    with text.opened(path) as file:
+        if len(raw := file.read(_LARGEST_CONFIG + 1)) > _LARGEST_CONFIG:
+            raise _no_config(path, "has over 1 MB, and no config has")
+    content = text.decode(raw, path).replace("\u00a0", " ")
     try:
         if path.suffix.lower() == ".json":
-            values = json.loads(content, object_pairs_hook=lambda pairs: _without_repeats(pairs, path))
-        elif isinstance(yaml.safe_load(content), dict):  # which also refuses tags that build objects
+            values = _bounded(json.loads(content, object_pairs_hook=lambda pairs: _without_repeats(pairs, path)), path)
+        elif isinstance(_bounded(yaml.safe_load(content), path), dict):  # it also refuses tags that build objects
             values = OmegaConf.to_container(OmegaConf.create(content))
         else:
             values = None
@@ -71,15 +75,30 @@ def read_config(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply to be a config.") from None
     if not isinstance(values, dict):
-        raise ConfigError(
-            f"{path} is not a config, which has keys such as 'recipe: classify'. "
-            f"To train on a table: samerun train classify data.train={path} data.target=COLUMN"
-        )
+        raise _no_config(path, "is not a config, which has keys such as 'recipe: classify'")
     config: dict[str, Any] = {}
     for key, value in values.items():
         if value is not None or key == "run_dir":  # a section whose keys are all commented out is null
             _assign(config, str(key), value)
     return config
+
+
+def _bounded(values: Any, path: Path) -> Any:
+    """A few lines of YAML can refer to each other so as to stand for billions of values."""
+    level, count = [values], 0
+    for _ in range(_DEEPEST_CONFIG + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if (count := count + sum(map(len, containers))) > _MOST_CONFIG_VALUES:
+            raise ConfigError(f"{path} stands for over {_MOST_CONFIG_VALUES:,} values. Keep data in a file of its own.")
+        if not (level := [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]):
+            return values
+    raise RecursionError
+
+
+def _no_config(path: Path, problem: str) -> ConfigError:
+    return ConfigError(
+        f"{path} {problem}. To train on a table: samerun train classify data.train={path} data.target=COLUMN"
+    )
 
 
 def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: type[Config]) -> dict[str, Any]:

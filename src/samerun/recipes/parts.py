@@ -34,4 +34,5 @@ class Parts(TypedDict, total=False):
     # Private to the built-in recipes.
     _chat: Callable[..., Any]
     _classifier: Any
+    _describe: Callable[[Any], str]  # a training sample, by its index
     _needs_no_data: bool  # `predict_fn` may be given `None`

@@ -18,6 +18,8 @@ from samerun.recipes.paths import missing
 
 logger = logging.getLogger(__name__)
 
+LONGEST_LINE = 1 << 29
+
 _BYTES_TO_JUDGE_BY = 1 << 20
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
@@ -68,7 +70,12 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
             decode(head, path, encoding)
         file.seek(0)
         is_undecided, is_western = encoding is None and head.isascii() and not is_wide, False
-        for number, line in enumerate(io.TextIOWrapper(file, chosen, errors="surrogateescape"), 1):
+        decoded = io.TextIOWrapper(file, chosen, errors="surrogateescape")
+        for number, line in enumerate(iter(lambda: decoded.readline(LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE:
+                raise DataError(
+                    f"{path}, line {number}, has over {LONGEST_LINE:,} characters. Save it with a record on each line."
+                )
             if not line.isascii():
                 if is_undecided:
                     is_undecided, is_western = False, _guess(line.encode("utf-8", "surrogateescape")) == "cp1252"

@@ -12,7 +12,7 @@ from samerun.base.errors import CheckpointError, ConfigError
 from samerun.checkpoint import sealed, weights
 from samerun.checkpoint.format import STATE, Checkpoint
 from samerun.recipes import loading
-from samerun.recipes.config import with_workers
+from samerun.recipes.config import Config, with_workers
 from samerun.recipes.experiment import PREPROCESSING, REGISTERED_AS, Experiment, RecipeRecord
 from samerun.recipes.paths import new_folder
 from samerun.recipes.recipe import BUILT_IN, Recipe
@@ -29,25 +29,7 @@ _LAYOUT_KEYS = ("shard_size", "tensor_parallel")
 
 class Trained:
     def __init__(self, folder: RunFolder, overrides: Sequence[str], which: str | None, recipe_name: str | None) -> None:
-        if not folder.config.is_file():
-            raise ConfigError(
-                f"{folder.path} has no config.yaml, so its model cannot be built from here. If a script trained "
-                "it, load its weights there and call trainer.evaluate() or trainer.predict()."
-            )
-        values = loading.read_saved_config(folder.config)
-        saved_name = str(values.get("recipe"))
-        if recipe_name is None and saved_name not in BUILT_IN:
-            raise ConfigError(
-                f"This run was made by the recipe {saved_name}, and opening a run never imports code by itself. "
-                f"If you trust that code, add --recipe {saved_name}"
-            )
-        recipe = Recipe.load(recipe_name or saved_name)
-        # How the run was laid out says nothing about the processes that open it.
-        if isinstance(runtime := values.get("runtime"), dict):
-            values["runtime"] = {key: value for key, value in runtime.items() if key not in _LAYOUT_KEYS}
-        config = loading.validate(loading.apply_overrides(values, overrides, recipe.schema), recipe.schema)
-        if idle := [text for text in overrides if not text.startswith(_OPEN_TO_CHANGE)]:
-            raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data.* and runtime.* keys apply.")
+        recipe, config = saved_config(folder, overrides, recipe_name)
         for attempts_left in reversed(range(_ATTEMPTS_ON_A_LIVE_RUN if folder.is_live else 1)):
             try:
                 path = find_weights(folder, which)
@@ -101,6 +83,29 @@ class Trained:
         if chat_fn is None:
             raise ConfigError(f"This is a run of {self._experiment.config.recipe}, and only one of dialogue can chat.")
         return chat_fn(self.trainer.model, *options)
+
+
+def saved_config(folder: RunFolder, overrides: Sequence[str], recipe_name: str | None) -> tuple[Recipe, Config]:
+    if not folder.config.is_file():
+        raise ConfigError(
+            f"{folder.path} has no config.yaml, so its model cannot be built from here. If a script trained "
+            "it, load its weights there and call trainer.evaluate() or trainer.predict()."
+        )
+    values = loading.read_saved_config(folder.config)
+    saved_name = str(values.get("recipe"))
+    if recipe_name is None and saved_name not in BUILT_IN:
+        raise ConfigError(
+            f"This run was made by the recipe {saved_name}, and opening a run never imports code by itself. "
+            f"If you trust that code, add --recipe {saved_name}"
+        )
+    recipe = Recipe.load(recipe_name or saved_name)
+    # How the run was laid out says nothing about the processes that open it.
+    if isinstance(runtime := values.get("runtime"), dict):
+        values["runtime"] = {key: value for key, value in runtime.items() if key not in _LAYOUT_KEYS}
+    config = loading.validate(loading.apply_overrides(values, overrides, recipe.schema), recipe.schema)
+    if idle := [text for text in overrides if not text.startswith(_OPEN_TO_CHANGE)]:
+        raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data.* and runtime.* keys apply.")
+    return recipe, config
 
 
 def as_plain(results: Mapping[str, Any]) -> dict[str, Any]:

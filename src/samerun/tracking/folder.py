@@ -31,6 +31,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.best = self.path / "best"
         self.final = self.path / "model"
+        self.report = self.path / "report.html"
         self.shelf = self.path / "set-aside"
         self._record = self.path / "run.json"
         self._lock = self.path / ".lock"
@@ -43,7 +44,7 @@ class RunFolder:
     def entries(self) -> list[Path]:
         """What a run puts in its folder, as opposed to what the user keeps there. The record comes last."""
         files = (self.checkpoints, self.best, self.final, self.history, self.tensorboard, self.samples, self.shelf)
-        rest = (self.path / "wandb", self.path / "profile", self.log, self.config, self._record)
+        rest = (self.path / "wandb", self.path / "profile", self.report, self.log, self.config, self._record)
         return [path for path in (*files, *rest) if path.exists()]
 
     @property

@@ -34,6 +34,10 @@ def folds_in(path: Path) -> list[RunFolder]:
         raise ConfigError(f"{path / _RECORD} is damaged. Start the same training command again to repair it.") from None
 
 
+def started_runs_in(path: Path) -> list[RunFolder]:
+    return [fold for fold in folds_in(path) if fold.holds_run] if holds_folds(path) else [existing_run(path)]
+
+
 def runs_in(path: Path) -> list[RunFolder]:
     """The run at `path`, or all of its folds."""
     if not holds_folds(path):

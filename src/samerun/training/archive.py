@@ -12,7 +12,7 @@ from samerun.base.files import set_aside, sync, unused_path, writing
 from samerun.checkpoint import sealed
 from samerun.checkpoint.background import Background
 from samerun.checkpoint.codec import Snapshot
-from samerun.checkpoint.format import STATE, Checkpoint
+from samerun.checkpoint.format import STATE, Checkpoint, Needs
 from samerun.checkpoint.store import Store
 from samerun.parallel.peers import Peers
 from samerun.tracking.folder import RunFolder
@@ -69,13 +69,17 @@ class Archive:
         origin = {**_origin(asked_as, settings), "checksum": checkpoint.checksum}
         folder.record(resumed_from=origin, checkpoint=checkpoint.step)
 
+    def roll_back_to(self, step: int) -> None:
+        """Only the checkpoints after it are moved. Opening the run again cuts the rest back to match."""
+        self.store.rewind_to(self.store.open(step))
+        self.folder.record(checkpoint=step)
+
     def save(
         self,
         take_snapshot: Callable[[], Snapshot],
         step: int,
-        best_step: int | None,
+        needs: Needs,
         *,
-        permanent: bool,
         final: bool,
         on_saved: Callable[[], None],
     ) -> None:
@@ -89,7 +93,7 @@ class Archive:
 
         def follow_up() -> None:
             on_saved()
-            for export, is_due in ((self.folder.best, best_step == step), (self.folder.final, final)):
+            for export, is_due in ((self.folder.best, needs.best_step == step), (self.folder.final, final)):
                 if is_due:
                     self._publish(export, step)
             self.prune()
@@ -97,7 +101,7 @@ class Archive:
 
         def write() -> None:
             peers.from_first("the history", sync_history)
-            self.store.write(held.pop(), step, best_step, permanent, peers)
+            self.store.write(held.pop(), step, needs, peers)
             peers.from_first("the exports", follow_up)
 
         self.background.start(write)

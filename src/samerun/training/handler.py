@@ -33,6 +33,18 @@ class Handler:
         """Whether the run may go on past an update that was not finite."""
         return False
 
+    def skips_batch(self, engine: Engine) -> bool:
+        """Whether this step is to pass without an update."""
+        return False
+
+    def anchors(self) -> list[int]:
+        """The steps that must have a checkpoint, which stays for as long as they are named here."""
+        return []
+
+    def goes_back_to(self, engine: Engine, loss: float | None) -> int | None:
+        """After every step: one of the `anchors`, if the run is to go on from there instead."""
+        return None
+
     def after_update(self, engine: Engine) -> None:
         """After an update that was applied."""
 

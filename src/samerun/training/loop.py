@@ -1,6 +1,7 @@
 """The training loop. Every step goes through the same phases in the same order."""
 
 import logging
+import math
 import time
 from numbers import Real
 from typing import Any
@@ -22,6 +23,10 @@ from samerun.training.stepper import Stepper, Wish
 from samerun.training.update import Update
 
 logger = logging.getLogger(__name__)
+
+
+class GoBack(Exception):
+    """Its argument is the step whose checkpoint the run goes on from."""
 
 
 class Loop:
@@ -49,8 +54,9 @@ class Loop:
         if self._plan.evaluate_first and self._job.valid and state.iteration == 0 and standing.evaluated_at is None:
             self._recorder.log(self._evaluate())
             self._decide()
-            self._save_if_due(epoch_ended=False)
             self._recorder.progress.restart_clock()  # or that evaluation would count as the time of a step
+        if state.iteration == 0:
+            self._save_if_due(epoch_ended=False)
         with self._stepper.reading_from(standing.position, state.iteration + 1):
             while not self.is_over and not self._agreed.stops:
                 if state.in_epoch:
@@ -110,6 +116,7 @@ class Loop:
         try:
             batch, update, line = self._update()
             standing.position, standing.mid_step = batch.after, True
+            self._go_back_if_asked(update)
             for handler in self._handlers if update.verdict == "applied" else ():
                 handler.after_update(engine)
             epoch_length = self._plan.epoch_length
@@ -157,7 +164,10 @@ class Loop:
                 handler.before_update(engine)
             line = {"step": state.iteration, "epoch": state.epoch, **self._rates.current(), "train/loss": None}
             line |= engine.take_notes()
-            update = self._stepper.update(state.iteration, engine.notes, keep_outputs=bool(engine.attached_metrics))
+            if any(handler.skips_batch(engine) for handler in self._handlers):
+                update = Update("to blame for a spike", {}, {}, None, [], [])
+            else:
+                update = self._stepper.update(state.iteration, engine.notes, keep_outputs=bool(engine.attached_metrics))
             line |= {f"train/{name}": value for name, value in update.losses.items()}
             line |= {"train/grad_norm": update.grad_norm, **engine.take_notes()}
             if update.verdict == "non-finite" and not any(handler.skips_non_finite() for handler in self._handlers):
@@ -168,6 +178,14 @@ class Loop:
         state.output, state.counts = update.losses, {name: count for name, (_, count) in update.terms.items()}
         state.metrics.update((name, value) for name, value in line.items() if name.startswith("train/"))
         return batch, update, line
+
+    def _go_back_if_asked(self, update: Update) -> None:
+        loss = None if update.verdict == "overflow" else update.losses.get("loss")
+        for handler in self._handlers:
+            if (
+                step := handler.goes_back_to(self._engine, math.nan if update.verdict == "non-finite" else loss)
+            ) is not None:
+                raise GoBack(step)
 
     def _measure(self, update: Update, epoch_ended: bool) -> Line:
         standing, metrics = self._standing, self._engine.attached_metrics

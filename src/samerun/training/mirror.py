@@ -14,6 +14,7 @@ from typing import Any
 from samerun.base.errors import CheckpointError, ConfigError, listing
 from samerun.base.files import require_readable_format, set_aside, writing
 from samerun.checkpoint import sealed
+from samerun.checkpoint.format import Needs
 from samerun.checkpoint.remote import Remote
 from samerun.checkpoint.store import Store, steps_to_keep
 from samerun.tracking.folder import RunFolder
@@ -64,7 +65,11 @@ class Mirror:
                 newest = max(ours, default=-1)
                 self._set_aside_after(newest, theirs, exports)
                 self._send_logs(files)  # first, so that the history covers every checkpoint there
-                first = [step for step in (ours[newest]["best_step"], newest) if step in ours] if ours else []
+                first = (
+                    [step for step in (*sorted(Needs.of(ours[newest]).steps - {newest}), newest) if step in ours]
+                    if ours
+                    else []
+                )
                 for step in dict.fromkeys([*first, *sorted(ours, reverse=True)]):
                     if step in first or ours[step]["permanent"] or not has_news():
                         self._send_checkpoint(store.path(step), ours[step], theirs)
@@ -145,8 +150,8 @@ class Mirror:
                 + "".join(f"\n  {error}" for _, error in problems)
                 + "\nNothing was changed. To train from the start, use another mirror (on the command line, --fresh)."
             )
-        if newest["best_step"] not in (None, newest["step"]):
-            any(fetch(name) for name in names if _step_of(name) == newest["best_step"])
+        for step in Needs.of(newest).steps - {newest["step"]}:
+            any(fetch(name) for name in names if _step_of(name) == step)
         for name, error in problems:
             logger.warning("%s It is set aside in %s.", error, self.remote.set_aside([name], "damaged"))
         return int(newest["step"])
@@ -196,7 +201,7 @@ class Mirror:
         """By the mirror's own list, which may have checkpoints that this machine never had."""
         whole = [manifest for manifest in theirs.values() if manifest]
         whole = [each for each in whole if ours.get(each["step"]) not in whole or each == ours[each["step"]]]
-        needed = steps_to_keep([(each["step"], each["best_step"], each["permanent"]) for each in whole], keep)
+        needed = steps_to_keep([(each["step"], Needs.of(each)) for each in whole], keep)
         for name, manifest in theirs.items():
             if manifest is None or manifest not in whole or manifest["step"] not in needed:
                 self.remote.remove(name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from samerun.base.durations import Cadence
 from samerun.base.errors import NonFiniteError, SamerunError, listing
+from samerun.checkpoint.format import Needs
 from samerun.engine.state import Status
 from samerun.parallel.peers import on_every_rank
 from samerun.tracking.board import TensorBoard
@@ -14,12 +15,15 @@ from samerun.tracking.history import Line
 from samerun.tracking.journal import Journal
 from samerun.tracking.progress import Progress
 from samerun.tracking.provenance import this_start
+from samerun.tracking.report.page import write_report
 from samerun.tracking.timing import summarise_time
 from samerun.tracking.tracker import Tracker
 from samerun.training.archive import Archive
 from samerun.training.contents import Contents
+from samerun.training.handler import Handler
 from samerun.training.modes import non_finite_parameters
 from samerun.training.setup import Job
+from samerun.training.state import Standing
 from samerun.training.update import Update
 
 logger = logging.getLogger(__name__)
@@ -41,6 +45,8 @@ class Recorder:
         self._standing = standing
         self._best = job.best
         self._contents = contents
+        self._handlers = engine.parts.of_kind(Handler)
+        self._has_worked = False
         self._archive = archive
         self._peers = layout.peers
         self._folder = archive.folder if archive is not None and layout.is_first else None
@@ -52,12 +58,12 @@ class Recorder:
         self._last_words: Line | None = None
         self._infinite_by_design = set(non_finite_parameters(contents.model, layout.peers))
 
-    def open(self, has_work: bool) -> None:
+    def open(self, has_work: bool, is_a_start: bool = True) -> None:
         """Cut the history back to where the run stands, and repair the exports."""
-        if not self._peers.from_first("opening the run folder", lambda: self._open(has_work)):
+        if not self._peers.from_first("opening the run folder", lambda: self._open(has_work, has_work and is_a_start)):
             self._standing.best_step = self._standing.best_value = None
 
-    def _open(self, has_work: bool) -> bool:
+    def _open(self, has_work: bool, is_a_start: bool) -> bool:
         """`False` if the best weights are lost."""
         standing, step, archive = self._standing, self._state.iteration, self._archive
         trackers = self._contents.engine.parts.of_kind(Tracker)
@@ -68,11 +74,12 @@ class Recorder:
         if archive is None:
             return True
         has_best = archive.repair(standing.best_step, None if has_work else self._saved_at)
-        if has_work:
+        self._has_worked = has_work
+        if is_a_start:
             start = {**this_start(), "step": step, "layout": standing.conditions}
             starts = [*archive.folder.read_record().get("starts", []), start]
             latest = {name: start[name] for name in ("versions", "git_commit")}
-            self.record("running", total_steps=standing.total_steps, **latest, starts=starts)
+            self.record("running", total_steps=standing.total_steps, **latest, starts=starts, settings=_brief(standing))
         archive.on_change()
         return has_best
 
@@ -105,7 +112,11 @@ class Recorder:
         step, epoch = self._state.iteration, self._state.epoch if epoch_ended else None
         if step > 0 and self._keeping.is_due(step, epoch):
             self._permanent_at = step
-        return step in (self._permanent_at, self._standing.best_step) or (step > 0 and self._saving.is_due(step, epoch))
+        is_needed = step != self._saved_at and step in (self._permanent_at, self._standing.best_step, *self._anchors())
+        return is_needed or (step > 0 and self._saving.is_due(step, epoch))
+
+    def _anchors(self) -> list[int]:
+        return [step for handler in self._handlers for step in handler.anchors()]
 
     def save(self) -> None:
         if self._archive is None:
@@ -120,10 +131,8 @@ class Recorder:
         with self._timers.on_host("checkpoint"):
             self._require_finite_weights()
             self._journal.flush()
-            snapshot, permanent = self._contents.snapshot, step == self._permanent_at
-            archive.save(
-                snapshot, step, standing.best_step, permanent=permanent, final=standing.finished, on_saved=on_saved
-            )
+            needs = Needs(standing.best_step, step == self._permanent_at, self._anchors())
+            archive.save(self._contents.snapshot, step, needs, final=standing.finished, on_saved=on_saved)
         self._saved_at = step
         self._saving.restart_clock()
 
@@ -165,6 +174,14 @@ class Recorder:
             self._journal.write(self._last_words)
         self._journal.close(is_finished=self._state.status == "finished")
 
+    def write_report(self) -> None:
+        """It is no part of the result, so a failure costs only a warning."""
+        if self._folder is not None and (self._has_worked or not self._folder.report.exists()):
+            try:
+                write_report([self._folder], self._folder.report)
+            except Exception as error:
+                logger.warning("%s could not be written: %s", self._folder.report, error)
+
     def _require_finite_weights(self) -> None:
         """An optimizer can make NaN from finite gradients. Saving that would prune a good checkpoint for it."""
         not_finite = non_finite_parameters(self._contents.model, self._peers)
@@ -183,3 +200,9 @@ class Recorder:
         has_best = self._best is not None and standing.best_step is not None
         best = {"of": str(self._best), "step": standing.best_step, "value": standing.best_value} if has_best else None
         return {"step": self._state.iteration, "best": best}
+
+
+def _brief(standing: Standing) -> dict[str, str]:
+    """The settings as text, without the long lists of names."""
+    texts = {name: str(value) for name, value in {"length": standing.length, **standing.settings}.items()}
+    return {name: text for name, text in texts.items() if not name.startswith(("frozen.", "optimizer.groups"))}

@@ -22,7 +22,7 @@ from samerun.training.losses import Counts
 from samerun.training.modes import Buffers
 from samerun.training.steps import Step
 
-Verdict = Literal["applied", "overflow", "no targets", "no gradient", "non-finite"]
+Verdict = Literal["applied", "overflow", "no targets", "no gradient", "non-finite", "to blame for a spike"]
 
 
 @dataclass

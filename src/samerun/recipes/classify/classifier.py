@@ -16,6 +16,8 @@ from samerun.recipes.classify.rows import Rows
 from samerun.recipes.config import with_workers
 from samerun.training.trainer import Trainer
 
+_COLUMNS_SHOWN = 6
+
 
 class Classifier:
     def __init__(self, config: ClassifyConfig, fitted: Preprocessing) -> None:
@@ -55,6 +57,12 @@ class Classifier:
                 [f"{names[y] if y >= 0 else '?'}: predicted {names[at]} at {share:.0%}" for y, at, share in each]
             )
         return ["; ".join(row) for row in zip(*said, strict=True)]
+
+    def describe(self, part: Rows, row: int) -> str:
+        table = part.table
+        place = Path(table.columns[rows.FILE][row]) if part.is_folder else f"line {table.lines[row]}"
+        shown = dict.fromkeys([*self.heads.classes, *self.kind.columns(self.fitted["features"])[:_COLUMNS_SHOWN]])
+        return f"{place}: " + ", ".join(f"{name}={table.columns[name][row]}" for name in shown if name != rows.FILE)
 
     def summary(self, part: Rows) -> dict[str, Any]:
         return {"examples": len(part), "skipped": part.skipped, "classes": self.heads.classes, **self.kind.summary()}

@@ -1,5 +1,7 @@
 """Predict labels from the columns of a table, from images or from text."""
 
+import functools
+
 from samerun.recipes.classify import data
 from samerun.recipes.classify.classifier import Classifier
 from samerun.recipes.classify.config import ClassifyConfig
@@ -19,6 +21,7 @@ def build(config: ClassifyConfig, preprocessing: Preprocessing | None = None) ->
     parts = _parts(classifier)
     parts["train"], parts["valid"] = classifier.dataset(train, is_training=True), classifier.dataset(valid)
     parts["fingerprint"] = fitted["training_data"] + (valid.fingerprint() if config.data.valid else "")
+    parts["_describe"] = functools.partial(classifier.describe, train)
     parts["summary"] = {"train": classifier.summary(train), "valid": classifier.summary(valid)}
     return parts
 

@@ -54,7 +54,8 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     train, valid = sets.split(files(), config.train.seed)
     parts["train"], parts["valid"] = loader(train, shuffle=True), loader(valid)
     parts["fingerprint"] = train.fingerprint + valid.fingerprint
-    shown = [_highlighted(train.examples.as_stored(at), encoder) for at in range(min(_SHOWN, len(train.examples)))]
+    parts["_describe"] = lambda index: _highlighted(train.examples.as_stored(index), encoder)
+    shown = list(map(parts["_describe"], range(min(_SHOWN, len(train.examples)))))
     parts["summary"] = {"train": {**train.summary(), "shown": shown}, "valid": valid.summary()}
     handlers += usual_samples(config, parts, _SHOWN)
     return parts

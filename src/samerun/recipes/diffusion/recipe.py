@@ -55,7 +55,7 @@ def build(config: DiffusionConfig, preprocessing: Preprocessing | None = None) -
         return parts
     valid = _validation(whole, fitted, config)
     parts["train"] = Samples(whole.take(_split(whole, fitted, config)[0]), conditioner, config, is_training=True)
-    parts["valid"] = evaluated(valid)
+    parts["valid"], parts["_describe"] = evaluated(valid), parts["train"].describe
     if parts["valid"] is not None:
         handlers.append(SampleGrid(artist, artist.grid_requests(parts["valid"])))
     parts["fingerprint"] = whole.fingerprint() + valid.fingerprint()

@@ -15,6 +15,7 @@ from samerun.recipes.diffusion.denoiser import Batch
 from samerun.recipes.diffusion.pictures import Pictures
 from samerun.recipes.diffusion.pipeline import Pipeline
 from samerun.recipes.images import reading
+from samerun.recipes.images.survey import Survey
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _CLIP_LEVELS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
@@ -88,6 +89,10 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self._pictures)
+
+    def describe(self, row: int) -> str:
+        images = self._pictures.images
+        return f"{images.paths[row] if isinstance(images, Survey) else ''} {self._prompts[row]}".strip()
 
     def request(self, row: int) -> Request:
         controls = self._pictures.controls

@@ -68,7 +68,9 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
     train, valid = split()
     parts["train"], parts["valid"] = loader(train, is_training=True), loader(valid)
     parts["fingerprint"] = "".join(span.corpus.fingerprint for span in train + valid)
-    shown = ["".join(tokenizer.decode(each.tokens[1:]) for each in parts["train"].dataset[0])[:500]]
+    windows = parts["train"].dataset
+    parts["_describe"] = lambda index: "".join(tokenizer.decode(each.tokens[1:]) for each in windows[index])
+    shown = [parts["_describe"](0)[:500]]
     parts["summary"] = {
         "train": {**_summary(train, is_own=True), "shown": shown},
         "valid": _summary(valid, is_own=bool(options.valid)),

@@ -63,6 +63,10 @@ class Domain(ABC):
     def spelled(value: int, form: Any) -> str:
         return str(value)
 
+    @staticmethod
+    def name_of(found: Found, row: int) -> str:
+        return f"sample {row} of the data"
+
     @abstractmethod
     def model(self) -> nn.Module: ...
 

@@ -74,6 +74,10 @@ class Plane(Domain):
     def spelled(value: int, form: Any) -> str:
         return masks.spelled(value, form)
 
+    @staticmethod
+    def name_of(found: Found, row: int) -> str:
+        return str(found.source[0].paths[row])
+
     def model(self) -> nn.Module:
         if self.config.model.kernel_size % 2 == 0:
             raise ConfigError("A kernel on images has a middle, so model.kernel_size must be odd.")

@@ -33,6 +33,7 @@ def build(config: SegmentConfig, preprocessing: Preprocessing | None = None) -> 
     parts = _parts(domain)
     parts["train"], parts["valid"] = domain.dataset(found, rows, is_training=True), _dataset(domain, valid, valid_rows)
     parts["fingerprint"] = found.fingerprint + valid.fingerprint
+    parts["_describe"] = lambda index: domain.name_of(found, rows[index])
     facts = {"classes": domain.fitted["names"], "channels": len(domain.fitted["mean"])}
     source = {"data": "generated storms, and no real weather"} if config.data.train is None else {}
     parts["summary"] = {

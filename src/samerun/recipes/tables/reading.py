@@ -41,12 +41,14 @@ def read_pieces(
     needs_header: bool = True,
 ) -> Iterator[Table]:
     """`expected` are names that the header should have. They tell it from a title, and one sheet from another."""
-    wanted = set(map(name_key, expected))
+    wanted = {name_key(name) for name in expected if needs_header or not is_number(name)}
     rows, separator, is_typed = _rows(path, wanted, encoding)
     head = list(itertools.islice(rows, 2 * ROWS_TO_JUDGE_BY))
-    has_header = needs_header or is_typed or not head or not _is_data(head[0][1])
+    start = _first_full(head)
+    has_header = needs_header or is_typed or not head or not _is_data(head[start][1])
     if not has_header:
-        head.insert(0, (0, [str(place) for place in range(len(head[0][1]))]))
+        width = max(place for _, cells in head for place, cell in enumerate(cells, 1) if cell)
+        head = [(0, list(map(str, range(width)))), *head[start:]]
     elif not is_typed:
         head = _from_header_on(head, wanted, path)
     header, body = (head[0][1], itertools.chain(head[1:], rows)) if head else ([], rows)
@@ -75,6 +77,12 @@ def _rows(path: Path, wanted: set[str], encoding: str | None) -> tuple[Iterator[
         return iter(_choose_sheet(formats.sheets(text.read_bytes(path), path), wanted, path)), None, False
     rows, separator = formats.delimited(text.lines(path, encoding), path, lambda head: _most_matches(head, wanted) > 0)
     return _cleaned(rows, path), separator, False
+
+
+def _first_full(rows: list[Row]) -> int:
+    """After any title."""
+    filled = [sum(map(bool, cells)) for _, cells in rows]
+    return next((at for at, count in enumerate(filled) if count > 0.6 * max(filled)), 0)
 
 
 def _is_data(cells: list[str]) -> bool:

@@ -1,0 +1,121 @@
+"""Where two trials first differ, and why."""
+
+import math
+
+from samerun.base.errors import listing
+from samerun.diagnostics.hidden import GENERATOR
+from samerun.diagnostics.trial import Record, Seen
+
+# Rounding is a few times the precision of the weights. A ReLU that flips by it moves a gradient by far more.
+_LOSS_ROUNDINGS, _GRADIENT_ROUNDINGS, _COARSEST = 1e3, 2e4, 0.1
+
+_USE_OURS = "Draw from sr.rng(), or from the global generators of Python, NumPy or torch, which the trainer seeds."
+
+
+def first_difference(one: Record, other: Record) -> tuple[int, str] | None:
+    """In any bit."""
+    for step in sorted(one.steps.keys() & other.steps.keys()):
+        ours, theirs = one.steps[step], other.steps[step]
+        tensor = next((name for name in ours.tensors if ours.tensors[name] != theirs.tensors.get(name)), None)
+        if ours.data != theirs.data:
+            return step, f"The batch of step {step} differs" + (f", and then {tensor}." if tensor else ".")
+        if tensor or repr(ours.losses) != repr(theirs.losses):
+            return step, f"Step {step} is the first to differ, in {tensor or 'its loss'}."
+    return None
+
+
+def of_repeating(one: Record, other: Record) -> str | None:
+    if tensor := next((name for name in one.start if one.start[name] != other.start.get(name)), None):
+        return f"{tensor} differs before the first update. Call sr.seed(n) before building the model."
+    if not (found := first_difference(one, other)):
+        return None
+    step, where = found
+    if hidden := _hidden_cause(one.steps[step], other.steps[step]):
+        return f"{where} {hidden} Give it the same value at every start."
+    if one.steps[step].data != other.steps[step].data:
+        return f"{where} The data draws from a generator of its own, or from the clock. {_USE_OURS}"
+    return f"{where} On a GPU, set Runtime(deterministic=True). Otherwise the step draws from a generator of its own."
+
+
+def of_resuming(whole: Record, resumed: Record) -> str | None:
+    if not (found := first_difference(whole, resumed)):
+        return None
+    first = min(resumed.steps)
+    cause = _hidden_cause(whole.steps[first], resumed.steps[first])
+    if cause and _USE_OURS not in cause:
+        cause += " No state_dict holds it. Make it a buffer, or give its owner a state_dict and trainer.register() it."
+    unknown = "Something changes in training that no state_dict holds, or the data has a generator of its own."
+    return f"The run was resumed at step {first}. {found[1]} {cause or unknown}"
+
+
+def of_evaluating(without: Record, evaluated: Record) -> str | None:
+    if not (found := first_difference(without, evaluated)):
+        return None
+    step, where = found
+    cause = (
+        _hidden_cause(without.steps[step], evaluated.steps[step]) or "Evaluation changes something that training reads."
+    )
+    return f"{where} {cause}" + " Change it only if model.training." * (_USE_OURS not in cause)
+
+
+def beyond_rounding(one: Record, other: Record) -> tuple[int, str | None, str] | None:
+    """The step, the loss term if one differs, and what differs."""
+    for step in sorted(one.steps.keys() & other.steps.keys()):
+        ours, theirs = one.steps[step], other.steps[step]
+        scale = max(map(abs, ours.losses.values()), default=0) * min(_LOSS_ROUNDINGS * one.rounding, _COARSEST)
+        for name in reversed(ours.losses):  # the terms before their sum
+            if not abs((value := theirs.losses.get(name, math.nan)) - ours.losses[name]) <= scale:
+                return (
+                    step,
+                    name,
+                    f"At step {step}, {name} is {ours.losses[name]:.6g} one way and {value:.6g} the other.",
+                )
+        gaps = {name: float((each - theirs.gradients.get(name, 0)).norm()) for name, each in ours.gradients.items()}
+        size = math.hypot(*(float(each.norm()) for each in ours.gradients.values()))
+        if math.hypot(*gaps.values()) > size * min(_GRADIENT_ROUNDINGS * one.rounding, _COARSEST):
+            return step, None, f"At step {step} the gradients differ, most in {max(gaps, key=gaps.__getitem__)}."
+    return None
+
+
+def of_splitting(whole: Record, split: Record) -> str | None:
+    if not (found := beyond_rounding(whole, split)):
+        return None
+    step, name, where = found
+    if whole.batch_norms:
+        return f"{where} {batch_norm(whole)}"
+    term = (name or "").removeprefix("loss").removeprefix("/")
+    parts = [each[term] for each in split.steps[step].parts if math.isfinite(each.get(term, math.nan))]
+    if name is not None and len(whole.steps[step].parts) == 1 and parts:
+        value = whole.steps[step].losses[name]
+        if math.isclose(sum(parts), value, rel_tol=1e-3):
+            return f"{where} It is a sum over the samples, and is taken for a mean. Return the mean."
+        if min(parts) <= value <= max(parts):
+            example = (
+                "(labels != -100).sum()" if whole.has_ignored_labels else "its targets, or the sum of their weights"
+            )
+            return (
+                f"{where} Its count is wrong: count_fn must give the number that it is a mean over, such as {example}."
+            )
+    return f"{where} The step mixes the samples of a micro-batch, as a contrastive loss or attention to padding does."
+
+
+def of_sharing(alone: Record, shared: Record) -> str | None:
+    if not (found := beyond_rounding(alone, shared)):
+        return None
+    last = max(alone.steps.keys() & shared.steps.keys())
+    cause = _hidden_cause(alone.steps[last], shared.steps[last]) or "The model or the data depends on the rank."
+    return f"{found[2]} {cause}"
+
+
+def batch_norm(record: Record) -> str:
+    return (
+        f"BatchNorm ({listing(record.batch_norms, most=3)}) sees only the micro-batch. Use GroupNorm or LayerNorm, or "
+        "keep it in eval mode, or keep micro_batch_size fixed."
+    )
+
+
+def _hidden_cause(one: Seen, other: Seen) -> str | None:
+    changed = [path for path, digest in one.hidden.items() if digest != other.hidden.get(path)]
+    if generators := [path for path in changed if one.hidden[path].startswith(GENERATOR)]:
+        return f"{listing(generators, most=3)} is a private generator. {_USE_OURS}"
+    return f"Before it, {listing(changed, most=4)} has another value." if changed else None

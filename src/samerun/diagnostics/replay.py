@@ -1,0 +1,140 @@
+"""Doing one update of a run again, and looking inside it."""
+
+import math
+from collections.abc import Collection
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samerun.base import nested
+from samerun.base.errors import ConfigError
+from samerun.base.modules import own_name, own_parameters
+from samerun.data.feed import Feed
+from samerun.engine.events import Events
+from samerun.training import losses, modes
+from samerun.training.handler import Handler
+from samerun.training.setup import Job
+from samerun.training.trainer import Trainer
+
+
+@dataclass
+class Replayed:
+    loss: float | None = None
+    grad_norm: float | None = None
+    samples: list[tuple[Any, float | None]] = field(default_factory=list)  # each with its own loss
+    norms: dict[str, float] = field(default_factory=dict)  # of the gradient before clipping, by layer
+    non_finite: str | None = None  # where such a value first appears
+
+
+def replay(
+    trainer: Trainer, train: Any, valid: Any, step: int, skipped: Collection[int], **start: Path | None
+) -> Replayed:
+    """`trainer` has no run folder. It trains from `start` up to `step`, without the `skipped` updates before that."""
+    witness = _Witness(step, skipped)
+    witness.attach(trainer)
+    try:
+        trainer.fit(train, valid, accept_changes=["best"], **start)
+    except _Witnessed:
+        return witness.found
+    raise ConfigError(f"The run ends at step {trainer.state.iteration}, before step {step}.")
+
+
+class _Witnessed(BaseException):
+    pass
+
+
+class _Witness(Handler):
+    def __init__(self, step: int, skipped: Collection[int]) -> None:
+        self.found = Replayed()
+        self._step = step
+        self._skipped = skipped
+        self._hooks = ExitStack()
+        self._is_now = False
+        self._first_gradient: str | None = None
+
+    def attach(self, engine: Any) -> None:
+        super().attach(engine)
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=self._step), self._report)
+
+    def prepare(self, job: Job) -> None:
+        self._job = job
+
+    def skips_batch(self, engine: Any) -> bool:
+        return engine.state.iteration in self._skipped and not self._is_now
+
+    def skips_non_finite(self) -> bool:
+        return self._is_now
+
+    def before_update(self, engine: Any) -> None:
+        self._is_now = engine.state.iteration == self._step
+        if self._is_now:
+            self._position = self._job.setup.standing.position
+            self._weights = {each: each.detach().clone() for each in engine.model.parameters() if each.requires_grad}
+            self._buffers = modes.Buffers(engine.model)
+            self._buffers.remember()
+            for name, module in engine.model.named_modules():
+                self._watch(f"{own_name(name) or 'the model'} ({type(module).__name__})", module)
+
+    def _watch(self, name: str, module: torch.nn.Module) -> None:
+        def on_gradient(gradient: torch.Tensor) -> None:
+            if self._first_gradient is None and not _is_finite(gradient):
+                self._first_gradient = name
+
+        def on_output(_: Any, inputs: Any, output: Any) -> None:
+            if self.found.non_finite is None and not _is_finite(output):
+                self.found.non_finite = f"the {'output' if _is_finite(inputs) else 'input'} of {name}"
+            for each in _tensors(output):
+                if each.requires_grad:
+                    each.register_hook(on_gradient)
+
+        self._hooks.enter_context(module.register_forward_hook(on_output))
+
+    def _report(self, trainer: Trainer) -> None:
+        found, state = self.found, trainer.state
+        self._hooks.close()
+        found.loss, found.grad_norm = state.output.get("loss"), state.metrics.get("train/grad_norm")
+        found.norms = _norms_by_layer(trainer.model, found.grad_norm)
+        if found.non_finite is None and not math.isfinite(found.loss or 0):
+            found.non_finite = "the loss, although the output of every module is finite"
+        elif found.non_finite is None and not math.isfinite(found.grad_norm or 0):
+            found.non_finite = f"the gradient that reaches {self._first_gradient or 'a parameter'} from what follows it"
+        if math.isfinite((found.loss or 0) + (found.grad_norm or 0)):
+            found.non_finite = None  # such as the infinities in a mask
+        self._buffers.restore()
+        with modes.with_weights(self._weights), modes.evaluating(trainer.model):
+            found.samples = self._each_sample()
+        raise _Witnessed
+
+    def _each_sample(self) -> list[tuple[Any, float | None]]:
+        """By itself and without dropout, under the weights from before the update."""
+        setup, counter = self._job.setup, losses.Counter(self._job.setup.step)
+        feed = Feed(self._job.train, setup.executor.layout, setup.plan.seed, training=True, micro_batch_size=1)
+        with closing(feed.batches(self._position, self._step)) as batches:
+            singles, found = next(batches).micro_batches, []
+        for micro in singles:
+            counts = counter.count(micro, is_split=False)
+            terms = losses.counted_terms(setup.executor.run(setup.step.train, micro), counts, counts)
+            found.append((micro.samples[0], sum(float(term) for term, _ in terms.values()) if terms else None))
+        return found
+
+
+def _norms_by_layer(model: torch.nn.Module, total: float | None) -> dict[str, float]:
+    norms: dict[str, float] = {}
+    for name, parameter in own_parameters(model).items():
+        if parameter.grad is not None:
+            layer = name.rpartition(".")[0] or name
+            norms[layer] = math.hypot(norms.get(layer, 0), float(parameter.grad.to_dense().norm()))
+    clipped = math.hypot(*norms.values())
+    scale = total / clipped if total and 0 < clipped < math.inf else 1
+    return {layer: norm * scale for layer, norm in norms.items()}
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [each for each in nested.leaves(tree) if torch.is_tensor(each) and each.is_floating_point()]
+
+
+def _is_finite(tree: Any) -> bool:
+    return all(bool(each.to_dense().isfinite().all()) for each in _tensors(tree))

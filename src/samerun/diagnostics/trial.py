@@ -1,0 +1,237 @@
+"""A few updates of a user's trainer, changed in one way, in processes of their own."""
+
+import dataclasses
+import os
+import pickle
+import secrets
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from samerun.base import nested, seeds
+from samerun.base.denominators import IGNORED_LABEL
+from samerun.base.errors import ConfigError, SamerunError
+from samerun.base.modules import own_parameters
+from samerun.checkpoint.weights import model_state
+from samerun.data.source import describe
+from samerun.diagnostics import hidden
+from samerun.engine.events import Events
+from samerun.parallel import shards
+from samerun.parallel.launcher import launch
+from samerun.parallel.place import rank
+from samerun.tracking.board import TensorBoard
+from samerun.tracking.folder import RunFolder
+from samerun.tracking.tracker import Tracker
+from samerun.training import losses
+from samerun.training.handler import Handler
+from samerun.training.setup import named_sets
+from samerun.training.trainer import Trainer
+
+Build = Callable[[], Sequence[Any]]
+
+_BATCHES_TO_EVALUATE, _VALUES_OF_A_GRADIENT = 2, 4096
+
+
+@dataclass(frozen=True)
+class Trial:
+    steps: int
+    folder: Path | None = None  # to pause into, or to resume from
+    processes: int = 1
+    micro_batch_size: int | None = None  # instead of the user's own
+    evaluates: bool = False  # after every update
+    is_at_rest: bool = False  # at a rate of 0 and in full precision, so that every update starts from the same weights
+    has_dropout: bool = True
+
+
+@dataclass
+class Seen:
+    """Of one update."""
+
+    data: str
+    losses: dict[str, float]
+    tensors: dict[str, str]  # digests of the model's state after it
+    gradients: dict[str, torch.Tensor]  # a spread of the values of each
+    hidden: dict[str, str]  # before it
+    parts: list[dict[str, float]]  # the loss terms of each micro-batch
+
+
+@dataclass
+class Record:
+    start: dict[str, str] = field(default_factory=dict)
+    steps: dict[int, Seen] = field(default_factory=dict)
+    trainable: list[str] = field(default_factory=list)
+    batch_norms: list[str] = field(default_factory=list)
+    largest_micro_batch: int = 0
+    rounding: float = 0.0
+    step_draws: bool = False
+    has_ignored_labels: bool = False
+    has_a_gpu_for_each: bool = True
+    error: str | None = None
+
+
+def run(build: Build, trial: Trial) -> Record:
+    """As rank 0 saw it."""
+    with tempfile.TemporaryDirectory(prefix="samerun-check-") as scratch:
+        status = launch(_Work(build, trial, Path(scratch)), trial.processes, 0)
+        if status in (130, 143):
+            sys.exit(status)
+        records: list[Record] = [pickle.loads(path.read_bytes()) for path in sorted(Path(scratch).glob("record-*"))]
+    if not records:
+        return Record(error=f"its process ended with status {status}")
+    return next((each for each in records if each.error), records[0])
+
+
+@dataclass(frozen=True)
+class _Work:
+    build: Build
+    trial: Trial
+    scratch: Path
+
+    def __call__(self) -> int:
+        record = Record()
+        for stream in (sys.stdout, sys.stderr):  # the user's own prints, once for each trial, would bury the verdicts
+            with suppress(OSError, ValueError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        torch.set_num_threads(1)  # a fork cannot use its parent's threads
+        seeds.seed(secrets.randbits(32))  # as in a new process
+        try:
+            self._fit(record)
+        except _Enough:
+            pass
+        except Exception as error:
+            record.error = str(error) if isinstance(error, SamerunError) else traceback.format_exc()
+        (self.scratch / f"record-{rank()}").write_bytes(pickle.dumps(record))
+        return 0
+
+    def _fit(self, record: Record) -> None:
+        built, trial = self.build(), self.trial
+        if not (isinstance(built, tuple | list) and len(built) in (2, 3) and isinstance(built[0], Trainer)):
+            raise ConfigError("The function given to check must return (trainer, train) or (trainer, train, valid).")
+        trainer, train, valid = built[0], built[1], built[2] if built[2:] else None
+        sets = {
+            prefix.removeprefix("valid/")[:-1]: dataclasses.replace(describe(data), max_batches=_BATCHES_TO_EVALUATE)
+            for prefix, data in named_sets(train, valid).items()
+        }
+        _redirect(trainer, trial, trial.folder or self.scratch / "run")
+        little = next(iter(sets.values()), None) or dataclasses.replace(describe(train), max_batches=1)
+        _Observer(record, trial, train, little).attach(trainer)
+        with nullcontext() if trial.has_dropout else _WithoutDropout(trainer.model):
+            trainer.fit(train, sets.get("") or sets or None)
+
+
+def _redirect(trainer: Trainer, trial: Trial, folder: Path) -> None:
+    """Away from the user's run folder, mirror and trackers."""
+    setup, runtime = trainer._setup, trainer._setup.executor.runtime
+    setup.folder, trainer.run_dir = RunFolder(folder), folder
+    setup.checkpoints = dataclasses.replace(setup.checkpoints, mirror=None)
+    for name in [name for name, part in trainer.parts.items() if isinstance(part, Tracker)]:
+        del trainer.parts[name]
+    TensorBoard(enabled=False).attach(trainer)
+    runtime = dataclasses.replace(runtime, micro_batch_size=trial.micro_batch_size or runtime.micro_batch_size)
+    if trial.is_at_rest:
+        runtime = dataclasses.replace(runtime, mixed_precision=None)
+        setup.plan = dataclasses.replace(setup.plan, max_grad_norm=None)
+    object.__setattr__(setup.executor, "runtime", runtime)  # in place, since the evaluator has it too
+
+
+class _Enough(BaseException):
+    """Ends a trial without the cost of saving it."""
+
+
+class _Observer(Handler):
+    def __init__(self, record: Record, trial: Trial, train: Any, valid: Any) -> None:
+        self.rate_factor = 0.0 if trial.is_at_rest else 1.0
+        self._record, self._trial, self._train, self._valid = record, trial, describe(train), valid
+        self._parts: list[dict[str, float]] = []
+
+    def attach(self, engine: Any) -> None:
+        super().attach(engine)
+        setup, model, record = engine._setup, engine.model, self._record
+        handlers = {name: part for name, part in engine.parts.items() if part is not self}
+        self._roots = {"model": model, "dataset": self._train.dataset, "collate_fn": self._train.collate_fn}
+        self._roots |= {"sampler": self._train.sampler, "step_fn": setup.step.train, **handlers}
+        self._step_fn = setup.step.train
+        setup.step = dataclasses.replace(setup.step, train=self._watched_step)
+        record.start = _digests(model)
+        record.rounding = max(
+            (torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point()), default=0
+        )
+        record.has_a_gpu_for_each = setup.executor.layout.device.type == "cpu" or torch.cuda.device_count() > 1
+        engine.add_event_handler(Events.ITERATION_COMPLETED, self._note)
+
+    def before_update(self, engine: Any) -> None:
+        self._hidden, self._parts = hidden.digests(self._roots), []
+
+    def _watched_step(self, model: Any, batch: Any) -> Any:
+        before = hidden.digest_of(seeds.capture())
+        output = self._step_fn(model, batch)
+        self._record.step_draws |= hidden.digest_of(seeds.capture()) != before
+        self._parts.append({name: float(term.detach()) for name, term in losses.terms_of(output).items()})
+        return output
+
+    def _note(self, trainer: Trainer) -> None:
+        record, state, parameters = self._record, trainer.state, own_parameters(trainer.model)
+        assert state.global_batch is not None
+        micro_batches = state.global_batch.micro_batches
+        gradients = {name: _spread(each.grad) for name, each in parameters.items() if each.grad is not None}
+        data = hidden.digest_of([micro.data for micro in micro_batches])
+        record.steps[state.iteration] = Seen(
+            data, state.output, _digests(trainer.model), gradients, self._hidden, self._parts
+        )
+        record.trainable = [name for name, each in parameters.items() if each.requires_grad]
+        norms = (pair for pair in trainer.model.named_modules() if isinstance(pair[1], nn.modules.batchnorm._BatchNorm))
+        record.batch_norms = [name for name, module in norms if module.training]
+        record.largest_micro_batch = max([record.largest_micro_batch, *(micro.size for micro in micro_batches)])
+        tensors = (each for each in nested.leaves([micro.data for micro in micro_batches]) if torch.is_tensor(each))
+        record.has_ignored_labels |= any(
+            each.dtype == torch.int64 and (each == IGNORED_LABEL).any() for each in tensors
+        )
+        if self._trial.evaluates:
+            trainer.evaluate(self._valid)
+        if state.iteration >= self._trial.steps:
+            if self._trial.folder is None:
+                trainer._setup.executor.layout.peers.gather("the end of a trial", None)
+                raise _Enough
+            trainer.interrupt()
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Dropout draws for each micro-batch, so it would hide whether anything else depends on the split."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+                module.dropout = 0.0
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name.rstrip("_123d").endswith("dropout") and args:
+            return args[0]
+        if name == "scaled_dot_product_attention":
+            args, kwargs = (
+                (args, kwargs | {"dropout_p": 0.0}) if len(args) < 5 else ((*args[:4], 0.0, *args[5:]), kwargs)
+            )
+        return function(*args, **kwargs)
+
+
+def _digests(model: nn.Module) -> dict[str, str]:
+    return {
+        name: hidden.digest_of(shards.local(each) if torch.is_tensor(each) else each)
+        for name, each in model_state(model).items()
+    }
+
+
+def _spread(gradient: torch.Tensor) -> torch.Tensor:
+    whole = gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
+    flat = whole.detach().to_dense().reshape(-1)
+    return flat[:: 1 + len(flat) // _VALUES_OF_A_GRADIENT].cpu().clone()

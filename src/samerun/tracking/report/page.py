@@ -1,0 +1,98 @@
+"""Putting the page together. What comes from a run goes in as JSON, and the script shows it only as text."""
+
+import base64
+import importlib.util
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from samerun.base.files import write_text
+from samerun.tracking.folder import RunFolder
+from samerun.tracking.report.curves import digest
+from samerun.tracking.timing import PHASES
+
+_MOST_SAMPLES, _LARGEST_PICTURE, _LONGEST_TEXT = 24, 2 << 20, 4000
+
+
+def write_report(runs: Sequence[RunFolder], out: Path) -> None:
+    names = [run.path.resolve().name for run in runs]
+    names = names if len(set(names)) == len(names) else [str(run.path) for run in runs]
+    data = json.dumps(_without_nan([_facts(run, name) for run, name in zip(runs, names, strict=True)]))
+    # Found without importing plotly, of which only the script is needed.
+    plotly = Path(str(importlib.util.find_spec("plotly").origin)).with_name("package_data") / "plotly.min.js"  # type: ignore[union-attr]
+    own = files(__package__)
+    scripts = (plotly.read_text(encoding="utf-8"), own.joinpath("page.js").read_text(encoding="utf-8"))
+    body = '<script id="runs" type="application/json">' + data.replace("<", "\\u003c") + "</script>"
+    body += "".join(f"<script>{script}</script>" for script in scripts)
+    write_text(out, own.joinpath("page.html").read_text(encoding="utf-8").replace("<!-- scripts -->", body))
+
+
+def _facts(run: RunFolder, name: str) -> dict[str, Any]:
+    record, history = run.read_record(), digest(run.history)
+    starts = record.get("starts", [])
+    scores = {
+        key: value for key, value in history.evaluation.items() if key.startswith("valid/") and key in history.curves
+    }
+    return {
+        "name": name,
+        "record": {key: record.get(key) for key in ("error", "step", "total_steps", "best", "git_commit")},
+        "status": "killed" if record.get("status") == "running" and not run.is_live else record.get("status"),
+        "starts": [{key: start.get(key) for key in ("step", "time", "layout")} for start in starts],
+        "scores": scores,
+        "curves": {key: curve.points() for key, curve in history.curves.items()},
+        "marks": history.marks | ({"restarted": [start["step"] for start in starts[1:]]} if starts[1:] else {}),
+        "seconds": {key.removeprefix("time/"): value for key, value in history.seconds.items()},
+        "phases": PHASES,
+        "matrices": history.matrices(),
+        "classes": _classes(run),
+        "samples": [_sample(run, key, *each) for key, each in list(history.media.items())[:_MOST_SAMPLES]],
+        "settings": _settings(run, record),
+    }
+
+
+def _sample(run: RunFolder, name: str, step: int, value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"name": name, "step": step, "text": value[:_LONGEST_TEXT]}
+    named = Path(str(value.get("image")))
+    with suppress(OSError):
+        if (path := run.samples / named.parent.name / named.name).stat().st_size <= _LARGEST_PICTURE:
+            return {"name": name, "step": step, "png": base64.b64encode(path.read_bytes()).decode()}
+    return {"name": name, "step": step, "text": f"See {named}."}
+
+
+def _classes(run: RunFolder) -> Any:
+    """For the axes of a confusion matrix, if a recipe has named them."""
+    for export in (run.final, run.best):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return json.loads((export / "preprocessing.json").read_bytes())["classes"]
+    return None
+
+
+def _settings(run: RunFolder, record: dict[str, Any]) -> dict[str, str]:
+    """The config or, for a script, what the trainer was given."""
+    with suppress(OSError, ValueError, yaml.YAMLError, AttributeError):
+        return _flat(yaml.safe_load(run.config.read_bytes()))
+    return _flat(record.get("settings", {}))
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in values.items():
+        is_section = isinstance(value, dict) and value
+        text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+        flat |= _flat(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": text}
+    return flat
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_nan, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,147 @@
+"""`check` on models with a fault planted in each."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import talkers
+import torch
+import torch.nn.functional as F
+import toys
+from processes import command, refuse
+from torch import nn
+
+import samerun as sr
+
+VALID = toys.points(10, seed=1)
+
+
+class Net(nn.Module):
+    def __init__(self, middle=None):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(4, 8), middle or nn.Dropout(0.3), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.last(self.middle(self.first(x).tanh()))
+
+
+class Warming(nn.Module):
+    """It counts its calls in a plain attribute."""
+
+    def __init__(self, in_evaluation_too):
+        super().__init__()
+        self.calls, self.in_evaluation_too = 0, in_evaluation_too
+
+    def forward(self, x):
+        self.calls += self.training or self.in_evaluation_too
+        return x * (1 + self.calls / 10)
+
+
+class Private(toys.Noisy):
+    def __init__(self, generator):
+        super().__init__(40)
+        self.jitter = generator
+
+    def __getitem__(self, index):
+        return self.x[index] + self.jitter.random(), self.y[index]
+
+
+def ragged():
+    x, y = toys.points(40)
+    return x, y.masked_fill(x[:, 2] > 0.3, -100)
+
+
+def building(
+    middle=lambda: None, train=lambda: toys.Noisy(40), loss=F.cross_entropy, seeded=True, change=None, **options
+):
+    def build():
+        if seeded:
+            sr.seed(0)
+        model = Net(middle())
+        if change:
+            change(model)
+        step_fn = lambda model, batch: loss(model(batch[0]), batch[1])  # noqa: E731
+        return toys.trainer("mine", model, step_fn=step_fn, **options), train(), VALID
+
+    return build
+
+
+def contrastive(logits, y):
+    return F.cross_entropy(logits @ logits.T, torch.arange(len(y)))
+
+
+# Each with the verdicts that must fail, and what their reasons must say.
+FAULTS = {
+    "none": (building(train=ragged, count_fn=lambda batch: (batch[1] >= 0).sum(), max_grad_norm=0.1), {}),
+    "an unseeded model": (building(seeded=False), {"repeatable": "first.weight differs before the first update"}),
+    "an unseeded generator": (
+        building(train=lambda: Private(np.random.default_rng())),
+        {"repeatable": "The batch of step 1 differs, and then first.weight. dataset.jitter is a private generator"},
+    ),
+    "a private generator": (
+        building(train=lambda: Private(random.Random(0))),
+        dict.fromkeys(["resumable", "processes"], "dataset.jitter is a private generator"),
+    ),
+    "a wrong count": (
+        building(train=ragged, loss=lambda *pair: F.cross_entropy(*pair).nan_to_num()),
+        {"micro_batch": "count_fn must give the number that it is a mean over, such as (labels != -100).sum()"},
+    ),
+    "a sum": (building(loss=lambda *pair: F.cross_entropy(*pair, reduction="sum")), {"micro_batch": "It is a sum"}),
+    "a contrastive loss": (building(loss=contrastive), {"micro_batch": "mixes the samples"}),
+    "BatchNorm": (building(lambda: nn.BatchNorm1d(8)), {"micro_batch": "BatchNorm (middle) sees only the micro-batch"}),
+    "unsaved state": (
+        building(lambda: Warming(in_evaluation_too=True)),
+        {
+            "resumable": "Step 4 is the first to differ, in first.weight. Before it, model.middle.calls has another",
+            "micro_batch": "loss is",
+            "processes": "model.middle.calls",
+            "evaluation": "model.middle.calls has another value. Change it only if model.training",
+        },
+    ),
+    "an unused layer": (
+        building(change=lambda model: model.add_module("spare", nn.Linear(1, 1))),
+        {"gradients": "never reached spare.weight, spare.bias"},
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_fails_just_the_promises_that_a_fault_breaks_and_names_the_cause(fault, capsys):
+    build, expected = FAULTS[fault]
+    verdicts = sr.check(build)
+    failed = {name: verdict.reason for name, verdict in verdicts.items() if verdict.outcome == "failed"}
+    assert failed.keys() == expected.keys(), failed
+    assert all(expected[name] in reason for name, reason in failed.items()), failed
+    assert verdicts.passed == (not expected)
+    assert "repeatable" in failed or all(verdict.outcome != "skipped" for verdict in verdicts.values())
+    assert capsys.readouterr().out.count("FAILED") == len(expected)
+    assert not Path("mine").exists()
+
+
+def test_state_in_a_closure_is_found_and_noise_in_the_step_is_told_from_a_wrong_count():
+    def build():
+        seen = {"calls": 0}
+
+        def step(model, batch):
+            seen["calls"] += model.training
+            return F.cross_entropy(model(batch[0] + torch.randn_like(batch[0]) / seen["calls"]), batch[1])
+
+        return toys.trainer(model=toys.plain_net(), step_fn=step), toys.points(40)
+
+    verdicts = sr.check(build, steps=2)
+    assert "seen (used by step)['calls']" in verdicts["resumable"].reason
+    assert (verdicts["micro_batch"].outcome, "draws random numbers" in verdicts["micro_batch"].reason) == (
+        "skipped",
+        True,
+    )
+    with pytest.raises(sr.ConfigError, match="must return"):
+        sr.check(toys.trainer)
+
+
+def test_the_command_checks_a_recipe_whose_model_has_attention_dropout():
+    model = talkers.saved("GPT2", attn_pdrop=0.2, resid_pdrop=0.1)
+    outcome = command("check", "dialogue", model, talkers.echoes(), "data.candidates=2", "--steps", 2, "--json")
+    assert {each["outcome"] for each in outcome.json().values()} == {"passed"}, outcome.out
+    assert not Path("runs").exists()
+    assert "Did you mean" in refuse("check", "dialogue", model, "data.train=chat.jsonl")
