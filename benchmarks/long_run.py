@@ -45,9 +45,8 @@ def train(run):
     )
     def measure():
         megabytes = int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-        print(
-            f"Update {trainer.state.iteration:,}: {megabytes:.0f} MB, {len(list(Path('/proc/self/fd').iterdir()))} open files"
-        )
+        files = len(list(Path("/proc/self/fd").iterdir()))
+        print(f"Update {trainer.state.iteration:,}: {megabytes:.0f} MB, {files} open files")
 
     trainer.fit(data, data)
 
@@ -65,9 +64,7 @@ def lengthen(run):
 def open_report(run):
     start = time.perf_counter()
     write_report([run], run.report)
-    print(
-        f"The report took {time.perf_counter() - start:.1f} s to write, and has {run.report.stat().st_size / 1e6:.1f} MB."
-    )
+    print(f"Written in {time.perf_counter() - start:.1f} s, the report has {run.report.stat().st_size / 1e6:.1f} MB.")
     seconds = []
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)

@@ -45,6 +45,8 @@ def test_a_cnn_learns_class_folders_and_predicts_for_a_folder_or_a_table_of_its_
         pictures.save(pictures.square(colour, 999, (40, 31))[0], f"new/{name}")
     Path("list.csv").write_text("path\nnew/b.jpg\nnew\\a.bmp\n")
     assert predicted("run", "new")[["file", "label"]].to_numpy().tolist() == [["a.bmp", "blue"], ["b.jpg", "red"]]
+    Path("new/c.png").write_text("oops")
+    assert len(predicted("run", "new")) == 2
     assert predicted("run", "list.csv")["label"].tolist() == ["red", "blue"]
 
 
@@ -141,6 +143,13 @@ def test_a_table_of_pixels_is_read_with_or_without_a_header(form):
     np.savetxt("new.csv", PIXELS, "%d", ",")
     shares = [predicted("run", name).filter(like="probability") for name in ("new.csv", "pixels.csv")]
     assert shares[0].equals(shares[1])
+    if header:
+        pd.read_csv("pixels.csv", sep=";").iloc[:, ::-1].to_csv("reversed.csv", index=False)
+        assert predicted("run", "reversed.csv").filter(like="probability").equals(shares[0])
+    else:
+        Path("template.csv").write_text("ImageId,Label\n12,\n1,\n")
+        labels = predicted("run", "new.csv").iloc[[11, 0], 0].tolist()
+        assert predicted("run", "new.csv", "--template", "template.csv")["Label"].tolist() == labels
 
 
 def test_a_pretrained_image_model_gets_a_new_head_and_transformers_alone_gives_its_predictions():

@@ -236,3 +236,26 @@ def test_captions_come_from_any_of_three_files_and_a_missing_one_is_named():
 def test_a_mistake_is_refused_with_its_fix(words, message):
     Path("base").mkdir()
     assert message in refuse("train", "diffusion", pictures.class_folders(each=2), *words)
+
+
+@pytest.mark.parametrize("prediction", ["noise", "velocity"])
+@pytest.mark.parametrize("steps", [61, 150, 600])
+def test_any_number_of_steps_draws_from_the_distribution_that_a_perfect_model_knows(prediction, steps):
+    experiment = built(*NEW, f"model.prediction={prediction}", f"sampling.steps={steps}", "data.condition=none")
+    model = experiment.parts["model"]
+
+    def perfect(noisy, times, conditions):  # for pixels that are normal with a deviation of 0.3
+        share = model.signal_shares[times[0]]
+        variance = 0.09 * share + 1 - share
+        clean, noise = noisy * 0.09 * share.sqrt() / variance, noisy * (1 - share).sqrt() / variance
+        return noise if prediction == "noise" else share.sqrt() * noise - (1 - share).sqrt() * clean
+
+    model.forward, start = perfect, first_noise(1, 40, 40)
+    drawn = model.draw({"noise": start}, experiment.config.sampling) / 127.5 - 1
+    assert drawn.std() / start.std() == pytest.approx(0.3, rel=0.06)
+
+
+def test_a_run_within_its_data_does_not_take_its_samples_for_data():
+    words = ["train", "diffusion", pictures.class_folders(each=2), *NEW, "train.steps=1", "run_dir=photos/run"]
+    succeed(*words)
+    assert "already finished" in succeed(*words).err

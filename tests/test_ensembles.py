@@ -52,6 +52,11 @@ def test_all_folds_train_in_turn_resume_and_give_the_out_of_fold_score(monkeypat
     assert scores["f1"] == pytest.approx(metrics.f1_score(held["true_root"], held["root"], average="macro"))
     np.testing.assert_allclose(predicted("cv", "table.csv").filter(like="probability"), np.mean(by_fold, 0), atol=1e-7)
 
+    assert "rows that they held out" in refuse("evaluate", "cv", "data.valid=table.csv")
+    assert "has 3 folds" in refuse(*words, "data.folds=2", "run_dir=cv", "--accept-changes")
+    succeed(*words, "data.folds=2", "run_dir=cv", "--fresh")
+    assert [len(pd.read_csv(path)["fold"].unique()) for path in sorted(Path().glob("cv*/out_of_fold.csv"))] == [2, 3]
+    assert not Path("cv/fold-2").exists()
     succeed(*words, "run_dir=two", "runtime.micro_batch_size=64", "--procs", 2)
     assert pd.read_csv("two/out_of_fold.csv").sort_values("line")["root"].tolist() == held["root"].tolist()
 

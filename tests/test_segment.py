@@ -136,3 +136,18 @@ def test_masks_that_look_alike_are_read_alike_and_jpeg_ones_with_a_threshold():
     for name, classes in truth.items():
         pictures.save((classes > 0).astype(np.uint8) * 255, f"masks/{name[0]}.jpg", quality=90)
     assert labels("data.threshold=128") == [(classes > 0).astype(int).tolist() for classes in truth.values()]
+
+
+def test_masks_may_lie_beside_their_images_and_those_with_another_palette_go_by_what_is_seen():
+    truth = write_pairs("palette")
+    for name, classes in truth.items():
+        pictures.save(in_a_palette(classes), f"images/{name[0]}_mask.png")
+        swapped = Image.fromarray(np.array([0, 2, 1, 3], np.uint8)[classes])
+        swapped.putpalette(PALETTE[[0, 2, 1, 3]].flatten().tolist())
+        pictures.save(swapped, f"swapped/{name}")
+        pictures.save(next(map(Image.open, Path("images").glob(f"{name[0]}.*"))), f"valid/{name}")
+    words = ["data.train=images", "data.masks=images", "data.valid=valid", "data.valid_masks=swapped"]
+    built = talkers.experiment(*words, "data.ignore_value=[224,224,192]", recipe="segment")
+    assert len(built.train.dataset) == 10
+    expected = [np.where(classes == 3, -100, classes).tolist() for classes in truth.values()]
+    assert [each["labels"].tolist() for each in built.valid.dataset] == expected

@@ -150,6 +150,8 @@ def test_the_built_in_data_says_that_it_is_generated():
         ({"data": np.zeros((162, 2))}, "its classes labels"),
         ({"data": np.zeros((162, 2)), "labels": np.zeros(42)}, "do not fit its data"),
         ({"data": np.zeros((162, 3)), "labels": np.zeros(162)}, "has 3 channels"),
+        ({"data": np.zeros((20, 162)), "labels": np.ones((20, 162))}, "data[..., None]"),
+        ({"data": np.zeros((3, 4, 2)), "labels": np.zeros((3, 4)), "lat": [-1, 0, 1], "lon": range(4)}, "in degrees"),
         ({"data": np.array([{}]), "labels": np.zeros(162)}, "of plain arrays"),
     ],
 )

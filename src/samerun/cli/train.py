@@ -105,7 +105,11 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
     def begin() -> None:
         if home.holds_run:
             raise ConfigError(f"{home.path} holds a single run, and cannot hold folds too. Name another run_dir.")
-        for config, run in zip(configs, runs, strict=True):  # all now, or a kill would leave old folds among new ones
+        if folds.holds_folds(home.path) and flags.fresh and not place.is_restart():
+            logger.info("The old folds are set aside as %s.", folds.set_aside(home.path, _place_for_the_old(home)))
+        elif runs[0].holds_run and (count := folds.count_in(home.path)) not in (None, len(runs)):
+            raise ConfigError(f"{home.path} has {count} folds, whose rows are others. Use --fresh, or another run_dir.")
+        for config, run in zip(configs, runs, strict=True):  # their mirrors too
             _clear_the_way(config, run, flags)
         if not runs[0].holds_run:
             folds.record(home.path, len(runs))
@@ -117,7 +121,7 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
     kinds = ["final", *["best"] * all(run.best.is_dir() for run in runs)]
     found = {which: out_of_fold(Runs(runs, weights=which)) for which in kinds}
     if peers.rank == 0:
-        write_table(home.path / "out_of_fold.csv", found[kinds[-1]][1])
+        write_table(home.path / folds.PREDICTIONS, found[kinds[-1]][1])
         folds.record(home.path, len(runs), out_of_fold={which: each[0] for which, each in found.items()})
         results = rows({f"{which} models": scores(each[0]) for which, each in found.items()}, "  ")
         ensemble = f"samerun predict {shlex.quote(str(home.path))} --data NEW --out predictions.csv"
@@ -143,12 +147,17 @@ def _clear_the_way(config: Config, folder: RunFolder, flags: Flags) -> tuple[Pat
 def _set_aside(folder: RunFolder) -> dict[Path, Path]:
     """Move the run's own files, and none that the user keeps with them. Returns where each has gone."""
     path = folder.path.resolve()
-    old = unused_path(path.with_name(f"{path.name}.old-{time.strftime('%Y%m%d-%H%M%S')}"))
+    old = _place_for_the_old(folder)
     with folder.owned(), writing(old):
         old.mkdir()
         moved = {path / entry.name: entry.rename(old / entry.name) for entry in folder.entries()}
     logger.info("The old run is set aside as %s.", old)
     return moved
+
+
+def _place_for_the_old(folder: RunFolder) -> Path:
+    path = folder.path.resolve()
+    return unused_path(path.with_name(f"{path.name}.old-{time.strftime('%Y%m%d-%H%M%S')}"))
 
 
 def _follow(path: Path | None, moved: dict[Path, Path]) -> Path | None:

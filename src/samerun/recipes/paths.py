@@ -23,7 +23,8 @@ def matches_of(given: Path) -> list[Path]:
 
 def files_in(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
     """At any depth, through links too, without what editors and systems leave lying around."""
-    if folder.resolve() in above:  # a link that leads in a circle
+    is_a_run = bool(above) and any((folder / name).exists() for name in ("run.json", "folds.json"))
+    if folder.resolve() in above or is_a_run:  # a link may lead in a circle, and a run's samples are no data
         return []
     try:
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~", "__MACOSX")))

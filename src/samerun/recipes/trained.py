@@ -104,7 +104,7 @@ def saved_config(folder: RunFolder, overrides: Sequence[str], recipe_name: str |
         values["runtime"] = {key: value for key, value in runtime.items() if key not in _LAYOUT_KEYS}
     config = loading.validate(loading.apply_overrides(values, overrides, recipe.schema), recipe.schema)
     if idle := [text for text in overrides if not text.startswith(_OPEN_TO_CHANGE)]:
-        raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data.* and runtime.* keys apply.")
+        raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data, runtime and sampling keys do.")
     return recipe, config
 
 

@@ -125,6 +125,8 @@ def existing_run(path: str | os.PathLike[str]) -> RunFolder:
             str(record.parent) for place in (folder.path, folder.path.parent) for record in place.glob("*/run.json")
         )
         hint = suggestion(str(path), nearby) if nearby else "Name the folder that `samerun train` printed."
+        if (folder.path / "fold-0").is_dir():
+            hint = f"It holds folds, so name one of them, such as {folder.path / 'fold-0'}."
         raise ConfigError(f"There is no run in {folder.path}. {hint}")
     folder.read_record()  # refuses a newer format
     return folder

@@ -8,6 +8,8 @@ from samerun.base.errors import ConfigError
 from samerun.base.files import FORMAT_VERSION, require_readable_format, write_text, writing
 from samerun.tracking.folder import RunFolder, existing_run
 
+PREDICTIONS = "out_of_fold.csv"
+
 _RECORD = "folds.json"
 
 
@@ -32,6 +34,26 @@ def folds_in(path: Path) -> list[RunFolder]:
         return [fold_of(path, number) for number in range(found["folds"])]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise ConfigError(f"{path / _RECORD} is damaged. Start the same training command again to repair it.") from None
+
+
+def count_in(path: Path) -> int | None:
+    try:
+        return len(folds_in(path))
+    except (OSError, ConfigError):
+        return None
+
+
+def set_aside(path: Path, old: Path) -> Path:
+    """Without any files that the user keeps there."""
+    runs = [run for run in map(RunFolder, sorted(path.glob("fold-*"))) if run.holds_run]
+    if live := next((run for run in runs if run.is_live), None):
+        raise live.in_use()
+    with writing(old):
+        old.mkdir()
+        for entry in (*(run.path for run in runs), path / PREDICTIONS, path / "report.html", path / _RECORD):
+            if entry.exists():
+                entry.rename(old / entry.name)
+    return old
 
 
 def started_runs_in(path: Path) -> list[RunFolder]:

@@ -16,7 +16,7 @@ def summarise_time(seconds: Mapping[str, float]) -> list[str]:
     ]
     if seconds.get("data", 0.0) > sum(seconds.get(name, 0.0) for name in ("forward", "backward", "optimizer")):
         lines.append(
-            "Waiting for data took longer than training on it. Try DataLoader(dataset, num_workers=...), "
-            "or prepare the samples once and keep them as tensors."
+            "Waiting for data took longer than training on it. Try DataLoader(dataset, num_workers=...) or, in a "
+            "config, runtime.workers. Or prepare the samples once and keep them as tensors."
         )
     return lines

@@ -1,5 +1,6 @@
 """A model's inputs and heads together: its step, and its predictions for rows."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from samerun.recipes.classify.inputs import KINDS
 from samerun.recipes.classify.rows import Rows
 from samerun.recipes.config import with_workers
 from samerun.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 _COLUMNS_SHOWN = 6
 
@@ -37,8 +40,13 @@ class Classifier:
 
     def pieces(self, path: Path) -> Iterator[Rows]:
         """Of new data, which needs no labels."""
-        expected = self.kind.columns(self.fitted["features"])
-        return rows.pieces(path, self.config.data, expected, list(self.heads.classes))
+        data, features = self.config.data, self.fitted["features"]
+        if data.image_root is not None and not path.is_dir():  # training's may have files of the same names
+            logger.warning(
+                "The images that %s names are read from %s, which is data.image_root.", path, data.image_root
+            )
+        pieces = rows.pieces(path, data, self.kind.columns(features), list(self.heads.classes))
+        return (self.kind.checked(piece, self.config, features) for piece in pieces)
 
     def logits(self, trainer: Trainer, piece: Rows) -> torch.Tensor:
         data = self.kind.dataset(piece, torch.zeros(len(piece), 0), is_training=False)

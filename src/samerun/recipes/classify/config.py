@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainSerializer, model_validator
+from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
 
 from samerun.recipes.config import Config, Train
 from samerun.recipes.images.augment import Augment
@@ -73,7 +73,7 @@ class Model(Section):
     """Of cnn: the channels of its first layer, which double at each halving of the image."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
     """Of mlp and cnn: after each hidden layer."""
-    class_weights: Literal["balanced"] | dict[str, Weight | dict[str, Weight]] | None = None
+    class_weights: Literal["balanced"] | dict[str, PositiveFloat | dict[str, PositiveFloat]] | None = None
     """balanced, or label to weight; with several targets, target to label to weight."""
     label_smoothing: Share = 0.0
     """The share of each label that is spread over all classes."""

@@ -60,6 +60,8 @@ class Ensemble:
     def predict(self, path: Path) -> Iterator[Predicted]:
         """The mean of the members' probabilities. To one that never saw a class, its probability is 0."""
         for pieces in zip(*(member.pieces(path) for _, member in self._members), strict=True):
+            if len(set(map(len, pieces))) > 1:
+                raise ConfigError("Only some of these runs skip broken images. Remove those rows, or mend the images.")
             totals = {target: np.zeros((len(pieces[0]), len(labels))) for target, labels in self.classes.items()}
             for (run, member), piece in zip(self._members, pieces, strict=True):
                 for target, shares in member.probabilities(member.logits(run.trainer, piece)).items():
@@ -71,6 +73,11 @@ class Ensemble:
         metrics, pieces = self._members[0][1].heads.metrics(), list[Any]()
         sources = {source: None for metric in metrics.values() for source in metric.sources()}
         for fold, (run, member) in enumerate(self._members):
+            if member.config.data.valid is not None:
+                raise ConfigError(
+                    f"Folds are scored on the rows that they held out. For data.valid, name one of them, such as "
+                    f"{run.folder.path}, or use samerun predict."
+                )
             rows = data.validation_rows(member.config, member.fitted)
             logits = member.logits(run.trainer, rows)
             judged = member.heads.judge(logits.float(), member.labels(rows))

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +26,8 @@ from samerun.recipes.images import reading
 from samerun.recipes.images.augment import Augment, warp
 from samerun.recipes.images.reading import Size
 from samerun.recipes.images.survey import Survey, levels_of
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 64
 _BILINEAR = 2  # as Pillow numbers it
@@ -80,6 +83,9 @@ class Pictures(Kind):
 
     def _reader(self, rows: Rows) -> Callable[[int], torch.Tensor]:
         if rows.pixels is not None:
+            if (brightest := rows.pixels.max()) and not 0.1 < brightest / self.features["brightest"] < 10:
+                message = "The pixels in %s go up to %g, and those in training to %g. Are they on another scale?"
+                logger.warning(message, rows.table.source, brightest, self.features["brightest"])
             return functools.partial(_from_pixels, rows.pixels, self.features)
         files = np.array(list(map(str, rows.files(_column(rows, self.config, self.features)))))
         return functools.partial(_from_file, files, self.features)

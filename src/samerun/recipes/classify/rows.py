@@ -11,9 +11,9 @@ from typing import Self
 
 import numpy as np
 
-from samerun.base.errors import DataError, listing
+from samerun.base.errors import DataError
 from samerun.recipes.classify.config import Data
-from samerun.recipes.images.reading import SUFFIXES, images_in, is_image, name_within
+from samerun.recipes.images.reading import SUFFIXES, images_in, is_image, name_within, refuse_parts_for_classes
 from samerun.recipes.images.survey import Survey
 from samerun.recipes.tables.reading import read_pieces
 from samerun.recipes.tables.table import Table
@@ -21,7 +21,6 @@ from samerun.recipes.tables.table import Table
 FILE, LABEL, DIGIT = "file", "label", "digit"
 
 _IMAGES_IN_A_PIECE = 4096
-_NAMES_OF_PARTS = {"val", "valid", "validation", "test"}
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def read(path: Path, data: Data, expected: Collection[str], targets: Collection[
         parts[0], table=Table.joined([p.table for p in parts]), pixels=np.concatenate(pixels) if pixels else None
     )
     if rows.is_folder:
-        _refuse_parts_for_classes(rows)
+        _require_classes(rows, rows.table.columns[next(iter(targets), LABEL)])
     return rows
 
 
@@ -115,19 +114,13 @@ def _folder(folder: Path, target: str) -> Rows:
     return Rows(table, folder if folder.is_dir() else folder.parent, is_folder=True)
 
 
-def _refuse_parts_for_classes(rows: Rows) -> None:
-    names = [Path(name).parts for name in rows.table.columns[FILE]]
-    tops = {parts[0].casefold(): parts[0] for parts in names if len(parts) > 1}
-    if not tops:
+def _require_classes(rows: Rows, classes: list[str]) -> None:
+    if not any(classes):
         raise DataError(
             f"{rows.home} has images, but no folder for each class. Sort them into such folders, or name a table "
             "of their files and labels in data.train."
         )
-    if "train" in tops and tops.keys() - {"train"} <= _NAMES_OF_PARTS:
-        raise DataError(
-            f"The folders in {rows.home} ({listing(tops.values())}) are parts of a data set, and not its classes. "
-            f"Set data.train={rows.home / tops['train']}, and data.valid to another."
-        )
+    refuse_parts_for_classes(rows.home, classes)
 
 
 def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
@@ -139,7 +132,8 @@ def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
         values = np.array([table.columns[name] for name in names], np.float32).T
     except ValueError:
         values = np.array([list(map(_number, table.columns[name])) for name in names], np.float32).T
-    for row, column in np.argwhere(~np.isfinite(values))[:1]:
+    if not np.isfinite(values).all():
+        row, column = np.argwhere(~np.isfinite(values))[0]
         cell = table.columns[names[column]][row]
         raise DataError(f"{table.place(names[column], cell)}: {cell!r} is no pixel. Every pixel needs a number.")
     if ((values >= 0) & (values <= 255) & (values % 1 == 0)).all():
@@ -155,14 +149,16 @@ def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
 
 
 def _pixel_columns(table: Table, count: int, not_pixels: list[str]) -> list[str]:
-    """All columns, or all but those named, or those whose names differ only in their numbers."""
+    """All columns, or all but those named, or those whose names differ only in a number, by which they then go."""
     named = set(map(table.find, not_pixels))
     rest = [name for name in table.columns if name not in named]
     patterns = {name: re.sub(r"\d+", "0", name) for name in rest}
     usual = next(iter(Counter(patterns.values()).most_common(1)), ("", 0))[0]
     for choice in (rest, [name for name in rest if patterns[name] == usual], [] if table.has_header else table.columns):
         if len(choice) == count:
-            return list(choice)
+            numbers = {name: re.findall(r"\d+", name) for name in choice}
+            is_numbered = all(patterns.get(name) == usual and len(own) == 1 for name, own in numbers.items())
+            return sorted(choice, key=lambda name: int(numbers[name][0])) if is_numbered else list(choice)
     raise DataError(
         f"data.image_shape makes {count} pixels, and {table.source} has {len(rest)} columns beside the target. "
         "Correct the shape, or name the columns that are no pixels in data.target and data.ignore."

@@ -36,8 +36,10 @@ class Template:
         self._filled = {} if self._is_long else self._columns_to_fill(own_id)
         with closing(sqlite3.connect("")) as known:  # a temporary file
             known.execute("CREATE TABLE predicted (id TEXT, answer TEXT)")
+            numbers = map(str, itertools.count(0 if "0" in self._head.columns[own_id] else 1))
             for piece in itertools.chain([first], predictions):
-                known.executemany("INSERT INTO predicted VALUES (?, ?)", self._answers(piece, data_id))
+                ids = piece.rows.table.columns[data_id] if data_id else itertools.islice(numbers, len(piece.rows))
+                known.executemany("INSERT INTO predicted VALUES (?, ?)", self._answers(piece, ids))
             known.execute("CREATE INDEX by_id ON predicted (id)")
             for table in self._pieces():
                 answers = [
@@ -48,16 +50,18 @@ class Template:
     def _pieces(self) -> Iterator[Table]:
         return read_pieces(self._path, [*self._classes, _ROW_ID, _COMPONENT, *filter(None, [self._id_name])])
 
-    def _id_columns(self, first: Predicted) -> tuple[str, str]:
-        """In the template and in the data."""
+    def _id_columns(self, first: Predicted) -> tuple[str, str | None]:
+        """In the template and in the data. A table of nothing but pixels has only the numbers of its rows."""
         head, rows = self._head, first.rows
         if self._id_name is not None:
             own = head.require(self._id_name, "--id names")
             return own, FILE if rows.is_folder else rows.table.require(self._id_name, "--id names")
-        answers = [*self._classes, *[_ROW_ID, _COMPONENT, _TARGET] * self._is_long]
+        answers = [*self._classes, *((_ROW_ID, _COMPONENT, _TARGET) if self._is_long else ())]
         others = [name for name in head.columns if name not in map(head.find, answers)]
         if rows.is_folder and others:
             return others[0], FILE
+        if rows.pixels is not None and not rows.table.columns and others:
+            return others[0], None
         shared = [name for name in others if rows.table.find(name)]
         shared = (
             shared if len(shared) < 2 else [name for name in shared if rows.table.find(name) in first.ids] or shared
@@ -79,13 +83,13 @@ class Template:
             return {others[0]: (target, None)}
         return {head.require(each, "the runs predict"): (each, None) for each in self._classes}
 
-    def _answers(self, piece: Predicted, data_id: str) -> Iterator[tuple[str, str]]:
+    def _answers(self, piece: Predicted, ids: Iterable[str]) -> Iterator[tuple[str, str]]:
         """An image in a folder answers to its path, its name, and its name without the extension."""
         columns: dict[str, list[Any]] = {target: piece.labels(target) for target in self._classes if self._is_long}
         shares = functools.cache(piece.shares)
         for name, (target, label) in self._filled.items():
             columns[name] = piece.labels(target) if label is None else shares(target)[label]
-        for cell, *values in zip(piece.rows.table.columns[data_id], *columns.values(), strict=True):
+        for cell, *values in zip(ids, *columns.values(), strict=True):
             path, answer = PurePosixPath(cell), json.dumps(dict(zip(columns, values, strict=True)))
             yield from ((key, answer) for key in ({cell, path.name, path.stem} if piece.rows.is_folder else [cell]))
 

@@ -1,5 +1,6 @@
 """All the networks as one module: its loss, and drawing with it."""
 
+import itertools
 from typing import Any, Self
 
 import torch
@@ -31,8 +32,9 @@ class Denoiser(nn.Module):
         self.controlnet = _controlnet_for(pipeline) if config.trains == "controlnet" else None
         self.unet = pipeline.unet
         self._unet_dtype = self.unet.dtype
-        self._schedule = pipeline.schedule | {"clip_sample": self.vae is None}
-        self.register_buffer("signal_shares", self._scheduler().alphas_cumprod, persistent=False)
+        scheduler = library("diffusers").DDIMScheduler.from_config(pipeline.schedule)
+        self._schedule, self._last_share = dict(scheduler.config), float(scheduler.final_alpha_cumprod)
+        self.register_buffer("signal_shares", scheduler.alphas_cumprod, persistent=False)
         _require_fit_for_images(pipeline)
         self.requires_grad_(False)
         (self.controlnet or self.unet).requires_grad_(True)
@@ -57,21 +59,20 @@ class Denoiser(nn.Module):
         return F.mse_loss(guess, noise if is_noise else signal * noise - spoil * clean)
 
     def draw(self, batch: Batch, sampling: Sampling) -> torch.Tensor:
-        """From `batch["noise"]` to images of bytes."""
-        scheduler, latents = self._scheduler(), batch["noise"]
-        scheduler.set_timesteps(sampling.steps)
+        """From `batch["noise"]` to images of bytes, by DDIM. diffusers' own is off unless the steps divide 1,000."""
+        latents, steps = batch["noise"], self._timesteps(sampling.steps)
         everything = latents.new_ones(len(latents), dtype=torch.bool)
         is_guided = sampling.guidance != 1 and batch.keys() & {"label", "tokens", "reference"}
         given, withheld = (
             self._conditions(batch, everything),
             self._conditions(batch, ~everything) if is_guided else None,
         )
-        for time in scheduler.timesteps:
-            times = time.to(latents.device).expand(len(latents))
+        for time, following in itertools.zip_longest(steps, steps[1:]):
+            times = torch.full([len(latents)], time, device=latents.device)
             guess = self(latents, times, given)
             if withheld is not None:
                 guess = self(latents, times, withheld).lerp(guess, sampling.guidance)
-            latents = scheduler.step(guess, time, latents).prev_sample
+            latents = self._less_noisy(latents, guess, time, following)
         if self.vae is not None:
             with timer("vae"):
                 latents = self.vae.decode(latents / self.vae.config.scaling_factor).sample
@@ -110,8 +111,22 @@ class Denoiser(nn.Module):
                 sequences.append(encoding[:, None])
         return found | ({"encoder_hidden_states": torch.cat(sequences, 1).to(self._unet_dtype)} if sequences else {})
 
-    def _scheduler(self) -> Any:
-        return library("diffusers").DDIMScheduler.from_config(self._schedule)
+    def _timesteps(self, count: int) -> list[int]:
+        total = len(self.signal_shares)
+        if self._schedule["timestep_spacing"] == "leading":
+            return [min(at * total // count + self._schedule["steps_offset"], total - 1) for at in range(count)][::-1]
+        return [total - 1 - at * total // count for at in range(count)]
+
+    def _less_noisy(self, noisy: torch.Tensor, guess: torch.Tensor, time: int, following: int | None) -> torch.Tensor:
+        signal, spoil = self.signal_shares[time].sqrt(), (1 - self.signal_shares[time]).sqrt()
+        if self._schedule["prediction_type"] == "epsilon":
+            clean, noise = (noisy - spoil * guess) / signal, guess
+        else:
+            clean, noise = signal * noisy - spoil * guess, signal * guess + spoil * noisy
+        share: Any = self._last_share if following is None else self.signal_shares[following]
+        return torch.as_tensor(
+            share**0.5 * (clean.clamp(-1, 1) if self.vae is None else clean) + (1 - share) ** 0.5 * noise
+        )
 
 
 def _controlnet_for(pipeline: Pipeline) -> Any:

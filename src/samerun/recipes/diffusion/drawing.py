@@ -1,6 +1,7 @@
 """Generating images: a grid at each evaluation, and a folder of them for `samerun predict`."""
 
 import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from samerun.recipes.images.survey import Survey
 from samerun.recipes.paths import new_folder
 from samerun.training.handler import Handler
 from samerun.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 _MOST_CLASSES, _OTHER_ROWS = 10, 4
 _SMALLEST_CELL = 32
@@ -85,6 +88,10 @@ class Artist:
         prompts = config.sampling.prompts if data is None else list(filter(None, map(str.strip, text.lines(data))))
         if data is not None and not prompts:
             raise DataError(f"{data} has nothing in it. Write a class or a caption on each line.")
+        if fitted["condition"] == "caption" and not (prompts or config.data.caption):
+            logger.warning(
+                "No caption is given, so it draws from an empty one. Add sampling.prompts=TEXT, or --data FILE."
+            )
         return list(map(Request, prompts or fitted["classes"] or [config.data.caption or ""]))
 
     def _checked(self, requests: list[Request]) -> list[Request]:

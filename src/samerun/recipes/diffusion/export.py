@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from samerun.base.errors import ConfigError
 from samerun.recipes.diffusion.config import INDEX
@@ -32,28 +33,12 @@ class Format:
 
     def write(self, state: State, folder: Path, *, stands_alone: bool) -> None:
         model = self._model
-        if model.lora is not None and stands_alone:
-            self._write_pipeline(_merged(model.unet), folder)
-        elif model.lora is not None:
-            own = {f"unet.{key}": value for key, value in model.lora.to_dict().items()}
-            notes = {"format": "pt", "lora_adapter_metadata": json.dumps(own, default=sorted, sort_keys=True)}
-            save_file({name.replace(".default.", "."): each for name, each in state.items()}, folder / _ADAPTERS, notes)
-        elif model.controlnet is None:
-            self._write_pipeline(_under("unet.", state), folder)
-        elif stands_alone:
-            index = self._write_pipeline(model.unet.state_dict(), folder)
-            if index["_class_name"] != "StableDiffusionPipeline":
-                raise ConfigError(
-                    f"diffusers has no {index['_class_name']} with a ControlNet. Use the run's model/ folder."
-                )
-            index |= {
-                "_class_name": "StableDiffusionControlNetPipeline",
-                "controlnet": ["diffusers", "ControlNetModel"],
-            }
-            _write_json(folder / INDEX, index)
-            _write_part(model.controlnet, _under("controlnet.", state), folder / "controlnet")
+        if model.lora is not None:
+            self._write_adapters(state, folder, stands_alone)
+        elif model.controlnet is not None:
+            self._write_controlnet(_under("controlnet.", state), folder, stands_alone)
         else:
-            _write_part(model.controlnet, _under("controlnet.", state), folder)
+            self._write_pipeline(_under("unet.", state), folder)
 
     def read(self, folder: Path) -> State | None:
         if (folder / _ADAPTERS).exists():
@@ -65,6 +50,24 @@ class Format:
             if (place / _WEIGHTS).exists():
                 return {f"{part}.{name}": each for name, each in load_file(place / _WEIGHTS).items()}
         return None
+
+    def _write_adapters(self, state: State, folder: Path, stands_alone: bool) -> None:
+        model: Any = self._model
+        if stands_alone:
+            self._write_pipeline(_merged(model.unet), folder)
+            return
+        own = {f"unet.{key}": value for key, value in model.lora.to_dict().items()}
+        notes = {"format": "pt", "lora_adapter_metadata": json.dumps(own, default=sorted, sort_keys=True)}
+        save_file({name.replace(".default.", "."): each for name, each in state.items()}, folder / _ADAPTERS, notes)
+
+    def _write_controlnet(self, weights: State, folder: Path, stands_alone: bool) -> None:
+        _write_part(self._model.controlnet, weights, folder / "controlnet" if stands_alone else folder)
+        if stands_alone:
+            index = self._write_pipeline(self._model.unet.state_dict(), folder)
+            if index["_class_name"] != "StableDiffusionPipeline":
+                raise ConfigError(f"diffusers has no {index['_class_name']} with a ControlNet. Use the run's model/.")
+            own = {"_class_name": "StableDiffusionControlNetPipeline", "controlnet": ["diffusers", "ControlNetModel"]}
+            _write_json(folder / INDEX, index | own)
 
     def _write_pipeline(self, weights: State, folder: Path) -> dict[str, Any]:
         """The frozen parts are copied as files, so that no rank need hold them whole."""
@@ -98,7 +101,8 @@ def _under(prefix: str, state: State) -> State:
 
 
 def _merged(unet: Any) -> State:
-    for layer in unet.modules():
+    """In float32, since half precision would round most of a small change away."""
+    for layer in nn.Module.float(unet).modules():
         if hasattr(layer, "lora_A"):
             layer.merge()
     return {name.replace(".base_layer.", "."): each for name, each in unet.state_dict().items() if ".lora_" not in name}

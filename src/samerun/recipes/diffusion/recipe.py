@@ -16,7 +16,7 @@ from samerun.recipes.diffusion.export import Format
 from samerun.recipes.diffusion.pictures import Pictures
 from samerun.recipes.diffusion.pipeline import Pipeline
 from samerun.recipes.diffusion.samples import Conditioner, Preprocessing, Samples
-from samerun.recipes.images.reading import within
+from samerun.recipes.images.reading import refuse_parts_for_classes, within
 from samerun.recipes.parts import Parts
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ def build(config: DiffusionConfig, preprocessing: Preprocessing | None = None) -
     whole = _training_pictures(config) if preprocessing is None else None
     found = pipeline.new(config.model) if config.model.name is None else pipeline.pretrained(config)
     fitted = preprocessing or _fit(cast(Pictures, whole), found, config)
+    if config.data.image_size not in (None, tuple(fitted["image_size"])):
+        raise ConfigError(f"This run has learned images of {fitted['image_size']}, so leave data.image_size out.")
     if found.unet is None:
         height, width = fitted["image_size"]
         found.unet = pipeline.new_unet(config.model, found, fitted["channels"], (height, width), len(fitted["classes"]))
@@ -86,6 +88,8 @@ def _fit(pictures: Pictures, found: Pipeline, config: DiffusionConfig) -> Prepro
         raise ConfigError(f"data.image_size is {sides}, and this model needs multiples of {multiple}. Change it.")
     condition = _condition(pictures, found, config)
     classes = sorted(set(pictures.prompts("class", None))) if condition == "class" else []
+    if config.data.train is not None and config.data.condition is None:
+        refuse_parts_for_classes(config.data.train, pictures.classes)
     if unet is not None and (unet.config.num_class_embeds or 1) != len(classes) + 1:
         known = (unet.config.num_class_embeds or 1) - 1
         raise ConfigError(
@@ -122,7 +126,7 @@ def _condition(pictures: Pictures, found: Pipeline, config: DiffusionConfig) -> 
 
 
 def _split(whole: Pictures, fitted: Preprocessing, config: DiffusionConfig) -> splits.Split:
-    if fitted["classes"] and fitted["valid_fraction"]:
+    if fitted["valid_fraction"] and 0 < len(fitted["classes"]) < len(whole):
         labels = np.unique(whole.classes, return_inverse=True)[1]
         return splits.stratified_split(labels, fitted["valid_fraction"], config.train.seed)
     return splits.random_split(len(whole), fitted["valid_fraction"], config.train.seed)

@@ -18,7 +18,8 @@ def partners(images: Sequence[Path], home: Path, folder: Path, what: str) -> lis
     """A partner has the image's name within `home`, with any extension, and perhaps a tag such as `_mask`."""
     exact: defaultdict[str, list[Path]] = defaultdict(list)
     untagged: defaultdict[str, list[Path]] = defaultdict(list)
-    offered = images_in(folder)
+    own = set(images)
+    offered = [file for file in images_in(folder) if file not in own]
     for file in offered:
         exact[_stem(folder, file)].append(file)
         untagged[_TAG.sub("", _stem(folder, file))].append(file)
@@ -33,6 +34,10 @@ def partners(images: Sequence[Path], home: Path, folder: Path, what: str) -> lis
     if unused := sorted(set(offered) - {files[0] for files in found}):
         logger.warning("Left out of %s, since they have no image: %s.", folder, listing(f.name for f in unused))
     return [files[0] for files in found]
+
+
+def is_tagged(file: Path) -> bool:
+    return bool(_TAG.search(file.stem))
 
 
 def _stem(folder: Path, file: Path) -> str:

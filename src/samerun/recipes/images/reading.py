@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,15 @@ def images_in(folder: Path, expected_too: Sequence[str] = ()) -> list[Path]:
     if others:
         logger.info("Left out of %s, since they are no images: %s.", folder, listing(others))
     return found
+
+
+def refuse_parts_for_classes(folder: Path, classes: Iterable[str]) -> None:
+    names = {name.casefold(): name for name in classes if name}
+    if "train" in names and names.keys() <= {"train", "val", "valid", "validation", "test"}:
+        raise DataError(
+            f"The folders in {folder} ({listing(names.values())}) are parts of a data set, and not its classes. "
+            f"Set data.train={folder / names['train']}, and data.valid to another."
+        )
 
 
 def name_within(folder: Path, file: Path) -> Path:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from samerun.recipes.config import Config, Train
+from samerun.recipes.config import Config, Runtime, Train
 from samerun.recipes.images.augment import Augment
 from samerun.recipes.section import Count, InputPath, Section, Switches
 from samerun.recipes.segment.storms import NAMES
@@ -33,7 +33,7 @@ class Data(Switches):
     ignore_value: MaskValue = None
     """A value or a colour in the masks that is no class, and is neither learned nor scored."""
     background: MaskValue = None
-    """The class that mean_ap leaves out; null is the lowest value."""
+    """The class that mean_ap leaves out; null is the lowest value that is not negative."""
     class_names: dict[str, str] = Field(default={})
     """Mask value to the name that its metrics get."""
     threshold: int | None = Field(default=None, ge=1, le=255)
@@ -67,6 +67,7 @@ class SegmentConfig(Config):
     data: Data = Data()
     model: Model = Model()
     train: Train = Train(batch_size=4, epochs=80, lr=1e-2, evaluate_every="5%")
+    runtime: Runtime = Runtime(eval_batch_size=1)  # a whole image's scores can take gigabytes
 
     def suited_defaults(self) -> dict[str, Any]:
         return {"data": {"class_names": NAMES}, "train": {"epochs": 20}} if self.data.train is None else {}

@@ -24,7 +24,6 @@ class Preprocessing(TypedDict):
     classes: list[int]  # their values in the masks
     names: list[str]
     background: int  # its place among the classes
-    ignored: int | None
     mean: list[float]
     std: list[float]
     form: Any  # what else the domain has fitted
@@ -62,6 +61,10 @@ class Domain(ABC):
     @staticmethod
     def spelled(value: int, form: Any) -> str:
         return str(value)
+
+    @staticmethod
+    def other_spellings(form: Any) -> dict[str, int]:
+        return {}
 
     @staticmethod
     def name_of(found: Found, row: int) -> str:
@@ -104,20 +107,16 @@ def fit(kind: str, domain: type[Domain], found: Found, config: SegmentConfig) ->
             raise ConfigError(f"data.{key} names {given}, and the masks have only {listing(spellings, most=30)}.")
         return spellings[spelling]
 
-    ignored = None
-    if data.ignore_value is not None:
-        ignored = spellings.get(str(data.ignore_value).lower())
-        if ignored is None:  # it may still turn up in data.valid
-            logger.warning(
-                "data.ignore_value is %s, and the masks have only %s.", data.ignore_value, listing(spellings)
-            )
-            ignored = _parsed(str(data.ignore_value))
+    ignored = ignored_value(config, domain, found.form)
+    if ignored is not None and ignored not in found.values:  # it may still turn up in data.valid
+        logger.warning("data.ignore_value is %s, and the masks have only %s.", data.ignore_value, listing(spellings))
     classes = [value for value in spellings.values() if value != ignored]
     if len(classes) < 2:
         raise DataError(f"The masks have only {listing(spellings)}, which leaves nothing to tell apart. Check them.")
     named = {value_of(value, "class_names"): name for value, name in data.class_names.items()}
     names = [named.get(value) or domain.spelled(value, found.form) for value in classes]
-    background = classes[0] if data.background is None else value_of(data.background, "background")
+    lowest = next((value for value in classes if value >= 0), classes[0])
+    background = lowest if data.background is None else value_of(data.background, "background")
     if len(set(names)) < len(names) or background == ignored:
         raise ConfigError("Each class needs a name of its own, and data.background cannot be data.ignore_value.")
     levels = domain.levels(found, split(found, config)[0])
@@ -126,7 +125,6 @@ def fit(kind: str, domain: type[Domain], found: Found, config: SegmentConfig) ->
         classes=classes,
         names=names,
         background=classes.index(background),
-        ignored=ignored,
         mean=levels["mean"],
         std=levels["std"],
         form=found.form,
@@ -139,8 +137,11 @@ def split(found: Found, config: SegmentConfig) -> splits.Split:
     return splits.random_split(found.samples, 0 if config.data.valid else config.data.valid_fraction, config.train.seed)
 
 
-def _parsed(value: str) -> int:
+def ignored_value(config: SegmentConfig, domain: type[Domain], form: Any) -> int | None:
+    if config.data.ignore_value is None:
+        return None
+    value = str(config.data.ignore_value).lower()
     try:
-        return int(value[1:], 16) if value.startswith("#") else int(value)
+        return domain.other_spellings(form).get(value, int(value[1:], 16) if value.startswith("#") else int(value))
     except ValueError:
         raise ConfigError(f"data.ignore_value is {value}. Give a number, or a colour such as [224,224,192].") from None

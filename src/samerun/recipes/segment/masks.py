@@ -59,30 +59,53 @@ def form_of(surveyed: Sequence[Facts], threshold: int | None) -> Form:
 
 def values_in(facts: Facts, form: Form) -> list[int]:
     """What `read` would find."""
-    if form["kind"] == "palette" and facts["palette"]:
+    if _goes_by_index(facts["palette"], form):
         return list(map(int, facts["palette"]))
     return list(_from_colours(np.array(facts["colours"]), facts["is_deep"], form).tolist())
 
 
 def read(path: Path, form: Form) -> np.ndarray:
     image = decoded(path)
-    if form["kind"] == "palette" and image.mode == "P":
+    if form["kind"] == "palette" and _goes_by_index(_palette_of(image), form):
         return np.asarray(image, np.int64)
     return _from_colours(_colours(image, form["threshold"]), _is_deep(image), form)
+
+
+def suffix_for(form: Form, classes: Sequence[int]) -> str:
+    """Never JPEG, which would change the values."""
+    return ".png" if form["kind"] == "colour" or (min(classes) >= 0 and max(classes) < 1 << 16) else ".tif"
 
 
 def write(values: np.ndarray, form: Form, classes: Sequence[int], path: Path) -> None:
     if form["kind"] == "colour":
         image = Image.fromarray(np.stack([values >> 16, values >> 8, values], axis=2).astype(np.uint8))
     else:
-        image = Image.fromarray(values.astype(np.uint8 if max(classes) < 256 else np.uint16))
+        kind = np.int32 if suffix_for(form, classes) == ".tif" else np.uint8 if max(classes) < 256 else np.uint16
+        image = Image.fromarray(values.astype(kind))
     if form["kind"] == "palette":
         image.putpalette(b"".join(form["palette"].get(str(at), 0).to_bytes(3) for at in range(256)))
     image.save(path)
 
 
+def by_colour(form: Form) -> dict[str, int]:
+    """A palette's index may also be named by its colour."""
+    return {f"#{colour:06x}": int(at) for at, colour in form["palette"].items()}
+
+
 def spelled(value: int, form: Form) -> str:
     return f"#{value:06x}" if form["kind"] == "colour" else str(value)
+
+
+def _goes_by_index(palette: dict[str, int], form: Form) -> bool:
+    agrees = all(form["palette"].get(at, colour) == colour for at, colour in palette.items())
+    return form["kind"] == "palette" and bool(palette) and agrees
+
+
+def _palette_of(image: Image.Image) -> dict[str, int]:
+    """Of the indices that it uses."""
+    table = bytes(image.getpalette() or ()).ljust(768, b"\0")
+    used = np.flatnonzero(image.histogram()) if image.mode == "P" else ()
+    return {str(at): int.from_bytes(table[3 * at : 3 * at + 3]) for at in used}
 
 
 def _from_colours(colours: np.ndarray, is_deep: bool, form: Form) -> np.ndarray:
@@ -123,9 +146,6 @@ def _facts_of(request: tuple[Path, int | None]) -> Facts:
             f"{path} has {len(distinct)} different values, and each would be a class. Was it blurred by resizing or by "
             "JPEG? Save masks as PNG, resized by the nearest pixel or, for two classes, set data.threshold=128."
         )
-    palette = {}
-    if image.mode == "P" and threshold is None:
-        indices, firsts = np.unique(np.asarray(image), return_index=True)
-        palette = {str(at): int(colours.flat[first]) for at, first in zip(indices, firsts, strict=True)}
+    palette = _palette_of(image) if threshold is None else {}
     size = [image.height, image.width]
     return Facts(size=size, colours=distinct, is_deep=_is_deep(image), palette=palette, digest=sha256(path)[:16])

@@ -20,7 +20,7 @@ from samerun.parallel.place import rank
 from samerun.recipes.config import with_workers
 from samerun.recipes.images import reading
 from samerun.recipes.images.augment import warp, warp_labels
-from samerun.recipes.images.pairs import partners
+from samerun.recipes.images.pairs import is_tagged, partners
 from samerun.recipes.images.survey import Survey
 from samerun.recipes.paths import new_folder, output_names
 from samerun.recipes.segment import masks
@@ -43,9 +43,7 @@ class Plane(Domain):
             raise ConfigError(
                 f"Name a folder of images in data.{'valid' if is_valid else 'train'}, and their masks in data.{key}."
             )
-        files = [file for file in reading.images_in(home) if not file.is_relative_to(folder)]
-        if not files:
-            raise DataError(f"The images of {home} are all among the masks in {folder}. Keep them in two folders.")
+        files = _without_masks(home, folder)
         surveyed = Survey.of(files, workers)
         images = surveyed.take(surveyed.whole_ones(data.on_error))
         paths = partners(list(map(Path, images.paths)), home, folder, "mask")
@@ -75,6 +73,10 @@ class Plane(Domain):
         return masks.spelled(value, form)
 
     @staticmethod
+    def other_spellings(form: Any) -> dict[str, int]:
+        return masks.by_colour(form)
+
+    @staticmethod
     def name_of(found: Found, row: int) -> str:
         return str(found.source[0].paths[row])
 
@@ -98,15 +100,19 @@ class Plane(Domain):
         return sample
 
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None:
-        """Always as PNG, since JPEG would change the values."""
-
         def step(model: Any, batch: Any) -> list[torch.Tensor]:
             wholes = (self._whole(model, *each) for each in zip(batch["inputs"], batch["size"], strict=True))
             return [logits.argmax(0).short().flatten() for logits in wholes]
 
-        surveyed, classes = Survey.of(reading.images_in(data), self.config.runtime.workers), self.fitted["classes"]
+        surveyed, classes = (
+            Survey.of(_without_masks(data, self.config.data.masks), self.config.runtime.workers),
+            self.fitted["classes"],
+        )
         images = surveyed.take(surveyed.whole_ones(self.config.data.on_error))
-        names = output_names([reading.name_within(data, Path(path)) for path in images.paths], ".png")
+        names = output_names(
+            [reading.name_within(data, Path(path)) for path in images.paths],
+            masks.suffix_for(self.fitted["form"], classes),
+        )
         with new_folder(out) as draft:
             for rows in chunks(range(len(images)), _PREDICTED_AT_ONCE):
                 samples: Any = _Samples(self, images.paths[rows], None, False, images.facts["size"][rows])
@@ -157,6 +163,17 @@ class _Samples:
         return _cropped(image, labels, fitted["form"]["crop"]) | (
             {"changes": data.augment.draw()} if data.augment else {}
         )
+
+
+def _without_masks(home: Path, masks_at: Path | None) -> list[Path]:
+    """Masks may be in a folder among the images, or beside them with a tag in their names."""
+    home, files = home.absolute(), reading.images_in(home)
+    if masks_at is not None and masks_at.is_relative_to(home):
+        is_mask = is_tagged if masks_at == home else lambda file: file.absolute().is_relative_to(masks_at)
+        files = [file for file in files if not is_mask(file)]
+    if not files:
+        raise DataError(f"All images in {home} are masks. Name the folder of the images themselves.")
+    return files
 
 
 def _cropped(image: torch.Tensor, labels: torch.Tensor, size: list[int]) -> dict[str, torch.Tensor]:

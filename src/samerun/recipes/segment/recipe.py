@@ -8,7 +8,7 @@ from samerun.recipes.attachments import usual_samples
 from samerun.recipes.parts import Parts
 from samerun.recipes.segment import scores, signals
 from samerun.recipes.segment.config import SegmentConfig
-from samerun.recipes.segment.domain import Domain, Found, Preprocessing, fit, split
+from samerun.recipes.segment.domain import Domain, Found, Preprocessing, fit, ignored_value, split
 from samerun.recipes.segment.overlay import overlays
 from samerun.recipes.segment.plane import Plane
 from samerun.recipes.segment.sphere import Sphere
@@ -66,7 +66,9 @@ def _validation(domain: Domain, training: Found | None) -> tuple[Found, list[int
         require_unchanged(now, [fitted["training_data"], fitted["valid_fraction"]])
         return found, split(found, config)[1]
     found = domain.find(config, True, fitted["form"])
-    for value in sorted(found.values.keys() - {*fitted["classes"], fitted["ignored"]}):
+    for value in sorted(
+        found.values.keys() - {*fitted["classes"], ignored_value(config, type(domain), fitted["form"])}
+    ):
         raise DataError(
             f"{found.values[value]} has the value {domain.spelled(value, fitted['form'])}, which no training mask has. "
             "Correct it, or name it in data.ignore_value."

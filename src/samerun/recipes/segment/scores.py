@@ -14,6 +14,7 @@ from samerun.metrics.per_class import Averaged
 
 # Scores are told apart by their log-odds, in steps of 1/128 up to 32 either way.
 _BINS, _REACH = 8192, 32
+_SCORES_AT_ONCE = 1 << 20
 
 
 def judge(logits: Sequence[torch.Tensor], labels: Sequence[torch.Tensor], dice_weight: float) -> dict[str, Any]:
@@ -58,6 +59,11 @@ class BinnedAveragePrecision(Averaged):
 
     def update(self, output: Any) -> None:
         logits, y = self._rows(output)
+        size = max(1, _SCORES_AT_ONCE // logits.shape[1])
+        for part in zip(logits.split(size), y.split(size), strict=True):
+            self._count(*part)
+
+    def _count(self, logits: torch.Tensor, y: torch.Tensor) -> None:
         classes, counted = torch.arange(logits.shape[1], device=y.device), self._counted(y)
         shares = logits.float().log_softmax(1)
         # Of the likeliest class from the sum of the others, since its own probability may round to 1.

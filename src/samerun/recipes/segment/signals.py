@@ -43,12 +43,17 @@ def read(path: Path, level: int | None, *, needs_labels: bool) -> Signals:
     arrays = _arrays(path)
     inputs, labels = _pick(arrays, _INPUTS), _pick(arrays, _LABELS) if needs_labels else None
     if inputs is None or (needs_labels and labels is None):
-        raise DataError(f"{path} has the arrays {listing(arrays)}. Call the signal data, and its classes labels.")
-    north, east = _pick(arrays, _LATITUDES), _pick(arrays, _LONGITUDES)
+        raise DataError(
+            f"{path} has the arrays {listing(arrays)}. Call the signal data, with samples in it, and its classes labels."
+        )
+    north, east = (_pick(arrays, names) for names in (_LATITUDES, _LONGITUDES))
     is_by_vertex = (
         north is not None and east is not None and north.shape == east.shape and icosahedron.level_of(north.size)
     )
-    if inputs.ndim in (2, 3) and any(map(_is_a_grid, inputs.shape[-2:])) and (north is None or is_by_vertex):
+    if north is not None and east is not None and (np.ptp(north) < 120 or np.ptp(east) < 240):
+        raise DataError(f"The lat and lon of {path} do not cover the globe. They must, and be in degrees.")
+    sides = [side for side in inputs.shape[-2:] if side > 12 or inputs.ndim == 2]  # 12 is likelier to be channels
+    if inputs.ndim in (2, 3) and any(map(_is_a_grid, sides)) and (north is None or is_by_vertex):
         points = arrays.get("vertices", None if north is None or east is None else icosahedron.points_at(north, east))
         return _from_vertices(path, inputs, labels, points, level)
     if inputs.ndim not in (3, 4):
@@ -126,11 +131,20 @@ def _between(known: Array, wanted: Array, period: int | None) -> tuple[Array, Ar
 def _indices(path: Path, labels: Array, shape: tuple[int, ...]) -> Array:
     """From one-hot labels too. There, a vertex with no class at all is -1."""
     if labels.shape[:-1] == shape:
+        if labels.shape[-1] > 1 and not (np.isin(labels, (0, 1)).all() and labels.sum(-1).max(initial=0) <= 1):
+            raise DataError(
+                f"The labels of {path} have one axis more than indices would, and are not one-hot. If the data has "
+                "a single channel, give it an axis for that: data[..., None]."
+            )
         labels = labels[..., 0] if labels.shape[-1] == 1 else np.where(labels.any(-1), labels.argmax(-1), -1)
-    if labels.shape != shape or (labels % 1 != 0).any():
+    if labels.shape != shape:
         raise DataError(
-            f"The labels of {path} do not fit its data. They must be whole numbers of shape {shape}, or one-hot "
-            f"with the classes after that, and have the shape {labels.shape}."
+            f"The labels of {path} do not fit its data: they have the shape {labels.shape}, and need {shape}, "
+            "or one-hot classes after that."
+        )
+    if not (np.isfinite(labels).all() and (labels % 1 == 0).all()):
+        raise DataError(
+            f"The labels of {path} are not all whole numbers. Give unknown ones a value for data.ignore_value."
         )
     return labels.astype(np.int32)
 
@@ -156,4 +170,4 @@ def _arrays(path: Path) -> dict[str, Array]:
 
 
 def _pick(arrays: dict[str, Array], names: tuple[str, ...]) -> Array | None:
-    return next((arrays[name] for name in names if name in arrays), None)
+    return next((arrays[name] for name in names if name in arrays and arrays[name].size), None)
