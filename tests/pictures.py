@@ -6,9 +6,7 @@ import numpy as np
 import torch
 import toys
 from PIL import Image
-from processes import KILLED, command, kill_self, succeed
-
-from samerun.training.recorder import Recorder
+from processes import succeed
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (40, 40, 230)}
 
@@ -40,13 +38,7 @@ def assert_same_however_it_is_run(words, monkeypatch, layouts=("shard=false", "s
     """Killed and resumed to the bit, and to rounding on two processes with another micro-batch."""
     words = ["train", *words, "train.batch_size=5", "train.steps=6", "train.evaluate_every=3", "checkpoints.every=2"]
     words += ["optimizer.name=sgd", "train.lr=0.05"]
-    succeed(*words, "run_dir=whole")
-    with monkeypatch.context() as patch:
-        log = Recorder.log
-        patch.setattr(Recorder, "log", lambda self, line: kill_self() if line["step"] == 5 else log(self, line))
-        assert command(*words, "run_dir=cut").code == KILLED
-    succeed(*words, "run_dir=cut", "runtime.workers=1")
-    toys.assert_same_run("cut", "whole")
+    toys.assert_a_kill_changes_nothing(words, monkeypatch, 5, "runtime.workers=1")
     for at, layout in enumerate(layouts):
         succeed(*words, f"run_dir=two{at}", f"runtime.{layout}", "runtime.micro_batch_size=2", "--procs", 2)
         torch.testing.assert_close(toys.weights(f"two{at}"), toys.weights("whole"), rtol=0, atol=2e-6)

@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 import toys
 import transformers
-from processes import KILLED, command, kill_self, refuse, succeed
+from processes import refuse, succeed
 from talkers import chat, experiment
 
 from samerun.recipes.dialogue.replies import word_f1
-from samerun.training.recorder import Recorder
 
 
 @pytest.mark.parametrize("kind", ["GPT2", "Llama"])
@@ -74,13 +73,7 @@ def test_a_killed_run_ends_bit_identical_and_two_processes_agree_to_rounding(mon
         "runtime.micro_batch_size=3",
     ]
     words += ["optimizer.name=sgd", "train.lr=0.1"]
-    succeed(*words, "run_dir=whole")
-    with monkeypatch.context() as patch:
-        log = Recorder.log
-        patch.setattr(Recorder, "log", lambda self, line: kill_self() if line["step"] == 8 else log(self, line))
-        assert command(*words, "run_dir=cut").code == KILLED
-    succeed(*words, "run_dir=cut")
-    toys.assert_same_run("cut", "whole")
+    toys.assert_a_kill_changes_nothing(words, monkeypatch, 8)
     for shard in ("false", "true"):
         succeed(*words, f"run_dir={shard}", f"runtime.shard={shard}", "--procs", 2)
         torch.testing.assert_close(toys.weights(shard), toys.weights("whole"), rtol=0, atol=1e-6)

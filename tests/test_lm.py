@@ -13,14 +13,13 @@ import toys
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import KILLED, command, kill_self, refuse, succeed
+from processes import refuse, succeed
 from torch.utils.flop_counter import FlopCounterMode
 
 import samerun as sr
 from samerun.recipes.lm import documents
 from samerun.recipes.lm.corpus import Mixture
 from samerun.recipes.lm.speed import flops_per_token
-from samerun.training.recorder import Recorder
 
 TEXTS = [f"say {colour} {thing} again please" for colour in talkers.COLOURS for thing in talkers.THINGS]
 
@@ -125,13 +124,7 @@ def test_a_killed_mixture_ends_bit_identical_and_two_processes_agree_to_rounding
     words = ["train", "lm", talkers.saved("GPT2", resid_pdrop=0.1), "data.train=[texts.jsonl,more.txt]"]
     words += ["data.weights=[3,1]", "data.max_length=16", "train.epochs=3", "checkpoints.every=2"]
     words += ["runtime.micro_batch_size=3", "optimizer.name=sgd", "train.lr=0.1", f"model.lora.rank={lora}"]
-    succeed(*words, "run_dir=whole")
-    with monkeypatch.context() as patch:
-        log = Recorder.log
-        patch.setattr(Recorder, "log", lambda self, line: kill_self() if line["step"] == 7 else log(self, line))
-        assert command(*words, "run_dir=cut").code == KILLED
-    succeed(*words, "run_dir=cut")
-    toys.assert_same_run("cut", "whole")
+    toys.assert_a_kill_changes_nothing(words, monkeypatch, 7)
     succeed(*words, "run_dir=two", "--procs", 2)
     torch.testing.assert_close(toys.weights("two"), toys.weights("whole"), rtol=0, atol=1e-6)
 

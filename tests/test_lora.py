@@ -9,14 +9,13 @@ import talkers
 import torch
 import toys
 import transformers
-from processes import KILLED, command, kill_self, refuse, succeed
+from processes import refuse, succeed
 from safetensors.torch import load_file
 
 from samerun.checkpoint.format import Checkpoint
 from samerun.recipes.language import loss
 from samerun.recipes.trained import Trained
 from samerun.tracking.folder import RunFolder
-from samerun.training.recorder import Recorder
 
 TOKENS = torch.tensor([[0, 40, 50, 300, 7, 1]])
 TRAIN = ["train", "dialogue", "model.lora.rank=4", "model.lora.alpha=12", "train.lr=0.01", "train.epochs=2"]
@@ -65,13 +64,7 @@ def test_only_what_trains_is_saved_and_every_export_gives_the_trained_models_log
 def test_a_killed_run_ends_bit_identical_and_every_layout_agrees_to_rounding(monkeypatch):
     words = [*TRAIN, talkers.saved(), talkers.echoes(), "checkpoints.every=2", "runtime.micro_batch_size=3"]
     words += ["optimizer.name=sgd", "train.lr=0.3"]
-    succeed(*words, "run_dir=whole")
-    with monkeypatch.context() as patch:
-        log = Recorder.log
-        patch.setattr(Recorder, "log", lambda self, line: kill_self() if line["step"] == 5 else log(self, line))
-        assert command(*words, "run_dir=cut").code == KILLED
-    succeed(*words, "run_dir=cut")
-    toys.assert_same_run("cut", "whole")
+    toys.assert_a_kill_changes_nothing(words, monkeypatch, 5)
     for at, layout in enumerate(["shard=false", "shard=true", "tensor_parallel=2"]):
         succeed(*words, f"run_dir={at}", f"runtime.{layout}", "runtime.recompute=true", "--procs", 2)
         torch.testing.assert_close(toys.weights(str(at)), toys.weights("whole"), rtol=0, atol=1e-6)

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from processes import KILLED, forked, kill_self
+from processes import KILLED, command, forked, kill_self, succeed
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch import nn
 
 import samerun as sr
+from samerun.training.recorder import Recorder
 
 
 def points(count, seed=0, dtype=torch.float32):
@@ -149,3 +150,14 @@ def assert_same_run(one, other):
     assert record(one)["best"] == record(other)["best"]
     if record(one)["best"]:
         assert_identical(weights(one, "best"), weights(other, "best"))
+
+
+def assert_a_kill_changes_nothing(words, monkeypatch, step, *on_resume):
+    """Runs the command into whole/, and into cut/ with a SIGKILL as it logs `step`."""
+    succeed(*words, "run_dir=whole")
+    with monkeypatch.context() as patch:
+        log = Recorder.log
+        patch.setattr(Recorder, "log", lambda self, line: kill_self() if line["step"] == step else log(self, line))
+        assert command(*words, "run_dir=cut").code == KILLED
+    succeed(*words, "run_dir=cut", *on_resume)
+    assert_same_run("cut", "whole")

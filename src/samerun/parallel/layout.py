@@ -75,7 +75,11 @@ class Layout:
 
     def gather(self, occasion: str, value: T) -> list[T]:
         """The value of each data-parallel rank, in order. No sample is behind two of them."""
-        return self.peers.gather(occasion, value)[:: self.tensor_size]
+        return self.data_parallel(self.peers.gather(occasion, value))
+
+    def data_parallel(self, by_process: list[T]) -> list[T]:
+        """One of each tensor-parallel group, whose members have the same samples."""
+        return by_process[:: self.tensor_size]
 
     @contextmanager
     def activated(self, deterministic: bool) -> Iterator[None]:

@@ -64,6 +64,6 @@ def runs_in(path: Path) -> list[RunFolder]:
     """The run at `path`, or all of its folds."""
     if not holds_folds(path):
         return [existing_run(path)]
-    for unfinished in (fold for fold in folds_in(path) if not fold.final.is_dir()):
-        raise ConfigError(f"{unfinished.path} has not finished. Start the same training command again to go on.")
+    if unfinished := [fold for fold in folds_in(path) if not fold.final.is_dir()]:
+        raise ConfigError(f"{unfinished[0].path} has not finished. Start the same training command again to go on.")
     return [existing_run(fold.path) for fold in folds_in(path)]

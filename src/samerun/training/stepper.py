@@ -64,7 +64,7 @@ class Stepper:
             return int(wish), self._counts
 
         reports = self._layout.peers.gather_results("the start of an update", read)
-        self._totals = losses.add_up(each for _, counts in reports[:: self._layout.tensor_size] for each in counts)
+        self._totals = losses.add_up(each for _, counts in self._layout.data_parallel(reports) for each in counts)
         return Wish.of_any(wish for wish, _ in reports)
 
     def update(self, step: int, notes: Notes, *, keep_outputs: bool) -> Update:

@@ -129,7 +129,7 @@ class Updater:
         own_report = _Report(own_terms, norm, unreached, runner.buffer_shapes(), notes.hand_over())
         reports = layout.peers.gather("the end of an update", own_report)
         runner.share_buffers([report.buffer_shapes for report in reports])
-        by_rank = reports[:: layout.tensor_size]
+        by_rank = layout.data_parallel(reports)
         terms = sorted(term for report in by_rank for term in report.terms)
         notes.take_over(report.notes for report in by_rank)
         for position in set.intersection(*(report.unreached for report in reports)):

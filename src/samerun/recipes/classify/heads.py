@@ -20,8 +20,8 @@ class Heads:
         self.classes = fitted["classes"]
         self._weights = {target: torch.tensor(each) for target, each in fitted["class_weights"].items()}
         self._options = options
-        for target in options.score_weights.keys() - self.classes.keys():
-            raise ConfigError(f"model.score_weights names {target!r}. {suggestion(target, self.classes)}")
+        if odd := [target for target in options.score_weights if target not in self.classes]:
+            raise ConfigError(f"model.score_weights names {odd[0]!r}. {suggestion(odd[0], self.classes)}")
 
     @property
     def outputs(self) -> list[str]:

@@ -22,8 +22,8 @@ def labelled(rows: Rows, targets: list[str]) -> Rows:
     """The rows that have a label for any target."""
     table = rows.table
     columns = {target: table.columns[table.require(target, "holds the labels")] for target in targets}
-    for target in (target for target, cells in columns.items() if all(map(numbers.is_absent, cells))):
-        raise DataError(f"Column {target!r} of {table.source} has no labels in it. Name a table that has them.")
+    if empty := [target for target, cells in columns.items() if all(map(numbers.is_absent, cells))]:
+        raise DataError(f"Column {empty[0]!r} of {table.source} has no labels in it. Name a table that has them.")
     kept = [
         row for row, cells in enumerate(zip(*columns.values(), strict=True)) if not all(map(numbers.is_absent, cells))
     ]
@@ -74,17 +74,17 @@ def weights_of(y: np.ndarray, classes: Mapping[str, list[str]], wanted: Any) -> 
         if target not in classes or not isinstance(by_label, dict):
             example = f"model.class_weights.{next(iter(classes))}.LABEL=2"
             raise ConfigError(f"model.class_weights.{target} is no target with labels under it. Write {example}.")
-        for label in by_label.keys() - set(classes[target]):
-            raise ConfigError(f"model.class_weights names {label!r}. {suggestion(label, classes[target])}")
+        if odd := [label for label in by_label if label not in classes[target]]:
+            raise ConfigError(f"model.class_weights names {odd[0]!r}. {suggestion(odd[0], classes[target])}")
     return {target: [given.get(label, 1.0) for label in classes[target]] for target, given in (wanted or {}).items()}
 
 
 def _positions(table: Table, column: str, classes: Sequence[str]) -> list[int]:
     cells = table.columns[column]
     found = categories.positions(cells, classes)
-    for cell in (cell for cell, at in zip(cells, found, strict=True) if at is None and not numbers.is_absent(cell)):
+    if odd := [cell for cell, at in zip(cells, found, strict=True) if at is None and not numbers.is_absent(cell)]:
         raise DataError(
-            f"{table.place(column, cell)}: {cell!r} is not among the classes of the training data "
+            f"{table.place(column, odd[0])}: {odd[0]!r} is not among the classes of the training data "
             f"({listing(classes)}). Correct it, or add that class to the training data."
         )
     return [IGNORED_LABEL if at is None else at for at in found]

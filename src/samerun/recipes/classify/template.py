@@ -99,9 +99,9 @@ class Template:
     def _long(self, table: Table, answers: list[dict[str, Any]]) -> Columns:
         column, heads = table.require(_COMPONENT, "names the head"), {name_key(each): each for each in self._classes}
         components = table.columns[column]
-        for cell in (cell for cell in components if name_key(cell) not in heads):
+        if odd := [cell for cell in components if name_key(cell) not in heads]:
             raise DataError(
-                f"{table.place(column, cell)}: no head is called {cell!r}. {suggestion(cell, self._classes)}"
+                f"{table.place(column, odd[0])}: no head is called {odd[0]!r}. {suggestion(odd[0], self._classes)}"
             )
         labels = [answer[heads[name_key(cell)]] for answer, cell in zip(answers, components, strict=True)]
         return {_ROW_ID: table.columns[table.require(_ROW_ID, "names the row")], _TARGET: labels}

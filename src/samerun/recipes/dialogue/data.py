@@ -79,8 +79,10 @@ class Sets:
 
 def _check(facts: dict[str, Any], options: Data) -> None:
     known = {name.casefold() for name in (*facts["speakers"], *options.roles.values(), *ROLES)}
-    for name in (name for name in options.reply_as if name.casefold() not in known):
-        raise DataError(f"data.reply_as names {name}, who never speaks. {suggestion(name, facts['speakers'])}")
+    if silent := [name for name in options.reply_as if name.casefold() not in known]:
+        raise DataError(
+            f"data.reply_as names {silent[0]}, who never speaks. {suggestion(silent[0], facts['speakers'])}"
+        )
     for name in (name for name in options.roles if name.casefold() not in known):
         logger.warning("data.roles names %s, who never speaks. %s", name, suggestion(name, facts["speakers"]))
     if facts["special"]:

@@ -83,8 +83,10 @@ def untrained(name: str, changes: dict[str, Any]) -> Any:
     with loading("model.name", name):
         given = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     known = given.to_dict().keys() | given.attribute_map.keys()
-    for key in changes.keys() - known:
-        raise ConfigError(f"A {type(given).__name__} has no {key}, which model.config sets. {suggestion(key, known)}")
+    if odd := [key for key in changes if key not in known]:
+        raise ConfigError(
+            f"A {type(given).__name__} has no {odd[0]}, which model.config sets. {suggestion(odd[0], known)}"
+        )
     changed = {given.attribute_map.get(key, key): value for key, value in changes.items()}
     try:
         with quiet_transformers(), torch.no_grad():

@@ -66,12 +66,11 @@ def _validation(domain: Domain, training: Found | None) -> tuple[Found, list[int
         require_unchanged(now, [fitted["training_data"], fitted["valid_fraction"]])
         return found, split(found, config)[1]
     found = domain.find(config, True, fitted["form"])
-    for value in sorted(
-        found.values.keys() - {*fitted["classes"], ignored_value(config, type(domain), fitted["form"])}
-    ):
+    known = {*fitted["classes"], ignored_value(config, type(domain), fitted["form"])}
+    if odd := sorted(found.values.keys() - known):
         raise DataError(
-            f"{found.values[value]} has the value {domain.spelled(value, fitted['form'])}, which no training mask has. "
-            "Correct it, or name it in data.ignore_value."
+            f"{found.values[odd[0]]} has the value {domain.spelled(odd[0], fitted['form'])}, which no training mask "
+            "has. Correct it, or name it in data.ignore_value."
         )
     return found, list(range(found.samples))
 

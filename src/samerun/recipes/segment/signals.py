@@ -44,7 +44,7 @@ def read(path: Path, level: int | None, *, needs_labels: bool) -> Signals:
     inputs, labels = _pick(arrays, _INPUTS), _pick(arrays, _LABELS) if needs_labels else None
     if inputs is None or (needs_labels and labels is None):
         raise DataError(
-            f"{path} has the arrays {listing(arrays)}. Call the signal data, with samples in it, and its classes labels."
+            f"{path} has the arrays {listing(arrays)}. It needs a signal called data, and its classes labels."
         )
     north, east = (_pick(arrays, names) for names in (_LATITUDES, _LONGITUDES))
     is_by_vertex = (
