@@ -1,5 +1,6 @@
 """Real child processes, forked so that they need not import torch again."""
 
+import gc
 import json
 import logging
 import os
@@ -39,6 +40,7 @@ class Child:
     def _be_the_child(self, work):
         code = 1
         try:
+            gc.freeze()  # or a collection would copy most of the parent's pages
             os.setsid()
             for descriptor, file in enumerate(self._files, 1):
                 os.dup2(file.fileno(), descriptor)

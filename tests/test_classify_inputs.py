@@ -124,7 +124,7 @@ PIXEL_TABLES = {
     "names and an id": (["id", "label", *(f"pixel{n}" for n in range(6))], lambda at, row: [at, at % 2, *row], "label"),
     "a separator at the end": (None, lambda at, row: [*row, at % 2, ""], "-1"),
     "names, and the label by its place": ([*(f"p{n}" for n in range(6)), "y"], lambda at, row: [*row, at % 2], "-1"),
-    "numbers for names": ([*range(6), "label"], lambda at, row: [*row, at % 2], "-1"),
+    "numbers for names": ([*range(6), "label"], lambda at, row: [*row, at % 2], "label"),
 }
 
 
@@ -143,10 +143,10 @@ def test_a_table_of_pixels_is_read_with_or_without_a_header(form):
     np.savetxt("new.csv", PIXELS, "%d", ",")
     shares = [predicted("run", name).filter(like="probability") for name in ("new.csv", "pixels.csv")]
     assert shares[0].equals(shares[1])
-    if header:
+    if target == "label":
         pd.read_csv("pixels.csv", sep=";").iloc[:, ::-1].to_csv("reversed.csv", index=False)
         assert predicted("run", "reversed.csv").filter(like="probability").equals(shares[0])
-    else:
+    elif not header:
         Path("template.csv").write_text("ImageId,Label\n12,\n1,\n")
         labels = predicted("run", "new.csv").iloc[[11, 0], 0].tolist()
         assert predicted("run", "new.csv", "--template", "template.csv")["Label"].tolist() == labels

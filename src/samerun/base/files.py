@@ -59,13 +59,14 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, is_precious: bool = True) -> Iterator[Path]:
     """Yield a scratch path to write. `path` then has either its old content or all of the new."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
             yield scratch
-            sync(scratch)
+            if is_precious:  # what can be made again need not survive a power cut
+                sync(scratch)
             scratch.replace(path)
     finally:
         with suppress(OSError):

@@ -107,7 +107,7 @@ class Loop:
 
     def _step(self) -> None:
         engine, state, standing = self._engine, self._state, self._standing
-        state.step_started = time.perf_counter()
+        started = time.perf_counter()
         if not (wish := self._own_wish()).stops:
             self._fire(Events.GET_BATCH_STARTED)
         self._agreed = self._stepper.read_batch(wish)
@@ -122,7 +122,7 @@ class Loop:
             epoch_length = self._plan.epoch_length
             epoch_ended = batch.after.ends_sweep if epoch_length is None else state.epoch_iteration >= epoch_length
             line |= self._measure(update, epoch_ended)
-            seconds = time.perf_counter() - state.step_started
+            seconds = time.perf_counter() - started
             self._fire(Events.ITERATION_COMPLETED)
             line |= (
                 engine.take_notes() | self._timers.take() | {"speed/samples_per_second": round(batch.size / seconds, 1)}

@@ -29,7 +29,6 @@ class TrainerState(State):
     def __init__(self, standing: "Standing") -> None:
         self._standing = standing
         self.global_batch: GlobalBatch | None = None
-        self.step_started = 0.0  # by `time.perf_counter`
         self.counts: dict[str, float] = {}  # what each term of the last update's loss was a mean over
         super().__init__()
         self.metrics = Results()

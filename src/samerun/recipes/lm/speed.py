@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from samerun.base.notes import log
+from samerun.engine.engine import Engine
+from samerun.engine.events import Events
 from samerun.training.handler import Handler
 from samerun.training.setup import Job
 
@@ -22,6 +24,13 @@ class Throughput(Handler):
     def __init__(self, model: Any, length: int) -> None:
         self._flops = flops_per_token(model, length)
 
+    def attach(self, engine: Engine) -> None:
+        super().attach(engine)
+        engine.add_event_handler(Events.GET_BATCH_STARTED, self._start_clock)
+
+    def _start_clock(self) -> None:
+        self._started = time.perf_counter()
+
     def prepare(self, job: Job) -> None:
         layout, precision = job.setup.executor.layout, job.setup.executor.runtime.mixed_precision
         name = torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" and precision else ""
@@ -32,7 +41,7 @@ class Throughput(Handler):
         self._peak *= layout.peers.size
 
     def after_update(self, engine: Any) -> None:
-        speed = sum(engine.state.counts.values()) / (time.perf_counter() - engine.state.step_started)
+        speed = sum(engine.state.counts.values()) / (time.perf_counter() - self._started)
         log("speed/tokens_per_second", round(speed, 1))
         log("speed/mfu", round(speed * self._flops / self._peak, 4))
 

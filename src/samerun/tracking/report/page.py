@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from samerun.base.files import write_text
+from samerun.base.files import replacing
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.report.curves import digest
 from samerun.tracking.timing import PHASES
@@ -27,10 +27,11 @@ def write_report(runs: Sequence[RunFolder], out: Path) -> None:
     # Found without importing plotly, of which only the script is needed.
     plotly = Path(str(importlib.util.find_spec("plotly").origin)).with_name("package_data") / "plotly.min.js"  # type: ignore[union-attr]
     own = files(__package__)
-    scripts = (plotly.read_text(encoding="utf-8"), own.joinpath("page.js").read_text(encoding="utf-8"))
-    body = '<script id="runs" type="application/json">' + data.replace("<", "\\u003c") + "</script>"
-    body += "".join(f"<script>{script}</script>" for script in scripts)
-    write_text(out, own.joinpath("page.html").read_text(encoding="utf-8").replace("<!-- scripts -->", body))
+    head, tail = own.joinpath("page.html").read_bytes().split(b"<!-- scripts -->")
+    runs_json = b'<script id="runs" type="application/json">%s</script>' % data.replace("<", "\\u003c").encode()
+    scripts = (b"<script>%s</script>" % script.read_bytes() for script in (plotly, own.joinpath("page.js")))
+    with replacing(out, is_precious=False) as scratch, scratch.open("wb") as page:
+        page.writelines([head, runs_json, *scripts, tail])
 
 
 def _facts(run: RunFolder, name: str) -> dict[str, Any]:
