@@ -45,7 +45,7 @@ class Classifier:
             logger.warning(
                 "The images that %s names are read from %s, which is data.image_root.", path, data.image_root
             )
-        pieces = rows.pieces(path, data, self.kind.columns(features), list(self.heads.classes))
+        pieces = rows.pieces(path, data, [*self.heads.classes, *self.kind.columns(features)], list(self.heads.classes))
         return (self.kind.checked(piece, self.config, features) for piece in pieces)
 
     def logits(self, trainer: Trainer, piece: Rows) -> torch.Tensor:

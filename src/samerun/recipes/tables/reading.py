@@ -45,7 +45,7 @@ def read_pieces(
     rows, separator, is_typed = _rows(path, wanted, encoding)
     head = list(itertools.islice(rows, 2 * ROWS_TO_JUDGE_BY))
     start = _first_full(head)
-    has_header = needs_header or is_typed or not head or not _is_data(head[start][1])
+    has_header = needs_header or is_typed or not head or not _is_data(head[start][1], wanted)
     if not has_header:
         width = max(place for _, cells in head for place, cell in enumerate(cells, 1) if cell)
         head = [(0, list(map(str, range(width)))), *head[start:]]
@@ -85,11 +85,11 @@ def _first_full(rows: list[Row]) -> int:
     return next((at for at, count in enumerate(filled) if count > 0.6 * max(filled)), 0)
 
 
-def _is_data(cells: list[str]) -> bool:
-    """Rather than a header. A header may be numbers too, but then they count the columns."""
+def _is_data(cells: list[str], wanted: set[str]) -> bool:
+    """Rather than a header. A header may be numbers too, but then they count the columns or stand by a known name."""
     numbers = list(filter(is_number, cells))
     counts = any(numbers == [str(first + at) for at in range(len(numbers))] for first in (0, 1))
-    return 2 * len(numbers) > len(cells) and not counts
+    return 2 * len(numbers) > len(cells) and not counts and wanted.isdisjoint(map(name_key, cells))
 
 
 def _cleaned(rows: Iterable[Row], path: Path | None) -> Iterator[Row]:
