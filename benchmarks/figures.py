@@ -101,7 +101,7 @@ def report():
     sr.seed(0)
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     x = x.float() / 16
-    x[1200] *= 1e3
+    x[1200], y[1200] = x[1200] * 1e3, (y[1200] + 1) % 10
     order = [*torch.randint(1200, (6000,)).tolist(), 1200, *torch.randint(1200, (6799,)).tolist()]
     for pause in (90, 310, 999):
         model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.ReLU(), torch.nn.Linear(32, 10))

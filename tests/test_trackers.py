@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases, read back from the files that the real libraries write."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from wandb.proto import wandb_internal_pb2
 
 import samerun as sr
 from samerun import handlers as h
+from samerun.tracking.history import read_lines
 
 TRAIN, VALID = toys.Noisy(40), toys.Noisy(11, seed=1)
 
@@ -48,6 +50,19 @@ def test_tensorboard_gets_rates_per_group_gradient_norms_texts_and_images():
     ]
     assert board.PluginTagToContent("text") == {"reply": b""}
     assert board.Tensors("reply")[0].tensor_proto.string_val == [b"    # <b>hello</b>"]
+
+
+def test_odd_numbers_and_half_a_surrogate_pair_reach_the_history_and_tensorboard():
+    values = {"huge": 1e300, "tiny": 1e-300, "below": -math.inf, "none": math.nan, "zero": 0.0, "größe" * 30: -1.5}
+    subject = toys.trainer("run", steps=2)
+    subject.add_event_handler(sr.Events.ITERATION_COMPLETED, lambda: [sr.log(*each) for each in values.items()])
+    toys.at_step(subject, 2, lambda: sr.log("text", "a\ud83d\u2028b")).fit(TRAIN)
+    board, lines = EventAccumulator("run/tensorboard").Reload(), toys.history("run")
+    for read in (*lines, *read_lines(Path("run/metrics.jsonl"))):
+        assert {name: read[name] for name in values} == pytest.approx(values, rel=0, abs=0, nan_ok=True)
+    assert lines[1]["text"] == "a\ud83d\u2028b"
+    in_float32 = values | {"huge": math.inf, "tiny": 0}
+    assert {name: board.Scalars(name)[1].value for name in values} == pytest.approx(in_float32, nan_ok=True)
 
 
 def records(path):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 IGNORED_LABEL = -100
+_FEW_LABELS = 256  # Python has counted these before torch has started
 
 _PER_LABEL = {nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss}
 _PER_ELEMENT = {
@@ -54,6 +55,9 @@ def count_labels(
 ) -> float | torch.Tensor:
     if labels.is_floating_point():  # class probabilities, which torch averages without regard to weights
         return labels.numel() / labels.shape[1]
+    if weight is None and labels.ndim == 1 and labels.shape[0] <= _FEW_LABELS:
+        listed = labels.tolist()
+        return len(listed) - listed.count(ignored)
     kept = labels != ignored
     if weight is None:
         return kept.sum()

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+_ARRAYS = (torch.Tensor, np.ndarray)
+
 
 def children(node: Any) -> dict[Any, Any] | None:
     """What a container holds, by key, index or field name. `None` for a leaf."""
@@ -41,6 +43,10 @@ def rebuild(like: Any, items: dict[Any, Any]) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) is torch.Tensor:
+        return function(tree)
+    if type(tree) is list:
+        return [map_leaves(function, item) for item in tree]
     items = children(tree)
     if items is None:
         return function(tree)
@@ -77,6 +83,8 @@ def copied(tree: Any) -> Any:
 
 def count_samples(batch: Any) -> int | None:
     """The length of the first tensor, array or list of strings in a collated batch."""
+    if type(batch) is list and batch and _is_array(batch[0]):  # the usual case
+        return batch[0].shape[0]  # type: ignore[no-any-return]
     if _is_array(batch) or _is_text_column(batch):
         return len(batch)
     sizes = map(count_samples, (children(batch) or {}).values())
@@ -107,7 +115,7 @@ def concatenate(batches: Sequence[Any], sizes: Sequence[int]) -> Any:
 
 
 def _is_array(node: Any) -> bool:
-    return isinstance(node, torch.Tensor | np.ndarray) and node.ndim > 0
+    return isinstance(node, _ARRAYS) and node.ndim > 0
 
 
 def _is_text_column(node: Any) -> bool:

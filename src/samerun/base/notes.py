@@ -1,10 +1,11 @@
 """`log` and `timer`: ways for a step or a handler to add to the logs of whichever run is calling it."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from numbers import Real
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -25,28 +26,28 @@ class Timers:
     """Seconds by name. On CUDA they come from events, which are read only once they have passed."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self.totals: dict[str, float] = {}
+        self.totals: defaultdict[str, float] = defaultdict(float)  # of all that has been taken
+        self.recent: defaultdict[str, float] = defaultdict(float)
         self._on_cuda = torch.cuda.is_initialized() if device is None else device.type == "cuda"
-        self._recent: dict[str, float] = {}
         self._in_flight: list[tuple[str, Any, Any]] = []
 
     def on_host(self, name: str) -> AbstractContextManager[None]:
-        return _Span(self, name)
+        return _Span(self.recent, name)
 
     def on_device(self, name: str) -> AbstractContextManager[None]:
-        return self._between_events(name) if self._on_cuda else _Span(self, name)
-
-    def add(self, name: str, seconds: float) -> None:
-        self._recent[name] = self._recent.get(name, 0.0) + seconds
-        self.totals[name] = self.totals.get(name, 0.0) + seconds
+        return self._between_events(name) if self._on_cuda else _Span(self.recent, name)
 
     def take(self) -> dict[str, float]:
         """What has been measured since the last call, under `time/`."""
         while self._in_flight and self._in_flight[0][2].query():
             name, start, end = self._in_flight.pop(0)
-            self.add(name, start.elapsed_time(end) / 1000)
-        recent, self._recent = self._recent, {}
-        return {f"time/{name}": int(seconds * 1e6) / 1e6 for name, seconds in recent.items()}
+            self.recent[name] += start.elapsed_time(end) / 1000
+        taken = {}
+        for name, seconds in self.recent.items():
+            self.totals[name] += seconds
+            taken["time/" + name] = seconds // 1e-6 / 1e6
+        self.recent.clear()
+        return taken
 
     @contextmanager
     def _between_events(self, name: str) -> Iterator[None]:
@@ -58,17 +59,17 @@ class Timers:
 
 
 class _Span:
-    __slots__ = ("_name", "_started", "_timers")
+    __slots__ = ("_name", "_seconds", "_started")
 
-    def __init__(self, timers: Timers, name: str) -> None:
-        self._timers = timers
+    def __init__(self, seconds: dict[str, float], name: str) -> None:
+        self._seconds = seconds
         self._name = name
 
     def __enter__(self) -> None:
-        self._started = time.perf_counter()
+        self._started = perf_counter()
 
-    def __exit__(self, *exception: object) -> None:
-        self._timers.add(self._name, time.perf_counter() - self._started)
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._seconds[self._name] += perf_counter() - self._started
 
 
 class Notes:
@@ -100,21 +101,33 @@ class Notes:
         self._sums[name] = (total + value * self.weight, weight + self.weight)
 
     def take(self) -> dict[str, Any]:
+        if not (self._sums or self._media):
+            return {}
         sums, media = self.hand_over()
         return {name: total / weight for name, (total, weight) in sums.items()} | media
 
+    def fetch(self, others: list[torch.Tensor]) -> list[float]:
+        """The values of `others`. Those of the notes come from the device in the same wait."""
+        if not self._sums:
+            return to_floats(others)
+        values = to_floats([*others, *(total for total, _ in self._sums.values())])
+        for (name, (_, weight)), total in zip(self._sums.items(), values[len(others) :], strict=True):
+            self._sums[name] = total, weight
+        return values[: len(others)]
+
     def hand_over(self) -> Unaveraged:
         """What `take` would average, for `take_over` to add to the notes of other ranks."""
+        if self._sums:
+            self.fetch([])
         sums, media, self._sums, self._media = self._sums, self._media, {}, {}
-        totals = to_floats([total for total, _ in sums.values()]) if sums else []
-        return {name: (total, sums[name][1]) for name, total in zip(sums, totals, strict=True)}, media
+        return sums, media
 
-    def take_over(self, shares: Iterable[Unaveraged]) -> None:
-        for sums, media in shares:
-            self._media |= media
-            for name, (total, weight) in sums.items():
-                earlier = self._sums.get(name, (0.0, 0))
-                self._sums[name] = (earlier[0] + total, earlier[1] + weight)
+    def take_over(self, share: Unaveraged) -> None:
+        sums, media = share
+        self._media |= media
+        for name, (total, weight) in sums.items():
+            earlier = self._sums.get(name, (0.0, 0))
+            self._sums[name] = (earlier[0] + total, earlier[1] + weight)
 
 
 def current_timers() -> Timers:

@@ -9,10 +9,17 @@ import torch
 
 def to_floats(scalars: Sequence[torch.Tensor | float]) -> list[float]:
     """Waits for the device once, however many there are."""
-    device = next((each.device for each in scalars if isinstance(each, torch.Tensor) and not each.is_cpu), None)
-    if device is None:
-        return [float(scalar) for scalar in scalars]
-    return torch.stack([torch.as_tensor(each, dtype=widest(device), device=device) for each in scalars]).tolist()
+    for scalar in scalars:
+        if isinstance(scalar, torch.Tensor) and not scalar.is_cpu:
+            return torch.stack([_beside(scalar, each) for each in scalars]).tolist()
+    return list(map(float, scalars))
+
+
+def _beside(other: torch.Tensor, scalar: torch.Tensor | float) -> torch.Tensor:
+    """Filled in rather than copied from the host, which would be a wait of its own."""
+    if isinstance(scalar, torch.Tensor) and not scalar.is_cpu:
+        return scalar.to(other.device, widest(other.device))
+    return other.new_full((), float(scalar), dtype=widest(other.device))
 
 
 def widest(device: torch.device) -> torch.dtype:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_convert
 
 from samerun.base import nested, seeds
 from samerun.base.errors import DataError
@@ -153,7 +153,8 @@ class Feed:
     def _collate(self, samples: Any, key: seeds.Key) -> Any:
         if self.source.collate_fn is None:
             return collate(samples)
-        seeds.reseed((*key, "collate"))
+        if self.source.collate_fn is not default_convert:  # which a loader of ready batches has, and draws nothing
+            seeds.reseed((*key, "collate"))
         return self.source.collate_fn(samples)
 
     def _announce(self, sweep: int) -> None:

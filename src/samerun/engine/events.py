@@ -28,6 +28,8 @@ class Trigger:
 class EventEnum(Enum):
     """Subclass this to name events of your own that take filters and `|`."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every update looks up several events
+
     def __call__(
         self,
         event_filter: EventFilter | None = None,

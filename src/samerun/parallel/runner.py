@@ -72,16 +72,17 @@ class Runner:
     def share_buffers(self, shapes_by_rank: list[int]) -> None:
         """Take rank 0's. That is done after every update, since a resume does it too."""
 
-    def step(self, optimizer: Optimizer) -> None:
+    def step(self, optimizer: Optimizer, work: Callable[[], None]) -> None:
+        """`work` calls the optimizer."""
         if self._layout.tensor_size == 1:
-            optimizer.step()
+            work()
             return
         # An optimizer's kernels for many tensors at once need all of them on one mesh, or none on any.
         groups = optimizer.param_groups
         parts = [_by_mesh(group) for group in groups]
         optimizer.param_groups = [part for each in parts for part in each]
         try:
-            optimizer.step()
+            work()
         finally:
             optimizer.param_groups = groups
         for group, each in zip(groups, parts, strict=True):  # some optimizers count their steps in the group

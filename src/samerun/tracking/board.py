@@ -1,12 +1,14 @@
 """TensorBoard, kept as a mirror of the history: one event for each of its lines."""
 
-import io
+import functools
 import os
 import struct
 import textwrap
 import time
 from pathlib import Path
 from typing import Any
+
+import google_crc32c
 
 from samerun.base.errors import ConfigError
 from samerun.base.pictures import Picture
@@ -16,6 +18,7 @@ from samerun.tracking.history import Line
 from samerun.tracking.tracker import Tracker
 
 _FRAME_BYTES = 16  # around each record: its length, and two checksums
+_LENGTH, _FLOAT, _LARGEST_FLOAT = struct.Struct("<Q"), struct.Struct("<f"), 3e38
 
 
 class TensorBoard(Tracker):
@@ -47,24 +50,51 @@ class TensorBoard(Tracker):
     def write(self, lines: list[Line]) -> None:
         if not (self._enabled and lines):
             return
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        buffer, now = io.BytesIO(), time.time()
-        records = RecordWriter(buffer)
-        if not self._path.exists():
-            records.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
-        for line in lines:
-            event = Event(wall_time=now, step=line.get("step", 0))
-            for name, value in line.items():
-                if name not in ("step", "epoch") and value is not None:
-                    _add_value(event.summary.value, name, value)
-            records.write(event.SerializeToString())
+        now = time.time()
+        events = (
+            [] if self._path.exists() else [_event(wall_time=now, file_version="brain.Event:2").SerializeToString()]
+        )
+        events += [_encoded(line, now) for line in lines]
         with self._path.open("ab") as file:
-            file.write(buffer.getvalue())
+            file.write(b"".join(map(_framed, events)))
 
 
-def _add_value(values: Any, name: str, value: Any) -> None:
+def _event(**fields: Any) -> Any:
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    return Event(**fields)
+
+
+def _encoded(line: Line, now: float) -> bytes:
+    """Protobuf merges messages that follow each other, so each value is encoded as an event of its own."""
+    parts = [_event(wall_time=now, step=line.get("step", 0)).SerializeToString()]
+    for name, value in line.items():
+        if name in ("step", "epoch") or value is None:
+            continue
+        is_usual = type(value) is float and abs(value) < _LARGEST_FLOAT
+        parts.append(_up_to_number(name) + _FLOAT.pack(value) if is_usual else _encoded_value(name, value))
+    return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _up_to_number(name: str) -> bytes:
+    return _encoded_value(name, 0.0)[: -_FLOAT.size]
+
+
+def _framed(event: bytes) -> bytes:
+    """As TensorBoard's own writer does, whose checksums in plain Python would be a tenth of a small update."""
+    length = _LENGTH.pack(len(event))
+    return length + _checksum(length) + event + _checksum(event)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc: int = google_crc32c.value(data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+
+def _encoded_value(name: str, value: Any) -> bytes:
+    event = _event()
+    values = event.summary.value
     if isinstance(value, Picture):
         image = values.add(tag=name).image
         (image.width, image.height), image.encoded_image_string = value.size, value.png
@@ -75,6 +105,7 @@ def _add_value(values: Any, name: str, value: Any) -> None:
         entry.tensor.string_val.append(textwrap.indent(value, "    ").encode("utf-8", "replace"))
     else:
         values.add(tag=name, simple_value=value)
+    return bytes(event.SerializeToString())
 
 
 def _cut(path: Path, most: int) -> int:
@@ -84,7 +115,7 @@ def _cut(path: Path, most: int) -> int:
         for number in range(most + 1):
             file.seek(end)
             header = file.read(8)
-            after = end + _FRAME_BYTES + struct.unpack("<Q", header)[0] if len(header) == 8 else size + 1
+            after = end + _FRAME_BYTES + _LENGTH.unpack(header)[0] if len(header) == 8 else size + 1
             if after > size:
                 break
             end, kept = after, number

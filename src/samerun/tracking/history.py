@@ -8,6 +8,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
 from samerun.base.files import writing
 
 Line = dict[str, Any]
@@ -31,8 +33,8 @@ class History:
 
     def append(self, lines: list[Line]) -> None:
         if lines:
-            with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-                file.write("".join(json.dumps(line) + "\n" for line in lines))
+            with writing(self.path), self.path.open("ab") as file:
+                file.write(b"\n".join([*map(_encode, lines), b""]))
 
 
 def loggable(values: Mapping[str, Any]) -> Line:
@@ -60,8 +62,19 @@ def read_backwards(path: Path, block: int = 1 << 16) -> Iterator[Line]:
             end = start
 
 
+def _encode(line: Line) -> bytes:
+    """Python's own JSON takes five times as long, both ways. It is still needed for half a surrogate pair."""
+    try:
+        return to_json(line, ensure_ascii=True)
+    except (PydanticSerializationError, UnicodeError):
+        return json.dumps(line).encode()
+
+
 def _parse(text: bytes) -> Line:
-    with suppress(ValueError):
-        if isinstance(line := json.loads(text), dict):
-            return line
+    for decode in (from_json, json.loads):
+        try:
+            line = decode(text)
+        except ValueError:
+            continue
+        return line if isinstance(line, dict) else {}
     return {}

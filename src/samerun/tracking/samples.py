@@ -10,9 +10,13 @@ from samerun.base.pictures import Picture
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line
 
+_NOT_MEDIA = frozenset({int, float, type(None)})
+
 
 def stored(folder: RunFolder, line: Line) -> Line:
     """Write the line's texts and pictures, and return it as `metrics.jsonl` has it."""
+    if _NOT_MEDIA.issuperset(map(type, line.values())):
+        return line
     media = {name: value for name, value in line.items() if isinstance(value, str | Picture)}
     if not media:
         return line

@@ -68,7 +68,8 @@ class Evaluator:
             raise on_every_rank(error)
         if not self._step.is_sum:
             means = {name: total / totals.get(name, totals[losses.UNNAMED]) for name, total in means.items()}
-        notes.take_over(each.notes for each in shares)
+        for share in shares:
+            notes.take_over(share.notes)
         logged = {name.removeprefix("train/").removeprefix("valid/"): value for name, value in notes.take().items()}
         results = losses.summarise(means) | self._metrics.report()
         return results | {name: value for name, value in logged.items() if name not in results}

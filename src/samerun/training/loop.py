@@ -11,7 +11,7 @@ from samerun.base.durations import Cadence
 from samerun.base.errors import DataError
 from samerun.data.batches import GlobalBatch
 from samerun.engine.engine import Engine
-from samerun.engine.events import Events
+from samerun.engine.events import COUNTED_IN, Events
 from samerun.tracking.history import Line, loggable
 from samerun.training import modes
 from samerun.training.handler import Handler
@@ -46,7 +46,7 @@ class Loop:
         self._evaluation = Cadence(self._plan.evaluate_every, state.epoch_length, self._standing.total_steps)
         self._reported_skips: set[str] = set()
         self._layout = job.setup.executor.layout
-        self._agreed = Wish.GO_ON  # what the engine's own flags say holds for this rank only
+        self._agreed = Wish()  # what the engine's own flags say holds for this rank only
 
     def train(self) -> None:
         """Until the run is over or asked to pause."""
@@ -67,11 +67,11 @@ class Loop:
                     engine.attached_metrics.reset(running_too=False)
                     self.announce(Events.EPOCH_STARTED)
         self._agrees_to_stop()
-        standing.terminated |= Wish.TERMINATE in self._agreed
+        standing.terminated |= self._agreed.terminates
 
     @property
     def is_paused(self) -> bool:
-        return Wish.PAUSE in self._agreed
+        return self._agreed.pauses
 
     def finish(self) -> None:
         if self._standing.terminated:
@@ -97,12 +97,11 @@ class Loop:
 
     def _own_wish(self) -> Wish:
         engine = self._engine
-        stop = Wish.TERMINATE * engine.should_terminate | Wish.PAUSE * engine.should_interrupt
-        return Wish(stop | Wish.SAVE * self._recorder.wants_to_save)
+        return Wish(self._recorder.wants_to_save, engine.should_interrupt, engine.should_terminate)
 
     def _agrees_to_stop(self) -> bool:
         """Between epochs and before a save. Between two updates, the wishes travel with the batch's counts."""
-        self._agreed = Wish.of_any(self._layout.peers.gather("a pause between steps", int(self._own_wish())))
+        self._agreed = Wish.of_any(self._layout.peers.gather("a pause between steps", self._own_wish()))
         return self._agreed.stops
 
     def _step(self) -> None:
@@ -116,17 +115,15 @@ class Loop:
         try:
             batch, update, line = self._update()
             standing.position, standing.mid_step = batch.after, True
-            self._go_back_if_asked(update)
-            for handler in self._handlers if update.verdict == "applied" else ():
-                handler.after_update(engine)
+            if self._handlers:
+                self._after_update(update)
             epoch_length = self._plan.epoch_length
             epoch_ended = batch.after.ends_sweep if epoch_length is None else state.epoch_iteration >= epoch_length
             line |= self._measure(update, epoch_ended)
             seconds = time.perf_counter() - started
             self._fire(Events.ITERATION_COMPLETED)
-            line |= (
-                engine.take_notes() | self._timers.take() | {"speed/samples_per_second": round(batch.size / seconds, 1)}
-            )
+            line |= engine.take_notes() | self._timers.take()
+            line["speed/samples_per_second"] = 10 * batch.size // seconds / 10
             evaluation = None
             if self._job.valid and self._evaluation.is_due(state.iteration, state.epoch if epoch_ended else None):
                 evaluation = self._evaluate()
@@ -162,40 +159,47 @@ class Loop:
                 modes.enter_training(model)
             for handler in self._handlers:
                 handler.before_update(engine)
-            line = {"step": state.iteration, "epoch": state.epoch, **self._rates.current(), "train/loss": None}
-            line |= engine.take_notes()
-            if any(handler.skips_batch(engine) for handler in self._handlers):
-                update = Update("to blame for a spike", {}, {}, None, [], [])
+            line = {"step": state.iteration, "epoch": state.epoch, **self._rates.current(), **engine.take_notes()}
+            if self._handlers and any(handler.skips_batch(engine) for handler in self._handlers):
+                update = Update("to blame for a spike", {}, {}, {}, None, [], [])
             else:
                 update = self._stepper.update(state.iteration, engine.notes, keep_outputs=bool(engine.attached_metrics))
-            line |= {f"train/{name}": value for name, value in update.losses.items()}
-            line |= {"train/grad_norm": update.grad_norm, **engine.take_notes()}
+            measured: Line = {"train/loss": None}
+            for name, value in update.losses.items():
+                measured["train/" + name] = value
+            measured["train/grad_norm"] = update.grad_norm
+            line |= measured | engine.take_notes()
             if update.verdict == "non-finite" and not any(handler.skips_non_finite() for handler in self._handlers):
                 raise self._recorder.report_non_finite(update, line)
         except BaseException:
             state.count_iteration(-1)
             raise
-        state.output, state.counts = update.losses, {name: count for name, (_, count) in update.terms.items()}
-        state.metrics.update((name, value) for name, value in line.items() if name.startswith("train/"))
+        state.output, state.counts = update.losses, update.counts
+        state.metrics.update(measured)
         return batch, update, line
 
-    def _go_back_if_asked(self, update: Update) -> None:
+    def _after_update(self, update: Update) -> None:
         loss = None if update.verdict == "overflow" else update.losses.get("loss")
         for handler in self._handlers:
             if (
                 step := handler.goes_back_to(self._engine, math.nan if update.verdict == "non-finite" else loss)
             ) is not None:
                 raise GoBack(step)
+        for handler in self._handlers if update.verdict == "applied" else ():
+            handler.after_update(self._engine)
 
     def _measure(self, update: Update, epoch_ended: bool) -> Line:
         standing, metrics = self._standing, self._engine.attached_metrics
         standing.has_learned |= update.verdict not in ("no targets", "no gradient")
         measured: dict[str, Any] = {}
+        if metrics:  # some draw, as a bootstrap does
+            seeds.reseed((self._plan.seed, "metrics", self._state.iteration))
         if update.verdict == "applied":
-            for name, (value, count) in update.terms.items():
-                total, weight = standing.epoch_losses.get(name, (0.0, 0.0))
+            for name, value in update.terms.items():
+                (total, weight), count = standing.epoch_losses.get(name, (0.0, 0.0)), update.counts[name]
                 standing.epoch_losses[name] = (total + value * count, weight + count)
-            metrics.observe(update.seen, self._layout)
+            if metrics:
+                metrics.observe(update.seen, self._layout)
         else:
             measured["train/skipped"] = self._count_skip(update)
         if epoch_ended:
@@ -245,10 +249,12 @@ class Loop:
     def _fire(self, event: Events) -> None:
         if self._engine.is_watched(event):  # what a handler draws must not depend on where the run started
             seeds.reseed((self._plan.seed, event.value, self._state.iteration))
+        elif event in COUNTED_IN:
+            return
         self._engine.fire_event(event)
 
     def _save_if_due(self, epoch_ended: bool) -> None:
-        is_due = self._recorder.is_save_due(epoch_ended) or Wish.SAVE in self._agreed
+        is_due = self._recorder.is_save_due(epoch_ended) or self._agreed.saves
         if is_due and not self.is_over and not self._agrees_to_stop():  # stopping saves anyway
             self._recorder.save()
 

@@ -17,6 +17,7 @@ from samerun.training.steps import Step
 UNNAMED = ""
 
 Counts = dict[str, float]
+_MAPPINGS = (dict, Mapping)  # the first is far quicker to test for
 
 
 class Counter:
@@ -26,6 +27,8 @@ class Counter:
 
     def count(self, micro: MicroBatch, is_split: bool) -> Counts:
         counted = None if self._count_fn is None else self._count_fn(micro.data)
+        if type(counted) is int and counted >= 0:
+            return {UNNAMED: counted}
         if isinstance(counted, Mapping):
             return {UNNAMED: micro.size, **{name: _number(count) for name, count in counted.items()}}
         if counted is not None:
@@ -51,14 +54,17 @@ def add_up(counts: Iterable[Counts]) -> Counts:
 
 def counted_terms(output: Any, counts: Counts, named: Counts) -> dict[str, tuple[torch.Tensor, str]]:
     """Each term whose count is not 0, with the name of that count. `named` has every name in use."""
-    terms = terms_of(output)
-    strays = [name for name, count in counts.items() if name != UNNAMED and count and name not in terms]
-    if strays:
-        returned = "a single loss" if UNNAMED in terms else f"the terms {list(terms)}"
-        raise ConfigError(f"count_fn counts {strays}, but the step returns {returned}. Use the same names in both.")
-    keys = {name: name if name in named else UNNAMED for name in terms}
-    # The mean over nothing is NaN, and even 0 times it would poison the gradient.
-    return {name: (term, keys[name]) for name, term in terms.items() if counts.get(keys[name])}
+    terms, counted = terms_of(output), {}
+    for name, count in counts.items():
+        if count and name != UNNAMED and name not in terms:
+            returned = "a single loss" if UNNAMED in terms else f"the terms {list(terms)}"
+            strays = [name for name in counts if name != UNNAMED and name not in terms]
+            raise ConfigError(f"count_fn counts {strays}, but the step returns {returned}. Use the same names in both.")
+    for name, term in terms.items():
+        key = name if name in named else UNNAMED
+        if counts.get(key):  # the mean over nothing is NaN, and even 0 times it would poison the gradient
+            counted[name] = term, key
+    return counted
 
 
 def has_loss(output: Any) -> bool:
@@ -67,16 +73,21 @@ def has_loss(output: Any) -> bool:
 
 def summarise(values: Mapping[str, float]) -> dict[str, float]:
     """`loss`, and `loss/NAME` for each named term."""
-    named = {f"loss/{name}": values[name] for name in sorted(values) if name != UNNAMED}
-    return {"loss": sum(values.values()), **named} if values else {}
+    summary = {"loss": sum(values.values())} if values else {}
+    for name in sorted(values.keys() - {UNNAMED}):
+        summary[f"loss/{name}"] = values[name]
+    return summary
 
 
 def terms_of(output: Any) -> dict[str, torch.Tensor]:
-    if not has_loss(output):
-        raise ConfigError(f'The step returned a dict with {list(output)}. It needs a "loss" entry.')
-    loss = output[0] if isinstance(output, tuple | list) and output else output
-    loss = output["loss"] if isinstance(output, Mapping) else loss
-    terms = dict(loss) if isinstance(loss, Mapping) else {UNNAMED: loss}
+    if isinstance(output, _MAPPINGS):
+        if (loss := output.get("loss")) is None:
+            raise ConfigError(f'The step returned a dict with {list(output)}. It needs a "loss" entry.')
+    else:
+        loss = output[0] if isinstance(output, tuple | list) and output else output
+    terms: dict[str, Any] = (
+        dict(loss) if not isinstance(loss, torch.Tensor) and isinstance(loss, Mapping) else {UNNAMED: loss}
+    )
     for name, term in terms.items():
         if not isinstance(term, torch.Tensor) or term.numel() != 1:
             what = f"of shape {tuple(term.shape)}" if isinstance(term, torch.Tensor) else f"a {type(term).__name__}"

@@ -106,6 +106,8 @@ class Buffers:
         self._copies: list[torch.Tensor] = []
 
     def remember(self) -> None:
+        if not self._slots:
+            return
         slots = ((buffers, name, buffers[name]) for buffers, name in self._slots)
         self._held = [(buffers, name, b) for buffers, name, b in slots if b is not None and can_change(b)]
         live = [buffer.detach() for _, _, buffer in self._held]

@@ -25,7 +25,7 @@ from samerun.parallel import shards
 from samerun.training import modes
 from samerun.training.gradients import LossScale
 from samerun.training.setup import Setup, checked_optimizer
-from samerun.training.stepper import Stepper
+from samerun.training.stepper import Stepper, Wish
 from samerun.training.update import Updater
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def find_rate(setup: Setup, data: Any, start: float, end: float, steps: int) -> 
         for step, rate in enumerate(np.geomspace(start, end, steps).tolist(), 1):
             for group, own in zip(optimizer.param_groups, own_rates, strict=True):
                 group["lr"] = rate * (own / own_rates[0] if own_rates[0] else 1)  # groups keep their proportions
-            stepper.read_batch()
+            stepper.read_batch(Wish())
             update = stepper.update(step, notes, keep_outputs=False)
             if update.verdict == "non-finite":
                 break

@@ -24,7 +24,7 @@ class Rates:
         warmup_steps: int,
         factor: Callable[[int], float],
     ) -> None:
-        self._parts = engine.parts
+        self._handlers = engine.parts.of_kind(Handler)
         self._optimizer = optimizer
         self._scheduler = schedule.scheduler
         self._per_epoch = schedule.interval == "epoch"
@@ -34,9 +34,11 @@ class Rates:
 
     def apply(self, step: int) -> None:
         self.release()
-        factor = self._factor(step) * math.prod(sorted(each.rate_factor for each in self._parts.of_kind(Handler)))
-        for group in self._optimizer.param_groups:
-            if factor != 1 and (own := group.get("lr")) is not None:
+        factor = self._factor(step)
+        if self._handlers:
+            factor *= math.prod(sorted([each.rate_factor for each in self._handlers]))
+        for group in self._optimizer.param_groups if factor != 1 else ():
+            if (own := group.get("lr")) is not None:
                 group["lr"] = own * factor
                 self._held.append((group, own, group["lr"], factor))
 
@@ -48,7 +50,9 @@ class Rates:
     def current(self) -> dict[str, Any]:
         """`lr` of the first group and, if there are several, `lr/N` of each."""
         rates = [None if group.get("lr") is None else float(group["lr"]) for group in self._optimizer.param_groups]
-        return {"lr": rates[0]} | {f"lr/{number}": rate for number, rate in enumerate(rates) if len(rates) > 1}
+        if len(rates) == 1:
+            return {"lr": rates[0]}
+        return {"lr": rates[0]} | {f"lr/{number}": rate for number, rate in enumerate(rates)}
 
     def after_step(self, step: int) -> None:
         """A torch scheduler that goes by steps waits for the warm-up to end."""

@@ -1,12 +1,9 @@
 """A feed and an updater together: the next batch, and its update in micro-batches that fit."""
 
-import enum
-import functools
 import logging
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Self
+from typing import NamedTuple, Self
 
 from samerun.base.notes import Notes, Timers, current_timers
 from samerun.data.batches import GlobalBatch, Position
@@ -19,21 +16,20 @@ from samerun.training.update import Update, Updater
 logger = logging.getLogger(__name__)
 
 
-class Wish(enum.IntFlag):
+class Wish(NamedTuple):
     """What one rank may want, and all must then do."""
 
-    GO_ON = 0
-    SAVE = enum.auto()
-    PAUSE = enum.auto()
-    TERMINATE = enum.auto()
+    saves: bool = False
+    pauses: bool = False
+    terminates: bool = False
 
     @classmethod
-    def of_any(cls, wishes: Iterable[int]) -> "Wish":
-        return cls(functools.reduce(operator.or_, wishes))
+    def of_any(cls, wishes: Sequence["Wish"]) -> "Wish":
+        return wishes[0] if len(set(wishes)) == 1 else cls(*map(any, zip(*wishes, strict=True)))
 
     @property
     def stops(self) -> bool:
-        return self > Wish.SAVE
+        return self.pauses or self.terminates
 
 
 class Stepper:
@@ -53,19 +49,19 @@ class Stepper:
         with closing(self._feed.batches(position, first_step)) as self._batches:
             yield self
 
-    def read_batch(self, wish: Wish = Wish.GO_ON) -> Wish:
+    def read_batch(self, wish: Wish) -> Wish:
         """Read and count the next batch. Every rank's wish travels with its counts, and all are returned."""
 
-        def read() -> tuple[int, list[losses.Counts]]:
+        def read() -> tuple[Wish, list[losses.Counts]]:
             if wish.stops:
-                return int(wish), []
+                return wish, []
             with current_timers().on_host("data"):
                 self._take(next(self._batches))
-            return int(wish), self._counts
+            return wish, self._counts
 
         reports = self._layout.peers.gather_results("the start of an update", read)
-        self._totals = losses.add_up(each for _, counts in self._layout.data_parallel(reports) for each in counts)
-        return Wish.of_any(wish for wish, _ in reports)
+        self._totals = losses.add_up([each for _, counts in self._layout.data_parallel(reports) for each in counts])
+        return Wish.of_any([wish for wish, _ in reports])
 
     def update(self, step: int, notes: Notes, *, keep_outputs: bool) -> Update:
         """With the batch that was read last."""

@@ -11,25 +11,26 @@ from torch.optim import Optimizer
 from samerun.base import nested, seeds
 from samerun.base.errors import NonFiniteError, listing
 from samerun.base.notes import Notes, Unaveraged
-from samerun.base.scalars import to_floats
 from samerun.data.batches import GlobalBatch, MicroBatch
 from samerun.engine.measures import Seen
 from samerun.parallel.checks import explain
 from samerun.parallel.placement import compiled
-from samerun.training import gradients, losses, memory
+from samerun.training import gradients, losses, memory, optimizing
 from samerun.training.executor import Executor
 from samerun.training.losses import Counts
 from samerun.training.modes import Buffers
 from samerun.training.steps import Step
 
 Verdict = Literal["applied", "overflow", "no targets", "no gradient", "non-finite", "to blame for a spike"]
+_Term = tuple[int, str, float]  # a micro-batch's position, a term's name, and its weighted value
 
 
 @dataclass
 class Update:
     verdict: Verdict
     losses: dict[str, float]
-    terms: dict[str, tuple[float, float]]  # each term's value, and its count
+    terms: dict[str, float]
+    counts: Counts  # what each term is a mean over
     grad_norm: float | None
     seen: list[Seen]  # the output of each of this rank's micro-batches, if they were asked for
     suspects: list[Any]  # if it is not finite: the samples that may be the cause
@@ -48,7 +49,7 @@ class Update:
 class _Report(NamedTuple):
     """What a rank tells the others after its backward passes."""
 
-    terms: list[tuple[int, str, float]]  # a micro-batch's position, a term's name, and its weighted value
+    terms: list[_Term]
     norm: float
     unreached: set[int]
     buffer_shapes: int
@@ -80,7 +81,7 @@ class Updater:
         self._step_fn = compiled(step.train) if executor.runtime.compile and not is_compiled_by_block else step.train
         self._is_sum = step.is_sum
         self._max_grad_norm = max_grad_norm
-        self._model_parameters = list(executor.model.parameters())
+        self._model_parameters: list[torch.Tensor] = list(executor.model.parameters())
         self._buffers = Buffers(executor.modules)
         self._scale = scale
 
@@ -124,34 +125,28 @@ class Updater:
         self._scale.unscale(parameters)
 
         # The one wait for the device, and then for the other ranks: the losses and the gradient norm together.
-        *values, norm = to_floats([*kept.terms, gradients.own_norm(parameters, layout.peers.rank)])
+        *values, norm = notes.fetch([*kept.terms, gradients.own_norm(parameters, layout.peers.rank)])
         own_terms = [(at, name, share * value) for (at, name, share), value in zip(kept.shares, values, strict=True)]
-        own_report = _Report(own_terms, norm, unreached, runner.buffer_shapes(), notes.hand_over())
-        reports = layout.peers.gather("the end of an update", own_report)
-        runner.share_buffers([report.buffer_shapes for report in reports])
-        by_rank = layout.data_parallel(reports)
-        terms = sorted(term for report in by_rank for term in report.terms)
-        notes.take_over(report.notes for report in by_rank)
-        for position in set.intersection(*(report.unreached for report in reports)):
-            parameters[position].grad = None
-        has_gradient = any(parameter.grad is not None for parameter in parameters)
-        grad_norm = math.hypot(*(report.norm for report in reports)) if has_gradient else None
-        by_term = losses.add_up({name: value} for _, name, value in terms)
+        terms, norm = self._with_other_ranks(own_terms, norm, unreached, parameters, notes)
+        by_term: dict[str, float] = {}
+        counted: Counts = {}
+        for _, name, value in terms:
+            by_term[name], counted[name] = by_term.get(name, 0.0) + value, totals.get(name, totals[losses.UNNAMED])
         means = losses.summarise(by_term)
+        grad_norm = norm if norm or any(parameter.grad is not None for parameter in parameters) else None
 
         verdict = self._judge(means.get("loss"), grad_norm)
         if verdict == "applied":
             with timers.on_device("optimizer"):
-                gradients.clip(parameters, self._max_grad_norm or math.inf, grad_norm or 0.0)
-                seeds.reseed(key)  # some optimizers draw noise
-                runner.step(self._optimizer)
+                if self._max_grad_norm:
+                    gradients.clip(parameters, self._max_grad_norm, grad_norm or 0.0)
+                runner.step(self._optimizer, lambda: optimizing.step(self._optimizer, key))
         else:
             self._buffers.restore()
         if verdict in ("applied", "overflow"):
             self._scale.adapt(overflowed=verdict == "overflow")
-        counted_terms = {name: (value, totals.get(name, totals[losses.UNNAMED])) for name, value in by_term.items()}
         suspects = self._suspects(batch, terms) if verdict == "non-finite" else []
-        return Update(verdict, means, counted_terms, grad_norm, kept.seen, suspects)
+        return Update(verdict, means, by_term, counted, grad_norm, kept.seen, suspects)
 
     def fits_in_memory(self, micro: MicroBatch) -> bool:
         """Try it on every rank, twice as in accumulating, beside room for an optimizer's state. Nothing is kept."""
@@ -169,9 +164,27 @@ class Updater:
         self._undo()
         return all(self._executor.layout.peers.gather("the trial of a micro-batch size", trial.has_fitted))
 
+    def _with_other_ranks(
+        self, terms: list[_Term], norm: float, unreached: set[int], parameters: list[torch.Tensor], notes: Notes
+    ) -> tuple[list[_Term], float]:
+        """The terms of all micro-batches in order, and the norm of the whole gradient."""
+        layout, runner = self._executor.layout, self._executor.runner
+        if layout.peers.size == 1:
+            return sorted(terms), norm
+        own = _Report(terms, norm, unreached, runner.buffer_shapes(), notes.hand_over())
+        reports = layout.peers.gather("the end of an update", own)
+        runner.share_buffers([report.buffer_shapes for report in reports])
+        for position in set.intersection(*(report.unreached for report in reports)):
+            parameters[position].grad = None
+        terms = []
+        for report in layout.data_parallel(reports):
+            terms += report.terms
+            notes.take_over(report.notes)
+        return sorted(terms), math.hypot(*(report.norm for report in reports))
+
     def _begin(self) -> list[torch.Tensor]:
         parameters = self._parameters()
-        self._forget_gradients()
+        self._forget_gradients(parameters)
         self._buffers.remember()
         self._executor.runner.begin_update(parameters)
         return parameters
@@ -179,10 +192,10 @@ class Updater:
     def _undo(self) -> None:
         self._executor.runner.reset()
         self._buffers.restore()
-        self._forget_gradients()
+        self._forget_gradients(self._parameters())
 
-    def _forget_gradients(self) -> None:
-        for parameter in (*self._model_parameters, *self._parameters()):
+    def _forget_gradients(self, optimized: list[torch.Tensor]) -> None:
+        for parameter in self._model_parameters + optimized:
             parameter.grad = None
 
     def _judge(self, loss: float | None, grad_norm: float | None) -> Verdict:
@@ -195,7 +208,7 @@ class Updater:
         may_be_overflow = self._scale.can_fall and not math.isnan(loss) and grad_norm is not None
         return "overflow" if may_be_overflow else "non-finite"
 
-    def _suspects(self, batch: GlobalBatch, terms: Sequence[tuple[int, str, float]]) -> list[Any]:
+    def _suspects(self, batch: GlobalBatch, terms: Sequence[_Term]) -> list[Any]:
         """The samples of the micro-batches whose loss is not finite or, if it is the gradient, of all."""
         spoiled = {position for position, _, value in terms if not math.isfinite(value)}
         own = {each.position: each.samples for each in batch.micro_batches if each.position in spoiled or not spoiled}
