@@ -1,6 +1,7 @@
 """Checkpoints under kills, damage and full disks."""
 
 import collections
+import copy
 import json
 import math
 import os
@@ -60,6 +61,35 @@ def test_a_kill_at_any_file_operation_of_saving_exporting_or_pruning_changes_not
             break
     assert outcome.code == 0, outcome.err
     assert count > 60
+
+
+def test_each_of_many_checkpoints_has_the_values_of_its_step_while_the_state_changes_shape():
+    class Growing:
+        def state_dict(self):
+            step = subject.state.iteration
+            return {"rows": torch.full((step // 2,), step, dtype=torch.int64 if step % 3 else torch.float32)}
+
+        def load_state_dict(self, saved):
+            pass
+
+    subject, expected = toys.trainer("run", steps=7, checkpoints=sr.Checkpoints(every=1, keep=7)), []
+    subject.register("growing", growing := Growing())
+    subject.add_event_handler(
+        sr.Events.ITERATION_COMPLETED,
+        lambda: expected.append(copy.deepcopy([subject.model.state_dict(), growing.state_dict()])),
+    )
+    subject.fit(toys.Noisy(40))
+    saved = map(Checkpoint.open, sorted(Path("run/checkpoints").glob("step-*")))
+    found = [[each.section("model"), each.section("parts")["growing"]] for each in saved]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_weights_whose_sum_overflows_are_still_saved():
+    model = toys.plain_net()
+    model.large = torch.nn.Parameter(torch.ones(9), requires_grad=False)
+    subject = toys.trainer("run", model, steps=2)
+    toys.at_step(subject, 1, lambda: model.large.data.fill_(3e38)).fit(toys.Noisy(40))
+    assert toys.weights("run")["large"].min() > 1e38
 
 
 def test_a_slow_write_holds_the_earlier_values_and_prunes_only_when_complete():

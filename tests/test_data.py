@@ -237,6 +237,15 @@ def test_augmentation_depends_on_the_position_alone():
     assert len({draw for row in plain for draw in row[1:]}) == 20 * 4
 
 
+def test_rows_may_be_counted_from_the_end_and_images_keep_their_memory_format():
+    images, seen = torch.randn(5, 3, 2, 2).contiguous(memory_format=torch.channels_last), []
+    subset = torch.utils.data.Subset(torch.utils.data.TensorDataset(images, torch.arange(5)), [-1, 0, -2])
+    toys.stepping(seen.append, steps=1).fit(DataLoader(subset))
+    assert seen[0][1].tolist() == [4, 0, 3]
+    assert torch.equal(seen[0][0], images[[4, 0, 3]])
+    assert seen[0][0].is_contiguous(memory_format=torch.channels_last)
+
+
 def test_workers_are_real_and_their_setup_sees_the_users_dataset():
     def setup(worker):
         tud.get_worker_info().dataset.count = -1

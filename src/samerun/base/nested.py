@@ -63,11 +63,12 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
-    overlap = device.type == "cuda"  # elsewhere a copy that is not waited for can be read too early
+    kind = device.type
+    to_cpu, overlap = kind == "cpu", kind == "cuda"  # elsewhere a copy that is not waited for can be read too early
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(device, non_blocking=overlap)
+            return leaf if to_cpu and leaf.is_cpu else leaf.to(device, non_blocking=overlap)
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(move, tree)

@@ -106,7 +106,7 @@ class Notes:
         sums, media = self.hand_over()
         return {name: total / weight for name, (total, weight) in sums.items()} | media
 
-    def fetch(self, others: list[torch.Tensor]) -> list[float]:
+    def fetch(self, others: list[torch.Tensor | float]) -> list[float]:
         """The values of `others`. Those of the notes come from the device in the same wait."""
         if not self._sums:
             return to_floats(others)

@@ -31,8 +31,17 @@ class Snapshot:
     sizes: dict[str, int]  # of every whole tensor
 
     @classmethod
-    def of(cls, state: Any, peers: Peers = ALONE, same_on_all_ranks: Iterable[torch.Tensor] = ()) -> "Snapshot":
-        """Each rank takes its own shards, and some of `same_on_all_ranks`. All the rest is rank 0's."""
+    def of(
+        cls,
+        state: Any,
+        peers: Peers = ALONE,
+        same_on_all_ranks: Iterable[torch.Tensor] = (),
+        spare: dict[str, Piece] | None = None,
+    ) -> "Snapshot":
+        """Each rank takes its own shards, and some of `same_on_all_ranks`. All the rest is rank 0's.
+
+        `spare` pieces are used up. Getting new memory from the system takes longer than filling it.
+        """
         encoder = _Encoder()
         tree = encoder.encode(state, "")
         shared, loads = (
@@ -51,13 +60,19 @@ class Snapshot:
             else:
                 is_own = peers.rank == 0
             if is_own:
-                copy = shards.local(tensor).to("cpu", memory_format=torch.contiguous_format, copy=True)
+                copy = _copied(shards.local(tensor), spare.pop(name, None) if spare else None)
                 pieces[name] = Piece(copy, tuple(span.start for span in shards.box(tensor)))
         return cls(tree, pieces, {name: tensor.numel() for name, tensor in encoder.tensors.items()})
 
     def section(self, name: str) -> Any:
         """Of a snapshot that one process has taken alone."""
         return decode(self.tree[name], lambda key, like: self.pieces[key].values)
+
+
+def _copied(tensor: torch.Tensor, spare: Piece | None) -> torch.Tensor:
+    if spare is not None and (spare.values.shape, spare.values.dtype) == (tensor.shape, tensor.dtype):
+        return spare.values.copy_(tensor)
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def require_saveable(state: Any, place: str) -> None:

@@ -1,6 +1,7 @@
 """Data that lies in tensors or arrays, and so can be sliced a whole batch at a time."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -51,14 +52,23 @@ class Columns:
         rows = np.asarray(indices, dtype=np.int64)
         if self._rows is not None:
             rows = self._rows[rows]
+        index = torch.from_numpy(rows)
 
         def pick(column: torch.Tensor | np.ndarray) -> Any:
             if isinstance(column, torch.Tensor):
-                return column[torch.from_numpy(rows)]
+                return _rows_of(column, index)
             picked = column[rows]
             return torch.from_numpy(picked) if picked.dtype.kind in "biufc" else picked.tolist()
 
         return nested.map_leaves(pick, self._tree)
+
+
+def _rows_of(column: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """`index_select` takes half the time, but keeps no channels-last format and counts no row from the end."""
+    if type(column) is torch.Tensor and column.is_cpu and column.ndim < 4:
+        with suppress(IndexError, RuntimeError):
+            return column.index_select(0, index)
+    return column[index]
 
 
 def _is_column(value: Any) -> bool:

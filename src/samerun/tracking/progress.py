@@ -6,16 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-
-from rich import progress
-from rich.console import Console
-from rich.table import Column
+from typing import Any
 
 from samerun.tracking.history import Line
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_FRAMES = 0.1
+_SECONDS_BETWEEN_FRAMES = 0.25  # drawing one takes 2 ms
 _SECONDS_BETWEEN_LINES = 10.0
 
 
@@ -26,13 +23,17 @@ class Progress:
         self._total_steps = total_steps
         self._first_step = first_step
         self._enabled = enabled
-        self._bar: progress.Progress | None = None
+        self._bar: Any = None
         self._started = time.monotonic()
         self._next_showing = 0.0
         self._samples = 0
 
     @contextmanager
     def shown(self) -> Iterator[None]:
+        from rich import progress  # here, so that importing the trainer stays quick
+        from rich.console import Console
+        from rich.table import Column
+
         console = Console(stderr=True)
         if not (self._enabled and console.is_terminal and not console.is_dumb_terminal):
             yield
@@ -40,9 +41,7 @@ class Progress:
         self._bar = progress.Progress(
             progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
             progress.TextColumn("{task.description}", markup=False),
-            progress.TextColumn(
-                "  "
-            ),  # room for the ^C of a Ctrl-C, which would otherwise wrap and leave the bar behind
+            progress.TextColumn("  "),  # room for a ^C, which would otherwise wrap and leave the bar behind
             console=console,
             auto_refresh=False,  # no thread, which would be in the way of forking loader workers
             expand=True,

@@ -13,6 +13,7 @@ from samerun.checkpoint import sealed
 from samerun.checkpoint.background import Background
 from samerun.checkpoint.codec import Snapshot
 from samerun.checkpoint.format import STATE, Checkpoint, Needs
+from samerun.checkpoint.pieces import Piece
 from samerun.checkpoint.store import Store
 from samerun.parallel.peers import Peers
 from samerun.tracking.folder import RunFolder
@@ -32,6 +33,7 @@ class Archive:
         self.store = store_of(folder)
         self.background = Background()
         self.keep = keep
+        self.spare: dict[str, Piece] = {}  # the memory of the last snapshot, for the next
         self._export = export
 
     def newest(self) -> Checkpoint | None:
@@ -76,7 +78,7 @@ class Archive:
 
     def save(
         self,
-        take_snapshot: Callable[[], Snapshot],
+        take_snapshot: Callable[[dict[str, Piece]], Snapshot],
         step: int,
         needs: Needs,
         *,
@@ -85,7 +87,9 @@ class Archive:
     ) -> None:
         """Take a snapshot now. In the background: write it, export from it, and only then prune."""
         self.background.wait()  # first, so that there is never more than one snapshot in memory
-        held, peers = [take_snapshot()], self._peers
+        held, peers = [take_snapshot(self.spare)], self._peers
+        self.spare.clear()
+        self.spare.update({} if final else held[0].pieces)
 
         def sync_history() -> None:
             with writing(self.folder.history):

@@ -16,6 +16,7 @@ from samerun.base.modules import own_parameters
 from samerun.checkpoint import optimizers, weights
 from samerun.checkpoint.codec import Snapshot, is_saveable, require_saveable
 from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.pieces import Piece
 from samerun.engine.engine import Engine
 from samerun.parallel.layout import Layout
 from samerun.training import modes
@@ -35,7 +36,7 @@ class Contents:
     standing: Standing
     layout: Layout
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, spare: dict[str, Piece]) -> Snapshot:
         """All ranks take it together."""
         state, replaced = self.engine.state, evaluation_weights(self.engine)
         model = weights.model_state(self.model)
@@ -55,7 +56,8 @@ class Contents:
             **self._users_state(self.engine.attached_metrics.states_by_rank(self.layout)),
         }
         learned = nested.leaves([list(self.model.parameters()), list(replaced.values()), sections["optimizer"]])
-        return Snapshot.of(sections, self.layout.peers, (each for each in learned if isinstance(each, torch.Tensor)))
+        tensors = (each for each in learned if isinstance(each, torch.Tensor))
+        return Snapshot.of(sections, self.layout.peers, tensors, spare)
 
     def require_saveable(self) -> None:
         """Fail now, rather than at the first checkpoint ten minutes in."""

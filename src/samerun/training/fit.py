@@ -51,6 +51,7 @@ class Fit:
             scope.enter_context(logs.to_terminal(runtime.log_level, layout.peers.rank))
             if self._archive is not None:
                 self._contents.require_saveable()
+                scope.callback(self._archive.spare.clear)
                 scope.enter_context(
                     premises(self._archive, setup.checkpoints.mirror, layout, lambda: self._standing.finished)
                 )

@@ -1,6 +1,7 @@
 """Scaling, measuring and clipping gradients. All of it works on this rank's parts, and needs no other rank."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -48,13 +49,13 @@ class LossScale:
         vars(self).update(saved, is_enabled=self.is_enabled)
 
 
-def own_norm(parameters: Sequence[torch.Tensor], rank: int) -> torch.Tensor:
+def own_norm(parameters: Sequence[torch.Tensor], rank: int, *, as_torch_rounds: bool) -> torch.Tensor | float:
     """The norm of the parts that this rank speaks for. The norm of all ranks' results is that of the whole."""
     parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])
     if {part.is_cpu for part in parts} != {True}:
         return torch.nn.utils.get_total_norm(parts)
-    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(parts)))  # the same, sooner
-    return norm
+    norms = torch._foreach_norm(parts)  # without torch's sorting by device, which a small model would notice
+    return torch.linalg.vector_norm(torch.stack(norms)) if as_torch_rounds else math.hypot(*map(float, norms))
 
 
 def clip(parameters: Sequence[torch.Tensor], most: float, norm: float) -> None:

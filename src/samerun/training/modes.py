@@ -40,8 +40,10 @@ def enter_training(model: nn.Module) -> None:
 
 def non_finite_parameters(model: nn.Module, peers: Peers = ALONE) -> list[str]:
     named = {name: shards.local(p).detach() for name, p in own_parameters(model).items() if not is_lazy(p)}
-    are_finite = to_floats([parameter.isfinite().all() for parameter in named.values()])
-    own = [name for name, is_finite in zip(named, are_finite, strict=True) if not is_finite]
+    # A sum is thirty times quicker to take, but it may overflow, and 8-bit floats have none.
+    are_finite = to_floats([(p.sum() if p.element_size() > 1 else p).isfinite().all() for p in named.values()])
+    suspects = (name for name, is_finite in zip(named, are_finite, strict=True) if not is_finite)
+    own = [name for name in suspects if not named[name].isfinite().all()]
     return list(dict.fromkeys(name for names in peers.gather("a check of the weights", own) for name in names))
 
 

@@ -125,7 +125,8 @@ class Updater:
         self._scale.unscale(parameters)
 
         # The one wait for the device, and then for the other ranks: the losses and the gradient norm together.
-        *values, norm = notes.fetch([*kept.terms, gradients.own_norm(parameters, layout.peers.rank)])
+        own_norm = gradients.own_norm(parameters, layout.peers.rank, as_torch_rounds=bool(self._max_grad_norm))
+        *values, norm = notes.fetch([*kept.terms, own_norm])
         own_terms = [(at, name, share * value) for (at, name, share), value in zip(kept.shares, values, strict=True)]
         terms, norm = self._with_other_ranks(own_terms, norm, unreached, parameters, notes)
         by_term: dict[str, float] = {}
