@@ -11,6 +11,7 @@ from pathlib import Path
 from processes import Child
 
 import samerun as sr
+from samerun.parallel import replicated
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 
@@ -50,6 +51,8 @@ class Ranks:
             usual = {"RANK": rank, "WORLD_SIZE": count, "SAMERUN_STORE_FILE": scratch / "store"}
             os.environ.update({name: str(value) for name, value in (variables(rank) if variables else usual).items()})
             os.environ["GLOO_SOCKET_IFNAME"] = "lo" if "lo" in dict(socket.if_nameindex()).values() else "lo0"
+            if count == 3:  # so that tiny models also go the way of large ones, through torch's DDP
+                replicated.ONE_BUCKET = 0
             (scratch / f"{rank}.result").write_bytes(pickle.dumps(work()))
 
         self.children = [Child(be, rank) for rank in range(count)]

@@ -80,7 +80,9 @@ def test_an_update_takes_two_small_exchanges_and_under_ddp_one_of_gradients_howe
         return (fit(12) - fit(2)) / 10
 
     # The counts, the gradients, which parameters were used, and the losses.
-    assert on_ranks(2, lambda: [per_update(4), per_update(1)]) == [[4, 4]] * 2
+    assert on_ranks(2, lambda: [per_update(4), per_update(1)]) == [[3, 3]] * 2
+    # torch's DDP, which these three use, also asks which parameters were used.
+    assert on_ranks(3, lambda: [per_update(4), per_update(1)]) == [[4, 4]] * 3
 
 
 @pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from samerun.base.errors import ConfigError, SamerunError
+from samerun.parallel.wires import Wires
 
 T = TypeVar("T")
 
@@ -22,8 +23,15 @@ class Peers:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.exchanges = 0
+        self.wires: Wires | None = None
         self._group = group
         self._envelope = 512
+        self._distances = [1 << power for power in range((self.size - 1).bit_length())]
+        self._in_rank_order = (np.arange(self.size) - self.rank) % self.size
+
+    def connect_directly(self) -> None:
+        """If all ranks are on one host."""
+        self.wires = Wires.between(self.rank, self._distances, lambda value: self.gather("connecting", value))
 
     def gather(self, occasion: str, value: T) -> list[T]:
         """Every rank's value, in rank order."""
@@ -92,17 +100,19 @@ class Peers:
         self.exchanges += 1
         rows = np.zeros((self.size, width), np.uint8)  # row i is that of the i-th rank after this one
         rows[0, : len(data)] = np.frombuffer(data[:width], np.uint8)
-        held = 1
-        while held < self.size:
+        for held in self._distances:
             count = min(held, self.size - held)
-            arriving = self._group.recv(
-                [torch.from_numpy(rows[held : held + count])], (self.rank + held) % self.size, 0
-            )
-            leaving = self._group.send([torch.from_numpy(rows[:count])], (self.rank - held) % self.size, 0)
-            arriving.wait()
-            leaving.wait()
-            held += count
-        return np.roll(rows, self.rank, axis=0)
+            self._swap(held, rows[:count], rows[held : held + count])
+        return rows.take(self._in_rank_order, 0)
+
+    def _swap(self, distance: int, leaving: np.ndarray, arriving: np.ndarray) -> None:
+        if self.wires is not None:
+            self.wires.swap(distance, leaving.data.cast("B"), arriving.data.cast("B"))
+            return
+        receiving = self._group.recv([torch.from_numpy(arriving)], (self.rank + distance) % self.size, 0)
+        sending = self._group.send([torch.from_numpy(leaving)], (self.rank - distance) % self.size, 0)
+        receiving.wait()
+        sending.wait()
 
 
 ALONE = Peers()

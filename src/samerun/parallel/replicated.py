@@ -11,14 +11,22 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samerun.parallel.runner import DataParallel, Loss, Runner
 
+ONE_BUCKET = 25 << 20  # DDP's, in bytes
+
 
 class Replicated(DataParallel):
-    """The gradients are exchanged during the last backward pass of an update."""
+    """The gradients are exchanged during the last backward pass of an update.
+
+    If they fit in one bucket, DDP could overlap nothing. They are then summed afterwards, with one exchange fewer.
+    """
 
     _wrapper: DistributedDataParallel | None = None
 
     def begin_update(self, parameters: list[torch.Tensor]) -> None:
         trainable = [parameter for parameter in parameters if parameter.requires_grad and self._is_for_torch(parameter)]
+        if sum(parameter.nbytes for parameter in trainable) < ONE_BUCKET:
+            self._wrapper = None
+            return
         if self._wrapper is not None and list(map(id, trainable)) == self._wrapper.module.ids:
             return
         self._wrapper = None  # its buckets are freed first
@@ -33,13 +41,15 @@ class Replicated(DataParallel):
         self._wrapper.register_comm_hook(None, _sum_bucket)
 
     def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
-        assert self._wrapper is not None
+        if self._wrapper is None:
+            return super().forward(work, is_last)
         with nullcontext() if is_last else self._wrapper.no_sync():
             loss: Loss = self._wrapper(lambda: Runner.forward(self, work, is_last))
         return loss
 
     def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
-        left = (at for at, each in enumerate(parameters) if each.requires_grad and not self._is_for_torch(each))
+        trainable = (at for at, each in enumerate(parameters) if each.requires_grad)
+        left = (at for at in trainable if self._wrapper is None or not self._is_for_torch(parameters[at]))
         return self._sum_by_hand(parameters, left)
 
     def reset(self) -> None:

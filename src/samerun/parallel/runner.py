@@ -3,6 +3,7 @@
 The loss terms are weighted by their share already, so gradients are summed over ranks, and never averaged.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 Loss = torch.Tensor | None
 
 _BYTES_PER_BROADCAST = 250 << 20
+_BYTES_TO_GATHER = 1 << 20  # up to here, every rank has added them all up before gloo has begun
 
 
 class Runner:
@@ -126,7 +128,7 @@ class DataParallel(Runner):
         return parameter not in self._sparse and parameter.device == self._layout.device
 
     def _sum_by_hand(self, parameters: list[torch.Tensor], chosen: Iterable[int]) -> set[int]:
-        """For the few that torch's wrapper cannot take. Returns those of `chosen` that had no gradient here."""
+        """For those that torch's wrapper does not take. Returns those of `chosen` that had no gradient here."""
         is_copy = self._layout.peers.rank % self._layout.tensor_size > 0
         unreached, dense = set(), dict[Any, list[Any]]()
         for position in chosen:
@@ -142,11 +144,18 @@ class DataParallel(Runner):
             else:
                 dense.setdefault((parameter.dtype, parameter.device), []).append(parameter.grad)
         for gradients in dense.values():
-            flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-            dist.all_reduce(flat)
+            flat = self._summed(torch.cat([gradient.reshape(-1) for gradient in gradients]))
             for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
                 gradient.copy_(total.view(gradient.shape))
         return unreached
+
+    def _summed(self, flat: torch.Tensor) -> torch.Tensor:
+        peers = self._layout.peers
+        if peers.wires is not None and flat.is_cpu and 0 < flat.nbytes * peers.size <= _BYTES_TO_GATHER:
+            by_rank = peers.gather("the gradients", bytearray(flat.view(torch.uint8).numpy().data))
+            return functools.reduce(torch.add, [torch.frombuffer(each, dtype=flat.dtype) for each in by_rank])
+        dist.all_reduce(flat)
+        return flat
 
     def _whole_buffers(self) -> list[torch.Tensor]:
         held = (buffers[name] for buffers, name in self._buffers)

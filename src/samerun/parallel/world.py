@@ -37,6 +37,7 @@ class World:
             # Their own gloo groups: they need no device, and a thread must not share one with the training.
             main, background = (dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_RANK_ZERO) for _ in range(2))
             self.peers, self.background_peers = Peers(main), Peers(background)
+            self.peers.connect_directly()
             self._own_group = main
             self._groups: dict[str, Any] = {"all": dist.group.WORLD}
 
@@ -95,8 +96,11 @@ class World:
         """torch's own is longer, for what the watchdog cannot see."""
         assert self.watchdog is not None
         self.watchdog.timeout = seconds
+        patience = 2 * seconds + 30
+        if self.peers.wires is not None:
+            self.peers.wires.timeout = patience
         for group in (self._own_group, *self._groups.values()):
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2 * seconds + 30), group)
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=patience), group)
 
 
 _ONE_PROCESS = World()
