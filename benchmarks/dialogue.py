@@ -1,20 +1,22 @@
 """The dialogue recipe's fast path beside GPT2DoubleHeadsModel with per-batch padding, on distilgpt2 and PersonaChat."""
 
 import copy
-import statistics
 import sys
 import time
 from pathlib import Path
 
 import torch
 import transformers
+from race import race
 
 import samerun as sr
+from samerun.base.nested import to_device
 from samerun.recipes.experiment import Experiment
 from samerun.recipes.loading import load_config
 
 DATA = Path(__file__).parents[2] / "shared" / "data" / "personachat" / "personachat.json"
-UPDATES, RANKINGS = 8, 5
+UPDATES, RANKINGS = 9, 7
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def as_double_heads(model):
@@ -47,17 +49,19 @@ def padded(examples):
     }
 
 
-def compare(name, batches, stock, ours):
-    seconds = {stock: [], ours: []}
-    for batch in batches:
-        for work, times in seconds.items():
-            start = time.perf_counter()
-            work(batch)
-            times.append(time.perf_counter() - start)
-    theirs, own = (times[1:] for times in seconds.values())  # the first makes the optimizer's state
-    ratios = [one / other for one, other in zip(theirs, own, strict=True)]
-    speed = f"{sum(theirs) / sum(own):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
-    print(f"| {name} | {statistics.mean(theirs):.2f} s | {statistics.mean(own):.2f} s | {speed} |", flush=True)
+def taking_turns(works, batches):
+    """Each contender goes through the same batches, and also returns its loss on the last."""
+
+    def contender(work):
+        own = iter(batches)
+
+        def turn():
+            start, loss = time.perf_counter(), work(next(own)).item()  # which waits for a GPU
+            return time.perf_counter() - start, loss
+
+        return turn
+
+    return {name: contender(work) for name, work in zip(("`GPT2DoubleHeadsModel`", "samerun"), works, strict=True)}
 
 
 def main():
@@ -65,40 +69,43 @@ def main():
     model, step = experiment.parts["model"], experiment.parts["step_fn"]
     sr.seed(0)
     stock = as_double_heads(model)
+    for module in (*stock.to(DEVICE).modules(), *model.to(DEVICE).modules()):
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0  # or the two could not reach the same loss
 
     def draw(dataset, count, size):
         return [[dataset[at] for at in rows] for rows in torch.randperm(len(dataset))[: count * size].view(count, size)]
 
     def stock_loss(batch):
-        output = stock(**padded(batch))
+        output = stock(**to_device(padded(batch), DEVICE))
         return output.loss + output.mc_loss
 
-    def our_loss(batch):
-        return sum(step(model, experiment.train.collate_fn(batch))["loss"].values())
+    def our_terms(batch):
+        return step(model, to_device(experiment.train.collate_fn(batch), DEVICE))["loss"]
 
     def updating(module, loss_of):
         optimizer = torch.optim.AdamW(module.train().parameters(), lr=1e-5, fused=True)
 
         def update(batch):
-            loss_of(batch).backward()
+            (loss := loss_of(batch)).backward()
             torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
+            return loss
 
         return update
 
     def stock_ranking(batch):
-        return stock(**{name: each for name, each in padded(batch).items() if "labels" not in name}).mc_logits
+        return stock(**{name: each.to(DEVICE) for name, each in padded(batch).items() if name != "labels"}).mc_loss
 
-    training = draw(experiment.train.dataset, UPDATES + 1, 4)
-    print("| Work | Stock | samerun | Speed |\n|---|---|---|---|")
     with torch.no_grad():
         stock.eval(), model.eval()
-        torch.testing.assert_close(our_loss(training[0]), stock_loss(training[0]), rtol=1e-4, atol=0)
-        compare("Ranking 20 candidates", draw(experiment.valid.dataset, RANKINGS + 1, 1), stock_ranking, our_loss)
-    compare(
-        "An update on 4 examples with 2 candidates", training, updating(stock, stock_loss), updating(model, our_loss)
-    )
+        works = stock_ranking, lambda batch: our_terms(batch)["choice"]
+        contenders = taking_turns(works, draw(experiment.valid.dataset, RANKINGS + 1, 1))
+        race("Ranking 20 candidates", contenders, rounds=RANKINGS, unit="s", tolerance=1e-3)
+    works = updating(stock, stock_loss), updating(model, lambda batch: sum(our_terms(batch).values()))
+    contenders = taking_turns(works, draw(experiment.train.dataset, UPDATES + 1, 4))
+    race("An update on 4 examples with 2 candidates", contenders, rounds=UPDATES, unit="s", tolerance=0.01)
 
 
 if __name__ == "__main__":

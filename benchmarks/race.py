@@ -21,11 +21,11 @@ def race(title, contenders, *, rounds, unit, tolerance=0.0, is_warm=False):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             duration, losses[name] = contenders[name]()
             times[name] += [duration] * (number >= 0)
-    print(f"\n{title}\n\n| | Time in {unit} | Relative time | Loss |\n|---|---|---|---|")
+    print(f"\n{title}\n\n| | Time in {unit} | Speed | Loss |\n|---|---|---|---|")
     for name in names:
-        ratios = [own / other for own, other in zip(times[name], times[names[0]], strict=True)]
+        speeds = [other / own for own, other in zip(times[name], times[names[0]], strict=True)]
         loss = "" if losses[name] is None else f"{losses[name]:.4f}"
-        print(f"| {name} | {spread(times[name])} | {spread(ratios) if name != names[0] else ''} | {loss} |", flush=True)
+        print(f"| {name} | {spread(times[name])} | {spread(speeds) if name != names[0] else 1} | {loss} |", flush=True)
     for name, loss in losses.items():
         if loss is not None and not math.isclose(loss, losses[names[0]], rel_tol=tolerance):
             raise SystemExit(f"{name} did not reach the loss of {names[0]}, so the times do not compare.")

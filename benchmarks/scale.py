@@ -4,11 +4,11 @@ import ctypes
 import functools
 import itertools
 import os
-import statistics
 import sys
 import tempfile
 import threading
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -16,6 +16,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import torch
 import torch.nn.functional as F
+from race import race
 from torch import nn
 
 import samerun as sr
@@ -117,7 +118,7 @@ def by_trainer(folder, model, loss_fn, data, batch_size):
 
 # Each is a model, its loss, its data, the batch size and the number of updates.
 WORK = {
-    "Transformer, 3.3M parameters, batch 32": (lambda: transformer(256, 4), next_word_loss, texts, 32, 13),
+    "Transformer, 7.3M parameters, batch 16": (lambda: transformer(384, 4), next_word_loss, texts, 16, 13),
     "Transformer, 0.5M parameters, batch 16": (lambda: transformer(128, 2), next_word_loss, texts, 16, 63),
     "MLP, 10k parameters, batch 64": (
         lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)),
@@ -130,25 +131,20 @@ WORK = {
 
 
 def speed(folder):
-    peers, runs = join().peers, itertools.count()
-    for name, (build, loss_fn, make_data, batch_size, updates) in WORK.items():
-        seconds, losses = {"hand": [], "trainer": []}, {}
-        for number in range(ROUNDS):
-            loops = {"hand": by_hand, "trainer": functools.partial(by_trainer, f"{folder}/{next(runs)}")}
-            for kind in sorted(loops, reverse=number % 2 == 1):
-                sr.seed(0)
-                model, data = build(), make_data(batch_size * updates)
-                ends = loops[kind](model, loss_fn, data, batch_size)[WARM_UP - 1 :]
-                seconds[kind].append((ends[-1] - ends[0]) / (len(ends) - 1))
-                losses[kind] = loss_fn(model(data[0][:batch_size]), data[1][:batch_size]).item()
-        assert abs(losses["hand"] - losses["trainer"]) < 1e-3, losses
-        ratios = sorted(hand / ours for hand, ours in zip(*seconds.values(), strict=True))
-        times = " | ".join(f"{1000 * statistics.median(each):.1f} ms" for each in seconds.values())
-        if peers.rank == 0:
-            print(
-                f"| {name} | {times} | {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) |",
-                flush=True,
-            )
+    runs = itertools.count()
+
+    def contender(loop, build, loss_fn, make_data, batch_size, updates):
+        sr.seed(0)
+        model, data = build(), make_data(batch_size * updates)
+        ends = loop(model, loss_fn, data, batch_size)[WARM_UP - 1 :]
+        loss = loss_fn(model(data[0][:batch_size]), data[1][:batch_size]).item()
+        return 1000 * (ends[-1] - ends[0]) / (len(ends) - 1), loss
+
+    loops = {"DDP by hand": by_hand, "samerun": lambda *work: by_trainer(f"{folder}/{next(runs)}", *work)}
+    with redirect_stdout(sys.stdout if join().peers.rank == 0 else None):
+        for title, work in WORK.items():
+            contenders = {name: functools.partial(contender, loop, *work) for name, loop in loops.items()}
+            race(f"Two processes: {title}", contenders, rounds=ROUNDS, unit="ms", tolerance=1e-3, is_warm=True)
     return 0
 
 
@@ -165,5 +161,4 @@ if __name__ == "__main__":
         for processes in (1, 2, 4):
             run(memory, processes)
     if "memory" not in sys.argv:
-        print("\n| Work | By hand | samerun | Relative speed |\n|---|---|---|---|", flush=True)
         run(speed, 2)

@@ -1,18 +1,29 @@
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import tagging
+import talkers
 import torch
+import torch.nn.functional as F
 import toys
 
 import samerun as sr
+from samerun.recipes.dialogue import step
+from samerun.recipes.dialogue.config import Model
+from samerun.recipes.language import routes
+from samerun.recipes.language.packing import Example, Packer
 
 ACCELERATORS = [
     pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not present, reason=f"there is no {name} device")])
     for name, present in [("cuda", torch.cuda.device_count()), ("mps", torch.backends.mps.is_available())]
 ]
+
+
+def on_cuda(test):
+    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no cuda device")(test))
 
 
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
@@ -33,6 +44,67 @@ def test_a_deterministic_run_resumes_bit_identical_on_each_device(device, precis
     assert toys.record("cut")["seconds"].keys() >= {"forward", "backward", "optimizer", "ema"}
     assert make(None).predict(data).device.type == "cpu"
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@on_cuda
+def test_auto_comes_down_from_a_real_out_of_memory_error():
+    def fit(micro):
+        def step(model, batch):
+            sizes.append(len(batch[0]))
+            torch.empty(len(batch[0]), 100 << 20, dtype=torch.uint8, device="cuda")  # 100 MB for each sample
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+        sizes, runtime = [], sr.Runtime(device="cuda", deterministic=True, micro_batch_size=micro)
+        toys.trainer(str(micro), toys.plain_net(), step_fn=step, runtime=runtime).fit(toys.points(40))
+        return sizes
+
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((380 << 20) / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        assert fit("auto") == [8, 4, *fit(2)]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    toys.assert_same_run("auto", "2")
+
+
+@on_cuda
+@pytest.mark.parametrize("workers", [0, 1])
+def test_batches_are_pinned_and_an_update_waits_for_the_gpu_once(workers):
+    def step(model, batch):
+        logits = model(batch[0])
+        sr.log("spread", logits.std())
+        return F.cross_entropy(logits, batch[1])
+
+    def count(batch):
+        assert batch[0].is_pinned()
+
+    runtime = sr.Runtime(device="cuda", micro_batch_size=4)
+    trainer = toys.trainer(step_fn=step, count_fn=count, runtime=runtime, max_grad_norm=0.01, steps=9)
+    toys.at_step(trainer, 2, lambda: torch.cuda.set_sync_debug_mode("warn"))
+    toys.at_step(trainer, 8, lambda: torch.cuda.set_sync_debug_mode("default"))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainer.fit(torch.utils.data.DataLoader(toys.Noisy(80), num_workers=workers, pin_memory=True))
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 6
+
+
+@pytest.mark.parametrize("kind", ["GPT2", "Llama"])
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("bf16", 0.03)])
+@pytest.mark.parametrize("device", ["cpu", ACCELERATORS[0]])
+def test_packed_attention_gives_what_each_sequence_gives_alone_on_the_cpu(device, precision, tolerance, kind):
+    examples = [Example(list(range(2, 2 + n)), [False] * 3 + [True] * (n - 3), [[7, 8, 9]]) for n in (70, 5, 33)]
+
+    def loss_and_norm(device, precision, route):
+        model = talkers.model(kind)
+        step.add_choice_head(model, Path())
+        packer = routes.packer_for(model, 128) if route == "blocks" else Packer(route)
+        assert packer.route == route
+        runtime = sr.Runtime(device=device, mixed_precision=precision)
+        options = {"step_fn": step.Step(route, Model()), "count_fn": step.count, "runtime": runtime, "steps": 1}
+        state = toys.trainer(None, model, **options).fit(torch.utils.data.DataLoader(examples, collate_fn=packer))
+        return state.metrics["train/loss"], state.metrics["train/grad_norm"]
+
+    expected = loss_and_norm("cpu", None, "plain")
+    assert loss_and_norm(device, precision, "blocks") == pytest.approx(expected, rel=tolerance)
 
 
 @pytest.mark.gpu

@@ -62,4 +62,4 @@ class GlobalBatch:
 
 
 def _pin(leaf: Any) -> Any:
-    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") and getattr(leaf, "is_cpu", True) else leaf

@@ -36,7 +36,9 @@ class Feed:
     def batches(self, start: Position, first_step: int = 1) -> Generator[GlobalBatch, None, None]:
         source = self.source
         if not source.loader_options.get("num_workers") or isinstance(source.dataset, Columns):
-            yield from self._sweeps(start, first_step)  # slicing is quicker than hearing from a worker
+            batches = self._sweeps(start, first_step)  # slicing is quicker than hearing from a worker
+            is_pinned = source.loader_options.get("pin_memory") and self.layout.device.type == "cuda"
+            yield from (batch.pin_memory() for batch in batches) if is_pinned else batches
             return
         workers = Workers(source.dataset, source.loader_options)
         try:

@@ -103,7 +103,7 @@ class Peers:
         for held in self._distances:
             count = min(held, self.size - held)
             self._swap(held, rows[:count], rows[held : held + count])
-        return rows.take(self._in_rank_order, 0)
+        return np.asarray(rows[self._in_rank_order])
 
     def _swap(self, distance: int, leaving: np.ndarray, arriving: np.ndarray) -> None:
         if self.wires is not None:

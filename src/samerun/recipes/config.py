@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from pydantic import Field, model_validator
 
 from samerun.data.source import Source, describe
@@ -150,4 +151,7 @@ class Config(Section):
 
 def with_workers(data: Any, config: Config) -> Source:
     source, workers = describe(data), config.runtime.workers
-    return replace(source, loader_options=source.loader_options | ({"num_workers": workers} if workers else {}))
+    options: dict[str, Any] = {"num_workers": workers} if workers else {}
+    if config.runtime.device != "cpu" and torch.cuda.device_count():
+        options["pin_memory"] = True  # so that the copy to the GPU overlaps with its work
+    return replace(source, loader_options=source.loader_options | options)
