@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+BENCH := .venv-bench/bin
+BENCH_READY := .venv-bench/.ready
 
-.PHONY: demo demo-chat test lint gauntlet test-gpu test-hosts test-install accuracy bench-scale bench-dialogue bench-memory bench-long-run figures clean
+.PHONY: demo demo-chat test lint test-long gauntlet test-gpu test-hosts test-install accuracy figures clean
+.PHONY: bench bench-gpu bench-scale bench-memory bench-long-run
 
 demo: $(READY)
 	$(BIN)/samerun train classify
@@ -22,6 +25,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-long: $(READY)
+	$(BIN)/pytest -n 2 -m long
+
 gauntlet: $(READY)
 	FULL_GAUNTLET=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/test_gauntlet.py tests/test_any_input.py
 
@@ -40,13 +46,23 @@ test-install: $(READY)
 accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
 
-# The figures in docs/scale.md.
-bench-scale: $(READY)
-	$(BIN)/python benchmarks/scale.py
+# The figures in docs/speed.md. The last two read the real data sets.
+bench: $(BENCH_READY)
+	$(BENCH)/python benchmarks/updates.py
+	$(BENCH)/python benchmarks/scale.py speed
+	$(BENCH)/python benchmarks/waiting.py
+	$(BENCH)/python benchmarks/growth.py
+	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/dialogue.py
+	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/fine_tuning.py
 
-# The speeds in docs/dialogue.md.
-bench-dialogue: $(READY)
-	$(BIN)/python benchmarks/dialogue.py
+bench-gpu: $(BENCH_READY)
+	$(BENCH)/python benchmarks/mfu.py
+	$(BENCH)/python benchmarks/dialogue.py
+	$(BENCH)/python benchmarks/fine_tuning.py
+
+# The memory in docs/scale.md.
+bench-scale: $(READY)
+	$(BIN)/python benchmarks/scale.py memory
 
 # The memory in docs/dialogue.md.
 bench-memory: $(READY)
@@ -61,9 +77,14 @@ figures: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/figures.py
 
 clean:
-	rm -rf .venv dist
+	rm -rf .venv .venv-bench dist
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(BENCH_READY): pyproject.toml constraints.txt benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-bench
+	$(BENCH)/pip install --quiet --constraint constraints.txt --editable ".[text]" --requirement benchmarks/peers.txt
 	touch $@

@@ -93,6 +93,7 @@ def test_preprocessing_is_fitted_on_the_training_part_alone():
 @pytest.mark.parametrize(
     ("file", "target", "least"), [("penguins/penguins.csv", "species", 0.97), ("titanic/train.csv", "Survived", 0.79)]
 )
+@pytest.mark.long
 def test_real_tables_reach_their_accuracy_over_five_seeds(shared_data, file, target, least):
     final, best = [], []
     for seed in range(5):

@@ -221,6 +221,7 @@ def test_the_demos_data_needs_no_file():
         "reddit",
     ],
 )
+@pytest.mark.long
 def test_every_real_data_set_trains(shared_data, path):
     brief = {"reddit": ["data.replies=op"], "meld": ["data.reply_as=Ross"]}.get(path, [])
     succeed(

@@ -199,7 +199,7 @@ def test_a_new_model_without_classes_is_a_pipeline_of_diffusers_that_can_be_trai
     toys.assert_identical({name.replace(".", "/", 1): each for name, each in again.items()}, toys.weights("run"))
 
 
-@pytest.mark.parametrize("kind", ["new", "controlnet"])
+@pytest.mark.parametrize("kind", ["new", pytest.param("controlnet", marks=pytest.mark.long)])
 def test_it_is_the_same_run_however_it_is_run(kind, monkeypatch):
     words = ["diffusion", pictures.class_folders(each=4), "data.flip=true", "data.valid_fraction=0.25"]
     words += NEW if kind == "new" else [saved_pipeline(), with_outlines(), *FEW]

@@ -143,6 +143,7 @@ def test_ranks_die_with_their_launcher(launcher):
     wait_until(lambda: all(map(is_gone, ranks)))
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_killed_rank_to_the_same_bits():
     succeed(*TRAIN, "run_dir=whole", "--procs", 2)
     order(1, 5, KILL)
@@ -220,6 +221,7 @@ def test_each_process_gets_a_gpu_of_its_own():
 @pytest.mark.parametrize(
     ("action", "is_requeued"), [("os.kill(os.getpid(), signal.SIGUSR1)", True), ("1 / 0", False), ("pass", False)]
 )
+@pytest.mark.long
 def test_the_slurm_example_requeues_only_a_paused_run(action, is_requeued):
     order(0, 3, action)
     for name, body in {"srun": 'exec "$@"', "scontrol": 'echo "$@" > asked'}.items():

@@ -191,6 +191,7 @@ def test_of_two_machines_that_have_each_missed_a_start_the_further_goes_on_and_n
     assert json.loads(shelved.read_text().splitlines()[-1])["step"] == 5
 
 
+@pytest.mark.long
 def test_a_slow_mirror_is_no_hang_and_gets_the_checkpoints_before_an_exception(monkeypatch):
     put = Remote.put
     monkeypatch.setattr(Remote, "put", lambda *arguments: time.sleep(0.6) or put(*arguments))

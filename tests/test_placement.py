@@ -251,6 +251,7 @@ def test_recomputing_keeps_less_and_changes_no_bit_with_dropout_and_batch_norm()
     toys.assert_same_run("True", "False")
 
 
+@pytest.mark.long
 def test_compiled_blocks_can_be_sharded_and_recomputed():
     def work(layout):
         sr.seed(0)

@@ -27,7 +27,7 @@ def laplacian_from_scipy(level):
     return scipy.sparse.csgraph.laplacian(np.maximum(adjacent, adjacent.T), normed=True)
 
 
-@pytest.mark.parametrize(("level", "count"), enumerate([12, 42, 162, 642, 2562, 10242]))
+@pytest.mark.parametrize(("level", "count"), list(enumerate([12, 42, 162, 642, 2562, 10242])))
 def test_the_grid_has_the_right_counts_and_starts_with_the_level_below(level, count):
     vertices, faces, edges = icosahedron.grid(level)
     assert (len(np.unique(vertices.round(9), axis=0)), len(edges), len(faces)) == (count, 30 * 4**level, 20 * 4**level)
