@@ -269,3 +269,8 @@ def test_fp16_that_never_stops_overflowing_is_an_error():
     trainer.model[0].weight.register_hook(lambda grad: grad * math.inf)
     with pytest.raises(sr.NonFiniteError):
         trainer.fit(toys.Noisy(40))
+
+
+def test_batch_norm_on_a_single_sample_that_is_left_over_is_explained():
+    with pytest.raises(ValueError, match="leave no single sample over"):
+        toys.trainer().fit(toys.points(9))

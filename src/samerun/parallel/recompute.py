@@ -16,7 +16,8 @@ def leave_to_transformers(model: nn.Module) -> set[nn.Module]:
     module: Any
     for module in model.modules():
         if module not in covered and is_pretrained(module) and module.supports_gradient_checkpointing:
-            module.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
             covered.update(module.modules())
     return covered
 
