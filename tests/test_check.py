@@ -71,6 +71,29 @@ def contrastive(logits, y):
     return F.cross_entropy(logits @ logits.T, torch.arange(len(y)))
 
 
+def partly_optimized():
+    """Its handler sets the rate, which is no fault."""
+    sr.seed(0)
+    model = Net()
+    optimizer = torch.optim.SGD(model.first.parameters(), lr=0.1)
+    trainer = toys.trainer(None, model, optimizer)
+    for event in (sr.Events.ITERATION_STARTED, sr.Events.ITERATION_COMPLETED):
+        trainer.on(event)(lambda: optimizer.param_groups[0].update(lr=0.1 / trainer.state.iteration))
+    return trainer, toys.points(40)
+
+
+def with_teacher():
+    sr.seed(0)
+    teacher = nn.Linear(4, 3).requires_grad_(False)
+
+    def step(model, batch):
+        return F.mse_loss(model(batch[0]), teacher(batch[0]))
+
+    trainer = toys.trainer(None, Net(), step_fn=step)
+    trainer.on(sr.Events.ITERATION_COMPLETED)(lambda: teacher.weight.mul_(0.9))
+    return trainer, toys.points(40)
+
+
 # Each with the verdicts that must fail, and what their reasons must say.
 FAULTS = {
     "none": (building(train=ragged, count_fn=lambda batch: (batch[1] >= 0).sum(), max_grad_norm=0.1), {}),
@@ -88,6 +111,12 @@ FAULTS = {
         {"micro_batch": "count_fn must give the number that it is a mean over, such as (labels != -100).sum()"},
     ),
     "a sum": (building(loss=lambda *pair: F.cross_entropy(*pair, reduction="sum")), {"micro_batch": "It is a sum"}),
+    "a sum under noise and BatchNorm": (
+        building(
+            lambda: nn.BatchNorm1d(8), loss=lambda x, y: F.cross_entropy(x + torch.rand(3) / 9, y, reduction="sum")
+        ),
+        {"micro_batch": "Return the mean. BatchNorm (middle)"},
+    ),
     "a contrastive loss": (building(loss=contrastive), {"micro_batch": "mixes the samples"}),
     "BatchNorm": (building(lambda: nn.BatchNorm1d(8)), {"micro_batch": "BatchNorm (middle) sees only the micro-batch"}),
     "unsaved state": (
@@ -99,6 +128,8 @@ FAULTS = {
             "evaluation": "model.middle.calls has another value. Change it only if model.training",
         },
     ),
+    "a layer that the optimizer lacks": (partly_optimized, {"gradients": "does not hold last.weight, last.bias"}),
+    "a teacher that is not registered": (with_teacher, {"resumable": "teacher (used by step).weight"}),
     "an unused layer": (
         building(change=lambda model: model.add_module("spare", nn.Linear(1, 1))),
         {"gradients": "never reached spare.weight, spare.bias"},
@@ -137,6 +168,19 @@ def test_state_in_a_closure_is_found_and_noise_in_the_step_is_told_from_a_wrong_
     )
     with pytest.raises(sr.ConfigError, match="must return"):
         sr.check(toys.trainer)
+
+
+def test_the_command_finds_an_order_that_comes_from_a_set(monkeypatch):
+    Path("mine.py").write_text(
+        "import torch\n"
+        "def build(config):\n"
+        "    x = torch.tensor([[float(word)] for word in set(map(str, range(99)))])\n"
+        "    return {'model': torch.nn.Linear(1, 1), 'train': (x, x), 'loss_fn': torch.nn.MSELoss()}\n"
+    )
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    outcome = command("check", "mine.py:build", "--steps", 2)
+    assert (outcome.code, outcome.out[:19]) == (1, "FAILED   Repeatable"), outcome.err
+    assert "a set" in outcome.out
 
 
 def test_the_command_checks_a_recipe_whose_model_has_attention_dropout():

@@ -71,6 +71,13 @@ def test_it_gives_each_samples_loss_and_each_layers_gradient_and_leaves_the_run_
     assert replayed(11)["matches"] == "no"
 
 
+def test_each_step_is_replayed_under_the_config_that_it_was_made_with():
+    succeed(*TRAIN, "train.steps=10")
+    succeed(*TRAIN, "train.steps=15")
+    succeed(*TRAIN, "train.lr=0.1", "--accept-changes")
+    assert [replayed(step)["matches"] for step in (4, 10, 14, 19, 24)] == ["exactly"] * 5
+
+
 def test_it_repeats_the_dropout_of_two_processes_and_the_skips_of_a_rollback():
     spiking = ["data.fault=spike", "handlers.roll_back_on_spike={every: 10, window: 10}", "train.steps=32"]
     succeed(*TRAIN, "model.dropout=0.3", *spiking, "--procs", 2)

@@ -129,3 +129,15 @@ def test_several_runs_are_overlaid_with_the_settings_that_differ():
     assert {"slow train/loss", "fast train/loss"} <= {each["name"] for each in seen["traces"]}
     assert "Settings that differslowfasttrain.lr0.0010.02Config" in seen["text"]
     assert ("<b>red" in seen["text"], seen["trouble"]) == (True, [])
+
+
+@needs_a_browser
+def test_any_name_that_only_one_run_logs_gets_a_curve():
+    names = ["constructor", "attention/0/1"]
+    subject = toys.trainer("odd", steps=3)
+    subject.add_event_handler(sr.Events.ITERATION_COMPLETED, lambda: [sr.log(name, 1) for name in names])
+    for each in (subject, toys.trainer("plain", steps=3)):
+        each.fit(toys.points(40))
+    succeed("report", "odd", "plain")
+    seen = looked_at("report.html")
+    assert (all(name in seen["text"] for name in names), seen["trouble"]) == (True, [])

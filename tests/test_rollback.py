@@ -5,7 +5,8 @@ import ranks
 import torch
 import torch.nn.functional as F
 import toys
-from processes import KILLED, forked, kill_self
+from processes import KILLED, forked, kill_self, succeed
+from sklearn.datasets import load_breast_cancer
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -79,9 +80,45 @@ def test_a_clean_run_is_left_alone_and_one_that_keeps_spiking_gives_up():
         sr.SpikeError, match="at step 30, although the run has gone back from spikes at steps 27, 28, 29"
     ):
         make("run").fit(data(at=range(27, 40)), VALID)
-    assert toys.record("run")["status"] == "failed"
+    assert (toys.record("run")["status"], toys.history("run")[-1]["step"]) == ("failed", 30)
     with pytest.raises(sr.ConfigError, match="needs a run_dir"):
         make(None).fit(data(), VALID)
+
+
+def test_spikes_that_are_apart_each_cost_two_updates_however_many_come_between_two_checkpoints():
+    subject = make("run", handlers=[sr.handlers.RollBackOnSpike(window=10, tries=1)])
+    subject.fit(data(torch.nan, [14, 27, 40, 53]), VALID)
+    toys.assert_identical(subject.model.state_dict(), plain_loop({13, 14, 26, 27, 39, 40, 52, 53}))
+
+
+@pytest.mark.parametrize(
+    ("losses", "last_size", "left_out"),
+    [
+        ({50: 1.0}, 4, []),  # a hard batch
+        ({50: 1.0, 51: 1.0}, 4, []),
+        ({50: 1.0, 51: 1.0, 52: 1.0}, 4, [49, 50, 51, 52]),
+        ({50: 9.0}, 4, [49, 50]),
+        ({60: 9.0}, 4, [59, 60]),
+        ({60: 9.0}, 1, []),  # one hard sample, alone in the last batch
+    ],
+)
+def test_a_high_loss_is_a_spike_if_it_lasts_or_is_far_worse_than_at_the_start(losses, last_size, left_out):
+    def step(model, batch):
+        return batch.mean() + 0 * model[0].weight.sum()
+
+    curve = torch.tensor([losses.get(at, 2.0 if at <= 10 else 0.1 + at % 2 / 100) for at in range(1, 61)])
+    subject = toys.trainer(
+        "run", step_fn=step, steps=60, batch_size=4, handlers=[sr.handlers.RollBackOnSpike(window=10)]
+    )
+    subject.fit(DataLoader(curve.repeat_interleave(4)[: 236 + last_size]))
+    assert list(skipped("run")) == left_out
+
+
+def test_a_healthy_run_on_real_data_with_small_batches_is_left_alone():
+    load_breast_cancer(as_frame=True).frame.to_csv("cancer.csv", index=False)
+    words = ["data.train=cancer.csv", "data.target=target", "train.batch_size=16", "train.epochs=30"]
+    succeed("train", "classify", *words, "handlers.roll_back_on_spike=true", "run_dir=run")
+    assert not skipped("run")
 
 
 def test_the_clock_and_kills_around_the_rollback_change_nothing(monkeypatch):

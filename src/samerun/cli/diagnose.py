@@ -32,7 +32,7 @@ _ROUNDING = 1e-4
 def check_command(source: str, overrides: Sequence[str], steps: int, as_json: bool) -> bool:
     load_config(source, overrides)  # so that a mistake in it shows before any process starts
     found = check.Verdicts()
-    for name, verdict in check.verdicts(functools.partial(_build, source, overrides), steps):
+    for name, verdict in check.verdicts(functools.partial(_build, source, overrides), steps, is_importable=True):
         found[name] = verdict
         if not as_json:
             show(check.in_words(name, verdict))
@@ -51,7 +51,8 @@ def _build(source: str, overrides: Sequence[str]) -> Any:
 def replay_command(
     folder: RunFolder, step: int, overrides: Sequence[str], recipe_name: str | None, as_json: bool
 ) -> None:
-    recipe, config = saved_config(folder, overrides, recipe_name)
+    path, since = _config_at(folder, step)
+    recipe, config = saved_config(folder, overrides, recipe_name, path)
     logged, skipped = _history(folder, step)
     starts = [each for each in folder.read_record().get("starts", ()) if each["step"] < step]
     layout = starts[-1]["layout"] if starts else {"processes": 1, "tensor_parallel": 1, "threads": 1}
@@ -63,8 +64,10 @@ def replay_command(
     experiment = Experiment(recipe, config.changed("runtime", compile=False, log_level="error"))
     origin, checkpoint = _checkpoint_before(folder, step)
     show(f"Replaying from {checkpoint or 'the start'}, for {step - origin} updates.", sys.stderr)
+    if origin < since:
+        show(f"The settings changed after step {since}, whose checkpoint is gone, so this may not match.", sys.stderr)
     start = {"resume_from": checkpoint} if checkpoint else {"init_from": config.train.init_from}
-    found = replay(*experiment.assembled(None), step, skipped, **start)
+    found = replay(*experiment.assembled(None), step, skipped, accept_changes=since >= max(origin, 1), **start)
     describe = experiment.parts.get("_describe", lambda sample: "")
     facts = {
         "step": step,
@@ -79,6 +82,16 @@ def replay_command(
 def _only_training(config: Config) -> Config:
     quiet = config.changed("trackers", wandb=None).changed("handlers", time_limit=None, profile=None)
     return quiet.changed("checkpoints", mirror=None).changed("runtime", **_ONE_PROCESS)
+
+
+def _config_at(folder: RunFolder, step: int) -> tuple[Path, int]:
+    """The config under which that update was made, and the step after which it came in."""
+    path = folder.config
+    for earlier in reversed(folder.read_record().get("earlier_configs", [])):
+        if earlier["until"] < step:
+            return path, earlier["until"]
+        path = folder.shelf / Path(earlier["name"]).name
+    return path, 0
 
 
 def _history(folder: RunFolder, step: int) -> tuple[Line, set[int]]:

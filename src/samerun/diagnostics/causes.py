@@ -31,9 +31,9 @@ def of_repeating(one: Record, other: Record) -> str | None:
         return None
     step, where = found
     if hidden := _hidden_cause(one.steps[step], other.steps[step]):
-        return f"{where} {hidden} Give it the same value at every start."
+        return f"{where} {hidden} Give it the same value at every start: seed what is drawn, and sort a set."
     if one.steps[step].data != other.steps[step].data:
-        return f"{where} The data draws from a generator of its own, or from the clock. {_USE_OURS}"
+        return f"{where} The data draws from a generator of its own, the clock, or the order of a set. {_USE_OURS}"
     return f"{where} On a GPU, set Runtime(deterministic=True). Otherwise the step draws from a generator of its own."
 
 
@@ -81,22 +81,32 @@ def of_splitting(whole: Record, split: Record) -> str | None:
     if not (found := beyond_rounding(whole, split)):
         return None
     step, name, where = found
-    if whole.batch_norms:
-        return f"{where} {batch_norm(whole)}"
-    term = (name or "").removeprefix("loss").removeprefix("/")
-    parts = [each[term] for each in split.steps[step].parts if math.isfinite(each.get(term, math.nan))]
-    if name is not None and len(whole.steps[step].parts) == 1 and parts:
-        value = whole.steps[step].losses[name]
-        if math.isclose(sum(parts), value, rel_tol=1e-3):
-            return f"{where} It is a sum over the samples, and is taken for a mean. Return the mean."
-        if min(parts) <= value <= max(parts):
-            example = (
-                "(labels != -100).sum()" if whole.has_ignored_labels else "its targets, or the sum of their weights"
-            )
-            return (
-                f"{where} Its count is wrong: count_fn must give the number that it is a mean over, such as {example}."
-            )
+    summed = " It is a sum over the samples, and is taken for a mean. Return the mean." * is_a_sum(whole, split)
+    if summed or whole.batch_norms:
+        return where + summed + f" {batch_norm(whole)}" * bool(whole.batch_norms)
+    parts = _parts(split.steps[step], name or "")
+    value = whole.steps[step].losses[name] if name and len(whole.steps[step].parts) == 1 else math.nan
+    if parts and min(parts) <= value <= max(parts):
+        example = "(labels != -100).sum()" if whole.has_ignored_labels else "its targets, or the sum of their weights"
+        return (
+            f"{where} If it is a mean, count_fn must give the number that it is a mean over, such as {example}. "
+            "A loss that is none, such as RMSE or Dice over a batch, has to be computed for each sample."
+        )
     return f"{where} The step mixes the samples of a micro-batch, as a contrastive loss or attention to padding does."
+
+
+def is_a_sum(whole: Record, split: Record) -> bool:
+    """Whether the loss term that differs is about the sum of its parts, and well beyond each, even under noise."""
+    step, name, _ = beyond_rounding(whole, split) or (0, None, "")
+    if name is None or len(whole.steps[step].parts) != 1 or not (parts := _parts(split.steps[step], name)):
+        return False
+    value = whole.steps[step].losses[name]
+    return math.isclose(sum(parts), value, rel_tol=0.1) and abs(value) > 1.25 * max(map(abs, parts))
+
+
+def _parts(seen: Seen, name: str) -> list[float]:
+    term = name.removeprefix("loss").removeprefix("/")
+    return [each[term] for each in seen.parts if math.isfinite(each.get(term, math.nan))]
 
 
 def of_sharing(alone: Record, shared: Record) -> str | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -60,14 +61,17 @@ def in_words(name: str, verdict: Verdict) -> str:
     return f"{outcome:<8} {_CLAIMS[name]}" + (verdict.reason and f"\n{'':<8} {verdict.reason}")
 
 
-def verdicts(build: Build, steps: int) -> Iterator[tuple[str, Verdict]]:
+def verdicts(build: Build, steps: int, *, is_importable: bool = False) -> Iterator[tuple[str, Verdict]]:
+    """`is_importable` says that `build` needs nothing that this process has set up."""
     require_count("steps", steps, least=2)
     if Place.of_this_process().size > 1:
         raise ConfigError("check starts processes of its own. Run it without torchrun or srun.")
     if torch.cuda.is_initialized():
         raise ConfigError("check forks, which CUDA does not survive. Call it before anything is put on the GPU.")
+    importlib.import_module("torch._dynamo")  # an optimizer does, which would take seconds in every trial
     trials = _Trials(build, steps)
-    yield "repeatable", (repeatable := _judged(causes.of_repeating, trials.usual, run(build, Trial(steps))))
+    again = run(build, Trial(steps, is_new_interpreter=is_importable))
+    yield "repeatable", (repeatable := _judged(causes.of_repeating, trials.usual, again))
     for name, test in {
         "resumable": trials.resumable,
         "micro_batch": trials.micro_batch,
@@ -102,7 +106,8 @@ class _Trials:
         if split.error and self.usual.batch_norms:  # it cannot train on a single sample
             return Verdict("failed", causes.batch_norm(self.usual))
         verdict = _judged(causes.of_splitting, whole, split)
-        if verdict.outcome == "failed" and whole.step_draws and not (whole.batch_norms or split.error):
+        is_unclear = whole.step_draws and not (whole.batch_norms or split.error or causes.is_a_sum(whole, split))
+        if verdict.outcome == "failed" and is_unclear:
             return Verdict(
                 "skipped",
                 "The step draws random numbers other than dropout's, and does so for each micro-batch. "
@@ -123,6 +128,12 @@ class _Trials:
         return _judged(causes.of_evaluating, self.usual, self._run(Trial(self._steps, evaluates=True)))
 
     def gradients(self) -> Verdict:
+        if self.usual.left_out:
+            return Verdict(
+                "failed",
+                f"The optimizer does not hold {listing(self.usual.left_out, most=6)}, so they never change. "
+                "Give them to it or, if that is meant, set requires_grad to False.",
+            )
         reached = {name for seen in self.usual.steps.values() for name in seen.gradients}
         if not (idle := [name for name in self.usual.trainable if name not in reached]):
             return Verdict("passed")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import inspect
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ _DEEPEST, _MOST_ITEMS, _MOST_VALUES = 6, 32, 1 << 16
 _OF_EVERY_MODULE = set(vars(nn.Module())) - {"training"}
 
 
-def digests(roots: Mapping[str, Any]) -> dict[str, str]:
+def digests(roots: Mapping[str, Any], but: Iterable[Any]) -> dict[str, str]:
     """By path, a digest of each value that can be reached. That of a random generator starts with `GENERATOR`."""
-    seen: set[int] = set()
+    seen = set(map(id, but))
     return {path: digest for name, root in roots.items() for path, digest in _walk(name, root, _DEEPEST, seen)}
 
 
@@ -74,9 +74,9 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
     if inspect.ismodule(value) or inspect.isclass(value) or is_ours or not hasattr(value, "__dict__"):
         return []
     own = dict(vars(value))
-    if isinstance(value, nn.Module):  # its parameters and the buffers that it saves are compared anyway
-        unsaved = {name: value._buffers[name] for name in value._non_persistent_buffers_set}
-        own = {name: each for name, each in own.items() if name not in _OF_EVERY_MODULE} | unsaved | value._modules
+    if isinstance(value, nn.Module):
+        own = {name: each for name, each in own.items() if name not in _OF_EVERY_MODULE}
+        own |= value._parameters | value._buffers | value._modules
     methods = [each for each in vars(type(value)).values() if inspect.isfunction(each) and _is_users(each)]
     return [(f"{path}.{name}", each) for name, each in own.items()] + [(path, each) for each in methods]
 

@@ -30,13 +30,20 @@ class Replayed:
 
 
 def replay(
-    trainer: Trainer, train: Any, valid: Any, step: int, skipped: Collection[int], **start: Path | None
+    trainer: Trainer,
+    train: Any,
+    valid: Any,
+    step: int,
+    skipped: Collection[int],
+    *,
+    accept_changes: bool,
+    **start: Path | None,
 ) -> Replayed:
     """`trainer` has no run folder. It trains from `start` up to `step`, without the `skipped` updates before that."""
     witness = _Witness(step, skipped)
     witness.attach(trainer)
     try:
-        trainer.fit(train, valid, accept_changes=["best"], **start)
+        trainer.fit(train, valid, accept_changes=accept_changes or ["best"], **start)
     except _Witnessed:
         return witness.found
     raise ConfigError(f"The run ends at step {trainer.state.iteration}, before step {step}.")

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import pickle
 import secrets
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -33,7 +34,7 @@ from samerun.tracking.folder import RunFolder
 from samerun.tracking.tracker import Tracker
 from samerun.training import losses
 from samerun.training.handler import Handler
-from samerun.training.setup import named_sets
+from samerun.training.setup import checked_optimizer, named_sets
 from samerun.training.trainer import Trainer
 
 Build = Callable[[], Sequence[Any]]
@@ -50,6 +51,7 @@ class Trial:
     evaluates: bool = False  # after every update
     is_at_rest: bool = False  # at a rate of 0 and in full precision, so that every update starts from the same weights
     has_dropout: bool = True
+    is_new_interpreter: bool = False  # where a fork would have its parent's hashes of strings
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Record:
     start: dict[str, str] = field(default_factory=dict)
     steps: dict[int, Seen] = field(default_factory=dict)
     trainable: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # trainable, and not in the optimizer
     batch_norms: list[str] = field(default_factory=list)
     largest_micro_batch: int = 0
     rounding: float = 0.0
@@ -81,13 +84,19 @@ class Record:
 def run(build: Build, trial: Trial) -> Record:
     """As rank 0 saw it."""
     with tempfile.TemporaryDirectory(prefix="samerun-check-") as scratch:
-        status = launch(_Work(build, trial, Path(scratch)), trial.processes, 0)
+        work = _Work(build, trial, Path(scratch))
+        status = _in_new_interpreter(work) if trial.is_new_interpreter else launch(work, trial.processes, 0)
         if status in (130, 143):
             sys.exit(status)
         records: list[Record] = [pickle.loads(path.read_bytes()) for path in sorted(Path(scratch).glob("record-*"))]
     if not records:
         return Record(error=f"its process ended with status {status}")
     return next((each for each in records if each.error), records[0])
+
+
+def _in_new_interpreter(work: "_Work") -> int:
+    script = "import pickle, sys; sys.path[:], work = pickle.load(sys.stdin.buffer); pickle.loads(work)()"
+    return subprocess.run([sys.executable, "-c", script], input=pickle.dumps((sys.path, pickle.dumps(work)))).returncode
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,8 @@ class _Observer(Handler):
         handlers = {name: part for name, part in engine.parts.items() if part is not self}
         self._roots = {"model": model, "dataset": self._train.dataset, "collate_fn": self._train.collate_fn}
         self._roots |= {"sampler": self._train.sampler, "step_fn": setup.step.train, **handlers}
+        subscribed = (each.handler for subscriptions in engine._subscriptions.values() for each in subscriptions)
+        self._roots |= {f"handler {number}": handler for number, handler in enumerate(subscribed, 1)}
         self._step_fn = setup.step.train
         setup.step = dataclasses.replace(setup.step, train=self._watched_step)
         record.start = _digests(model)
@@ -169,7 +180,11 @@ class _Observer(Handler):
         engine.add_event_handler(Events.ITERATION_COMPLETED, self._note)
 
     def before_update(self, engine: Any) -> None:
-        self._hidden, self._parts = hidden.digests(self._roots), []
+        saved = engine.model.state_dict(keep_vars=True).values()
+        self._hidden, self._parts = hidden.digests(self._roots, but=saved), []
+        for group in engine.optimizer.param_groups if self._trial.is_at_rest else ():
+            if group.get("lr"):  # a handler has set a rate of its own
+                group["lr"] = 0.0
 
     def _watched_step(self, model: Any, batch: Any) -> Any:
         before = hidden.digest_of(seeds.capture())
@@ -182,12 +197,14 @@ class _Observer(Handler):
         record, state, parameters = self._record, trainer.state, own_parameters(trainer.model)
         assert state.global_batch is not None
         micro_batches = state.global_batch.micro_batches
-        gradients = {name: _spread(each.grad) for name, each in parameters.items() if each.grad is not None}
+        held = {each for group in checked_optimizer(trainer._setup).param_groups for each in group["params"]}
+        gradients = {name: _spread(p.grad) for name, p in parameters.items() if p in held and p.grad is not None}
         data = hidden.digest_of([micro.data for micro in micro_batches])
         record.steps[state.iteration] = Seen(
             data, state.output, _digests(trainer.model), gradients, self._hidden, self._parts
         )
         record.trainable = [name for name, each in parameters.items() if each.requires_grad]
+        record.left_out = [name for name in record.trainable if parameters[name] not in held]
         norms = (pair for pair in trainer.model.named_modules() if isinstance(pair[1], nn.modules.batchnorm._BatchNorm))
         record.batch_norms = [name for name, module in norms if module.training]
         record.largest_micro_batch = max([record.largest_micro_batch, *(micro.size for micro in micro_batches)])

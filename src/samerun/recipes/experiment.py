@@ -154,7 +154,8 @@ class Experiment:
         if folder.config.exists():
             if trainer.state.status == "finished" or folder.config.read_bytes() == text.encode():
                 return
-            set_aside(folder.config, folder.shelf, "superseded")
+            old = {"name": set_aside(folder.config, folder.shelf, "superseded").name, "until": trainer.state.iteration}
+            folder.record(earlier_configs=[*folder.read_record().get("earlier_configs", []), old])
         write_text(folder.config, text)
 
 

@@ -50,7 +50,7 @@ class RollBackOnSpike(Section):
     window: int = Field(default=50, ge=10)
     """The updates that a loss is compared with."""
     threshold: float = Field(default=8.0, gt=0)
-    """Standard deviations above their mean that make a spike."""
+    """Standard deviations above their mean at which a loss is high."""
     tries: Count = 4
     """Rollbacks in a row before the run gives up."""
 

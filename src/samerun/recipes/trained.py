@@ -85,13 +85,16 @@ class Trained:
         return chat_fn(self.trainer.model, *options)
 
 
-def saved_config(folder: RunFolder, overrides: Sequence[str], recipe_name: str | None) -> tuple[Recipe, Config]:
-    if not folder.config.is_file():
+def saved_config(
+    folder: RunFolder, overrides: Sequence[str], recipe_name: str | None, path: Path | None = None
+) -> tuple[Recipe, Config]:
+    path = path or folder.config
+    if not path.is_file():
         raise ConfigError(
-            f"{folder.path} has no config.yaml, so its model cannot be built from here. If a script trained "
+            f"{folder.path} has no {path.name}, so its model cannot be built from here. If a script trained "
             "it, load its weights there and call trainer.evaluate() or trainer.predict()."
         )
-    values = loading.read_saved_config(folder.config)
+    values = loading.read_saved_config(path)
     saved_name = str(values.get("recipe"))
     if recipe_name is None and saved_name not in BUILT_IN:
         raise ConfigError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from samerun.base import seeds
 from samerun.base.durations import Cadence
-from samerun.base.errors import DataError
+from samerun.base.errors import DataError, SpikeError
 from samerun.data.batches import GlobalBatch
 from samerun.engine.engine import Engine
 from samerun.engine.events import COUNTED_IN, Events
@@ -116,7 +116,7 @@ class Loop:
             batch, update, line = self._update()
             standing.position, standing.mid_step = batch.after, True
             if self._handlers:
-                self._after_update(update)
+                self._after_update(update, line)
             epoch_length = self._plan.epoch_length
             epoch_ended = batch.after.ends_sweep if epoch_length is None else state.epoch_iteration >= epoch_length
             line |= self._measure(update, epoch_ended)
@@ -178,13 +178,17 @@ class Loop:
         state.metrics.update(measured)
         return batch, update, line
 
-    def _after_update(self, update: Update) -> None:
+    def _after_update(self, update: Update, line: Line) -> None:
+        seeds.reseed((self._plan.seed, "after the update", self._state.iteration))
         loss = None if update.verdict == "overflow" else update.losses.get("loss")
-        for handler in self._handlers:
-            if (
-                step := handler.goes_back_to(self._engine, math.nan if update.verdict == "non-finite" else loss)
-            ) is not None:
-                raise GoBack(step)
+        loss = math.nan if update.verdict == "non-finite" else loss
+        try:
+            for handler in self._handlers:
+                if (step := handler.goes_back_to(self._engine, loss)) is not None:
+                    raise GoBack(step)
+        except SpikeError:
+            self._recorder.last_words = line
+            raise
         for handler in self._handlers if update.verdict == "applied" else ():
             handler.after_update(self._engine)
 

@@ -45,7 +45,9 @@ class Rates:
     def release(self) -> None:
         while self._held:
             group, own, scaled, factor = self._held.pop()
-            group["lr"] = own if group["lr"] == scaled else group["lr"] / factor  # a handler's change lasts
+            group["lr"] = (
+                own if group["lr"] == scaled or not factor else group["lr"] / factor
+            )  # a handler's change lasts
 
     def current(self) -> dict[str, Any]:
         """`lr` of the first group and, if there are several, `lr/N` of each."""

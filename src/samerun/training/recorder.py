@@ -55,7 +55,7 @@ class Recorder:
         self._keeping = Cadence(options.keep_interval, state.epoch_length, standing.total_steps)
         self._saved_at = saved_at
         self._permanent_at: int | None = None
-        self._last_words: Line | None = None
+        self.last_words: Line | None = None  # the line of an update that ends the run
         self._infinite_by_design = set(non_finite_parameters(contents.model, layout.peers))
 
     def open(self, has_work: bool, is_a_start: bool = True) -> None:
@@ -145,7 +145,7 @@ class Recorder:
                 self._archive.background.wait()
 
     def report_non_finite(self, update: Update, line: Line) -> SamerunError:
-        self._last_words, step = line, self._state.iteration
+        self.last_words, step = line, self._state.iteration
         self._require_finite_weights()
         saved = "" if self._archive is None else f"The run is saved as it was at step {step - 1}. "
         error = update.error(
@@ -170,8 +170,8 @@ class Recorder:
 
     def close(self) -> None:
         """What is written here comes after the last checkpoint, so the next start cuts it off again."""
-        if self._last_words is not None:
-            self._journal.write(self._last_words)
+        if self.last_words is not None:
+            self._journal.write(self.last_words)
         self._journal.close(is_finished=self._state.status == "finished")
 
     def write_report(self) -> None:

@@ -10,7 +10,7 @@ from samerun.tracking.history import Line, read_backwards, read_lines
 
 STRETCHES = 1000
 _MOST_MARKS = 200
-_MATRIX_ENTRY = re.compile(r"(.*)/(\d+)/(\d+)")
+_MATRIX_ENTRY = re.compile(r"((?:train|valid)/.*)/(\d+)/(\d+)")
 
 
 class Curve:

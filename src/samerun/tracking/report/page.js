@@ -1,6 +1,10 @@
 "use strict";
 
 const runs = JSON.parse(document.getElementById("runs").textContent);
+for (const run of runs) {
+  // A metric may be named "constructor".
+  for (const key of ["curves", "scores", "seconds", "settings", "matrices"]) Object.setPrototypeOf(run[key], null);
+}
 const main = document.querySelector("main");
 const COLOURS = ["#2166ac", "#e08214", "#1b9e77", "#c51b7d", "#7570b3", "#8c510a", "#666666", "#a6a600"];
 const MARKS = { restarted: ["triangle-up", "#1d2733"], skipped: ["x", "#c0392b"], "rolled back": ["diamond", "#c0392b"] };
@@ -24,6 +28,7 @@ function section(title) {
 function table(parent, rows, marksDifferences = false) {
   const element = add(parent, "table");
   if (runs.length > 1) {
+    element.className = "even";
     const head = add(add(element, "thead"), "tr");
     add(head, "th");
     runs.forEach((run, index) => (add(head, "th", run.name).style.color = colour(index)));
