@@ -92,11 +92,11 @@ def run(loop, build, loader, epochs, data, scale):
     return scale * seconds / (epochs * len(loader)), loss
 
 
-def compare(title, loaders, build, epochs, data, unit, tolerance):
+def compare(title, loaders, build, epochs, data, unit, tolerance, rounds=7):
     """`loaders` has one for each loop that takes part."""
     scale = {"µs": 1e6, "ms": 1e3}[unit]
     runs = {name: functools.partial(run, LOOPS[name], build, loaders[name], epochs, data, scale) for name in loaders}
-    race(title, runs, rounds=7, unit=unit, tolerance=tolerance)
+    race(title, runs, rounds=rounds, unit=unit, tolerance=tolerance)
 
 
 def ready_batches():
@@ -117,7 +117,7 @@ def augmentation():
     data = samples(100 * BATCH, 3, 32, 32)
     loader = DataLoader(Augmented(*data), BATCH, shuffle=True, num_workers=2, persistent_workers=True)
     loaders = dict.fromkeys(["A bare loop", "samerun", "Lightning"], loader)
-    compare("An update of a CNN, with augmentation in two workers", loaders, cnn, 3, data, "ms", 0.05)
+    compare("An update of a CNN, with augmentation in two workers", loaders, cnn, 2, data, "ms", 0.05, rounds=15)
 
 
 if __name__ == "__main__":
