@@ -55,7 +55,7 @@ def count_labels(
 ) -> float | torch.Tensor:
     if labels.is_floating_point():  # class probabilities, which torch averages without regard to weights
         return labels.numel() / labels.shape[1]
-    if weight is None and labels.ndim == 1 and labels.shape[0] <= _FEW_LABELS:
+    if weight is None and labels.is_cpu and labels.ndim == 1 and labels.shape[0] <= _FEW_LABELS:
         listed = labels.tolist()
         return len(listed) - listed.count(ignored)
     kept = labels != ignored
