@@ -27,26 +27,26 @@ class Timers:
 
     def __init__(self, device: torch.device | None = None) -> None:
         self.totals: defaultdict[str, float] = defaultdict(float)  # of all that has been taken
-        self.recent: defaultdict[str, float] = defaultdict(float)
+        self._recent: defaultdict[str, float] = defaultdict(float)
         self._on_cuda = torch.cuda.is_initialized() if device is None else device.type == "cuda"
         self._in_flight: list[tuple[str, Any, Any]] = []
 
     def on_host(self, name: str) -> AbstractContextManager[None]:
-        return _Span(self.recent, name)
+        return _Span(self._recent, name)
 
     def on_device(self, name: str) -> AbstractContextManager[None]:
-        return self._between_events(name) if self._on_cuda else _Span(self.recent, name)
+        return self._between_events(name) if self._on_cuda else _Span(self._recent, name)
 
     def take(self) -> dict[str, float]:
         """What has been measured since the last call, under `time/`."""
         while self._in_flight and self._in_flight[0][2].query():
             name, start, end = self._in_flight.pop(0)
-            self.recent[name] += start.elapsed_time(end) / 1000
+            self._recent[name] += start.elapsed_time(end) / 1000
         taken = {}
-        for name, seconds in self.recent.items():
+        for name, seconds in self._recent.items():
             self.totals[name] += seconds
             taken["time/" + name] = seconds // 1e-6 / 1e6
-        self.recent.clear()
+        self._recent.clear()
         return taken
 
     @contextmanager

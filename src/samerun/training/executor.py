@@ -16,7 +16,7 @@ from samerun.parallel.placement import Placement
 from samerun.parallel.runner import Runner
 from samerun.training.options import Runtime
 
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -46,5 +46,5 @@ class Executor:
         if precision is None:
             return step_fn(self.model, batch)
         # The cache would keep a copy of every block that has been gathered.
-        with torch.autocast(device.type, _HALF_TYPES[precision], cache_enabled=not self.runner.gathers_weights):
+        with torch.autocast(device.type, HALF_TYPES[precision], cache_enabled=not self.runner.gathers_weights):
             return step_fn(self.model, batch)

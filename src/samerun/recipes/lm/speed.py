@@ -10,6 +10,7 @@ from torch import nn
 from samerun.base.notes import log
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events
+from samerun.training.executor import HALF_TYPES
 from samerun.training.handler import Handler
 from samerun.training.setup import Job
 
@@ -17,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 # Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Throughput(Handler):
@@ -35,7 +35,7 @@ class Throughput(Handler):
         layout, precision = job.setup.executor.layout, job.setup.executor.runtime.mixed_precision
         name = torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" and precision else ""
         stated = next((tera * 1e12 for model, tera in _PEAKS.items() if model in name), None)
-        self._peak = stated or _measured_peak(layout.device, _HALF.get(precision or "", torch.float32))
+        self._peak = stated or _measured_peak(layout.device, HALF_TYPES.get(precision or "", torch.float32))
         source = "its data sheet" if stated else "the time of a large matrix product"
         logger.info("MFU is measured against %.3g TFLOP/s for each device, from %s.", self._peak / 1e12, source)
         self._peak *= layout.peers.size
