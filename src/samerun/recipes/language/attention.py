@@ -5,22 +5,25 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samerun.recipes.language import varlen
 from samerun.recipes.language.packing import Row
 
 _NAME = "samerun_blocks"
 
 
-class Block(NamedTuple):
-    length: int
-    mask: torch.Tensor | None  # without one it is plainly causal, which lets torch choose its flash kernel
+class Blocks(NamedTuple):
+    lengths: list[int]
+    masks: list[torch.Tensor | None]  # without one a block is plainly causal, which lets torch choose its flash kernel
+    sequences: varlen.Sequences
 
 
-def blocks_of(row: Row) -> list[Block]:
-    ends = itertools.accumulate(row.lengths)
-    return [
-        Block(length, row.visible(slice(end - length, end))[None, None] if row.has_branches else None)
-        for length, end in zip(row.lengths, ends, strict=True)
+def blocks_of(row: Row) -> Blocks:
+    lengths = [sum(own) for own in row.parts]
+    masks = [
+        row.visible(slice(end - sum(own), end))[None, None] if len(own) > 2 else None
+        for own, end in zip(row.parts, itertools.accumulate(lengths), strict=True)
     ]
+    return Blocks(lengths, masks, varlen.sequences_of(row.parts, row.tokens.device))
 
 
 def install(model: Any) -> bool:
@@ -46,13 +49,15 @@ def _attend(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: Any,
-    blocks: list[Block] | None = None,
+    blocks: Blocks | None = None,
     **options: Any,
 ) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     if blocks is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    lengths, masks = zip(*blocks, strict=True)
-    pieces = zip(*(each.split(list(lengths), dim=2) for each in (query, key, value)), masks, strict=True)
+    is_plain = not options.get("dropout") and options.get("position_bias") is None
+    if is_plain and (output := varlen.attend(query, key, value, blocks.sequences, options.get("scaling"))) is not None:
+        return output, None
+    pieces = zip(*(each.split(blocks.lengths, dim=2) for each in (query, key, value)), blocks.masks, strict=True)
     return torch.cat([sdpa_attention_forward(module, *piece, **options)[0] for piece in pieces], dim=1), None

@@ -41,8 +41,7 @@ class Row:
     positions: torch.Tensor
     examples: torch.Tensor  # which one each token belongs to
     branches: torch.Tensor  # and which of its candidates, or 0 for the context that they share
-    lengths: list[int]  # of the examples
-    has_branches: bool
+    parts: list[list[int]]  # for each example, the length of its context and of each candidate
     prompts: "Row | None" = None  # what an encoder reads, if this row is a decoder's
 
     def visible(self, part: slice = slice(None)) -> torch.Tensor:
@@ -115,21 +114,22 @@ class _Draft:
         self.size = 0
         self._examples: list[np.ndarray] = []
         self._prompts: list[np.ndarray] = []
-        self._has_branches = False
+        self._parts: list[list[int]] = []
 
     def add(self, number: int, prompt: list[int], context: list[int], branches: list[list[int]]) -> None:
         pieces = [_columns(each, len(context), number, branch) for branch, each in enumerate(branches, 1)]
         self._examples.append(np.hstack([_columns(context, 0, number, 0), *pieces]))
         self._prompts += [_columns(prompt, 0, number, 0)] if prompt else []
-        self._has_branches |= len(branches) > 1
+        self._parts.append([len(context), *map(len, branches)])
         self.size += len(prompt) + self._examples[-1].shape[1]
 
     def finished(self) -> Row:
-        def row(examples: list[np.ndarray], has_branches: bool, prompts: Row | None) -> Row:
+        def row(examples: list[np.ndarray], parts: list[list[int]], prompts: Row | None) -> Row:
             tokens, positions, numbers, branches = torch.from_numpy(np.hstack(examples))
-            return Row(tokens, positions, numbers, branches, [e.shape[1] for e in examples], has_branches, prompts)
+            return Row(tokens, positions, numbers, branches, parts, prompts)
 
-        return row(self._examples, self._has_branches, row(self._prompts, False, None) if self._prompts else None)
+        prompts = row(self._prompts, [[each.shape[1]] for each in self._prompts], None) if self._prompts else None
+        return row(self._examples, self._parts, prompts)
 
 
 def _columns(tokens: list[int], first_position: int, example: int, branch: int) -> np.ndarray:
