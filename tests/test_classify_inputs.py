@@ -50,6 +50,13 @@ def test_a_cnn_learns_class_folders_and_predicts_for_a_folder_or_a_table_of_its_
     assert predicted("run", "list.csv")["label"].tolist() == ["red", "blue"]
 
 
+def test_a_class_folder_may_have_a_name_that_means_no_value_in_a_table():
+    words = pictures.class_folders(each=3)
+    Path("photos/red").rename("photos/NA")
+    facts = succeed("inspect", "classify", words, "data.valid_fraction=0", "--json").json()["train"]
+    assert (facts["examples"], facts["classes"]) == (9, {"label": ["NA", "blue", "green"]})
+
+
 def test_images_with_two_weighted_targets_give_the_same_run_however_it_is_run(monkeypatch):
     pictures.class_folders()
     files = sorted(Path("photos").glob("*/*"))

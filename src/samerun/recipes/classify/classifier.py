@@ -68,7 +68,7 @@ class Classifier:
 
     def describe(self, part: Rows, row: int) -> str:
         table = part.table
-        place = Path(table.columns[rows.FILE][row]) if part.is_folder else f"line {table.lines[row]}"
+        place = Path(table.columns[rows.FILE][row]) if part.table.lists_files else f"line {table.lines[row]}"
         shown = dict.fromkeys([*self.heads.classes, *self.kind.columns(self.fitted["features"])[:_COLUMNS_SHOWN]])
         return f"{place}: " + ", ".join(f"{name}={table.columns[name][row]}" for name in shown if name != rows.FILE)
 

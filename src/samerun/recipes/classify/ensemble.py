@@ -85,13 +85,13 @@ class Ensemble:
                 source.update(source.output_transform(judged))  # type: ignore[misc]
             predicted = self._predicted(rows, member.probabilities(logits))
             truth = {f"true_{t}": rows.table.columns[rows.table.require(t, "holds the labels")] for t in self.classes}
-            lines = {} if rows.is_folder else {"line": rows.table.lines}
+            lines = {} if rows.table.lists_files else {"line": rows.table.lines}
             pieces.append({**lines, "fold": [fold] * len(rows), **truth, **predicted.columns()})
         return {name: metric.compute() for name, metric in metrics.items()}, pieces
 
     def _predicted(self, rows: Rows, probabilities: dict[str, np.ndarray]) -> Predicted:
         fitted = self._members[0][1].fitted
-        wanted = [FILE] if rows.is_folder else list(fitted["ids"])
+        wanted = [FILE] if rows.table.lists_files else list(fitted["ids"])
         if fitted["kind"] == "images":
             wanted += filter(None, [fitted["features"]["column"], rows.image_column()])
         return Predicted(rows, list(filter(None, map(rows.table.find, wanted))), self.classes, probabilities)

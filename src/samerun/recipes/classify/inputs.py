@@ -21,7 +21,7 @@ def kind_for(rows: Rows, targets: list[str], config: ClassifyConfig) -> str:
     data, name = config.data, config.model.name
     if data.text is not None:
         return "text"
-    if rows.pixels is not None or rows.is_folder or data.image is not None:
+    if rows.pixels is not None or rows.table.lists_files or data.image is not None:
         return "images"
     if (
         name != "mlp"

@@ -1,7 +1,8 @@
 """The target columns: their classes, and the weights of those."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from itertools import filterfalse
 from typing import Any
 
@@ -22,11 +23,10 @@ def labelled(rows: Rows, targets: list[str]) -> Rows:
     """The rows that have a label for any target."""
     table = rows.table
     columns = {target: table.columns[table.require(target, "holds the labels")] for target in targets}
-    if empty := [target for target, cells in columns.items() if all(map(numbers.is_absent, cells))]:
+    is_absent = _absence_in(table)
+    if empty := [target for target, cells in columns.items() if all(map(is_absent, cells))]:
         raise DataError(f"Column {empty[0]!r} of {table.source} has no labels in it. Name a table that has them.")
-    kept = [
-        row for row, cells in enumerate(zip(*columns.values(), strict=True)) if not all(map(numbers.is_absent, cells))
-    ]
+    kept = [row for row, cells in enumerate(zip(*columns.values(), strict=True)) if not all(map(is_absent, cells))]
     if len(kept) == len(rows):
         return rows
     message = "%d of the %d rows of %s have no %s, and are skipped."
@@ -35,7 +35,7 @@ def labelled(rows: Rows, targets: list[str]) -> Rows:
 
 
 def classes_of(table: Table, target: str) -> list[str]:
-    counts = categories.distinct_values(filterfalse(numbers.is_absent, table.columns[target]), target)
+    counts = categories.distinct_values(filterfalse(_absence_in(table), table.columns[target]), target)
     classes = categories.in_order(counts)
     if len(classes) == 1:
         raise DataError(
@@ -79,10 +79,15 @@ def weights_of(y: np.ndarray, classes: Mapping[str, list[str]], wanted: Any) -> 
     return {target: [given.get(label, 1.0) for label in classes[target]] for target, given in (wanted or {}).items()}
 
 
+def _absence_in(table: Table) -> Callable[[str], bool]:
+    """A folder is a class even if it is called NA."""
+    return operator.not_ if table.lists_files else numbers.is_absent
+
+
 def _positions(table: Table, column: str, classes: Sequence[str]) -> list[int]:
-    cells = table.columns[column]
+    cells, is_absent = table.columns[column], _absence_in(table)
     found = categories.positions(cells, classes)
-    if odd := [cell for cell, at in zip(cells, found, strict=True) if at is None and not numbers.is_absent(cell)]:
+    if odd := [cell for cell, at in zip(cells, found, strict=True) if at is None and not is_absent(cell)]:
         raise DataError(
             f"{table.place(column, odd[0])}: {odd[0]!r} is not among the classes of the training data "
             f"({listing(classes)}). Correct it, or add that class to the training data."

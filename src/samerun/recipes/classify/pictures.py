@@ -116,7 +116,7 @@ def _from_pixels(pixels: np.ndarray, features: Any, index: int) -> torch.Tensor:
 
 
 def _column(rows: Rows, config: ClassifyConfig, features: Any) -> str:
-    if rows.is_folder:
+    if rows.table.lists_files:
         return FILE
     if config.data.image is not None:
         return rows.table.require(config.data.image, "data.image names")

@@ -30,7 +30,6 @@ class Rows:
     pixels: np.ndarray | None = None  # (rows, channels, height, width), taken out of the table
     images: Survey | None = None
     skipped: int = 0
-    is_folder: bool = False
 
     def __len__(self) -> int:
         return len(self.table)
@@ -57,7 +56,7 @@ class Rows:
         """A name may lack its extension, as the ids in competitions do."""
 
         def find(cell: str) -> Path:
-            path = self.home / (cell if self.is_folder else cell.replace("\\", "/"))
+            path = self.home / (cell if self.table.lists_files else cell.replace("\\", "/"))
             spellings = (Path(f"{path}{suffix}") for suffix in ("", *SUFFIXES, *map(str.upper, SUFFIXES)))
             return path if is_image(path) else next(filter(Path.is_file, spellings), path)
 
@@ -90,7 +89,7 @@ def read(path: Path, data: Data, expected: Collection[str], targets: Collection[
     rows = replace(
         parts[0], table=Table.joined([p.table for p in parts]), pixels=np.concatenate(pixels) if pixels else None
     )
-    if rows.is_folder:
+    if rows.table.lists_files:
         _require_classes(rows, rows.table.columns[next(iter(targets), LABEL)])
     return rows
 
@@ -111,7 +110,7 @@ def _folder(folder: Path, target: str) -> Rows:
     names = [name_within(folder, file) for file in images_in(folder)]
     labels = [name.parts[0] if len(name.parts) > 1 else "" for name in names]
     table = Table(str(folder), {FILE: [name.as_posix() for name in names], target: labels}, [0] * len(names))
-    return Rows(table, folder if folder.is_dir() else folder.parent, is_folder=True)
+    return Rows(table, folder if folder.is_dir() else folder.parent)
 
 
 def _require_classes(rows: Rows, classes: list[str]) -> None:

@@ -55,10 +55,10 @@ class Template:
         head, rows = self._head, first.rows
         if self._id_name is not None:
             own = head.require(self._id_name, "--id names")
-            return own, FILE if rows.is_folder else rows.table.require(self._id_name, "--id names")
+            return own, FILE if rows.table.lists_files else rows.table.require(self._id_name, "--id names")
         answers = [*self._classes, *((_ROW_ID, _COMPONENT, _TARGET) if self._is_long else ())]
         others = [name for name in head.columns if name not in map(head.find, answers)]
-        if rows.is_folder and others:
+        if rows.table.lists_files and others:
             return others[0], FILE
         if rows.pixels is not None and not rows.table.columns and others:
             return others[0], None
@@ -91,7 +91,9 @@ class Template:
             columns[name] = piece.labels(target) if label is None else shares(target)[label]
         for cell, *values in zip(ids, *columns.values(), strict=True):
             path, answer = PurePosixPath(cell), json.dumps(dict(zip(columns, values, strict=True)))
-            yield from ((key, answer) for key in ({cell, path.name, path.stem} if piece.rows.is_folder else [cell]))
+            yield from (
+                (key, answer) for key in ({cell, path.name, path.stem} if piece.rows.table.lists_files else [cell])
+            )
 
     def _wide(self, table: Table, answers: list[dict[str, Any]]) -> Columns:
         return table.columns | {name: [answer[name] for answer in answers] for name in self._filled}

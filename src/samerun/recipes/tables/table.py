@@ -29,6 +29,11 @@ class Table:
     def __len__(self) -> int:
         return len(self.lines)
 
+    @property
+    def lists_files(self) -> bool:
+        """Whether the rows are the files in a folder, and so come from no line."""
+        return self.lines[:1] == [0]
+
     def find(self, name: str) -> str | None:
         """The column called `name`, allowing for another case, spacing or punctuation. -1 is the last one."""
         if name in self.columns:
@@ -50,9 +55,9 @@ class Table:
 
     def place(self, column: str, cell: str) -> str:
         """Where `cell` first stands in `column`."""
-        line = self.lines[self.columns[column].index(cell)]
-        if not line:  # the rows are files in a folder
+        if self.lists_files:
             return self.source
+        line = self.lines[self.columns[column].index(cell)]
         return f"{self.source}, {'row' if self.separator is None else 'line'} {line}, column {column!r}"
 
     def fingerprint(self) -> str:
