@@ -104,6 +104,30 @@ def test_any_split_of_any_batch_gives_the_same_update(count, batch_size, micro):
     check_ragged(count, batch_size, micro)
 
 
+class Summed(nn.Module):
+    def __init__(self, *shapes):
+        super().__init__()
+        self.parts = nn.ParameterList(torch.ones(shape, dtype=F64) for shape in shapes)
+
+    def forward(self, x):
+        whole, *pieces = (each.view(-1) for each in self.parts)
+        return (x * (whole + (torch.cat(pieces) if len(pieces) > 1 else pieces[0]))).sum(1)
+
+
+@pytest.mark.parametrize("shapes", [[(2, 3), (6,)], [(6,), (2, 2), (2,)]])
+@pytest.mark.parametrize("micro", [1, None])
+def test_parameters_that_autograd_gives_one_gradient_tensor_are_each_updated_once(shapes, micro):
+    sr.seed(0)
+    x, y = torch.randn(4, 6, dtype=F64), torch.randn(4, dtype=F64)
+    model = Summed(*shapes)
+    gradient = 2 * (model(x) - y).detach() @ x / 4
+    expected = 1 - 0.5 * gradient / (2**0.5 * gradient.norm() + 1e-6)
+    options = {"loss_fn": nn.MSELoss(), "batch_size": 4, "steps": 1, "max_grad_norm": 0.5, "run_dir": None}
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    sr.Trainer(model, optimizer, runtime=sr.Runtime(micro_batch_size=micro, device="cpu"), **options).fit((x, y))
+    torch.testing.assert_close(nn.utils.parameters_to_vector(model.parameters()), expected.repeat(2))
+
+
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=F64)
 
 

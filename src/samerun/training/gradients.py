@@ -49,6 +49,21 @@ class LossScale:
         vars(self).update(saved, is_enabled=self.is_enabled)
 
 
+def keep_apart(parameters: Sequence[torch.Tensor]) -> None:
+    """Autograd gives one tensor to both a and b in `a.view(n) + b.view(n)`. It would be added to and clipped twice."""
+    spans = [
+        (gradient.data_ptr(), gradient.nbytes, at)
+        for at, parameter in enumerate(parameters)
+        if type(gradient := parameter.grad) is torch.Tensor and not gradient.is_sparse
+    ]
+    taken_until = 0
+    for start, size, at in sorted(spans):
+        if start < taken_until:
+            parameters[at].grad = parameters[at].grad.clone()  # type: ignore[union-attr]
+        else:
+            taken_until = start + size
+
+
 def own_norm(parameters: Sequence[torch.Tensor], rank: int, *, as_torch_rounds: bool) -> torch.Tensor | float:
     """The norm of the parts that this rank speaks for. The norm of all ranks' results is that of the whole."""
     parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])

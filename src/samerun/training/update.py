@@ -114,6 +114,7 @@ class Updater:
                     loss = runner.forward(lambda: (own := next(dealt, None)) and loss_of(*own), is_last=turn == turns)
                 with timers.on_device("backward"):
                     runner.backward(loss)
+                gradients.keep_apart(parameters)
         except BaseException as error:
             self._undo()
             memory.mark_if_repeatable(error)
