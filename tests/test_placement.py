@@ -251,6 +251,13 @@ def test_recomputing_keeps_less_and_changes_no_bit_with_dropout_and_batch_norm()
     toys.assert_same_run("True", "False")
 
 
+def test_recomputing_a_block_that_changes_its_input_names_the_fix():
+    blocks = [nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(4, 4)) for _ in range(3)]
+    trainer = toys.trainer(None, nn.Sequential(nn.Linear(4, 4), *blocks), runtime=runtime("one", recompute=True))
+    with pytest.raises(RuntimeError, match="Set inplace=False"):
+        trainer.fit(toys.Noisy(8))
+
+
 @pytest.mark.long
 def test_compiled_blocks_can_be_sharded_and_recomputed():
     def work(layout):

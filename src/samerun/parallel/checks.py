@@ -25,6 +25,8 @@ _EXPLANATIONS = {
     "mixed torch.Tensor and DTensor": OUTSIDE_ITS_BLOCK,
     "out of bounds for storage of size 0": OUTSIDE_ITS_BLOCK,
     "ready twice": "In place of torch's reentrant checkpoint, use Runtime(recompute=True) or use_reentrant=False.",
+    "modified by an inplace operation": "If Runtime(recompute=True) is on, no block may change its own input, "
+    "as one that begins with ReLU(inplace=True) does. Set inplace=False there.",
     "more than 1 value per channel": "BatchNorm got a micro-batch of one sample, as the last of a batch or of an "
     "epoch can be. Choose a batch size and a micro-batch size that leave no single sample over.",
 }
