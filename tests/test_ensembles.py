@@ -1,6 +1,7 @@
 """Folds, ensembles, and submission files."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from test_classify_inputs import predicted, two_targets
 from samerun.recipes.splits import fold_split
 from samerun.recipes.tables import reading
 from samerun.training.recorder import Recorder
+from samerun.training.update import Updater
 
 TRAIN = ["train", "classify", "data.train=table.csv", "train.steps=6", "train.lr=0.02"]
 
@@ -59,6 +61,17 @@ def test_all_folds_train_in_turn_resume_and_give_the_out_of_fold_score(monkeypat
     assert not Path("cv/fold-2").exists()
     succeed(*words, "run_dir=two", "runtime.micro_batch_size=64", "--procs", 2)
     assert pd.read_csv("two/out_of_fold.csv").sort_values("line")["root"].tolist() == held["root"].tolist()
+
+
+def test_the_folds_share_a_time_limit(monkeypatch):
+    two_targets()
+    words = [*TRAIN, "data.target=root", "data.folds=3", "run_dir=cv", "handlers.time_limit.limit=8.5 hours"]
+    steps_done, clock, update = [], time.monotonic, Updater.update
+    monkeypatch.setattr(Updater, "update", lambda *each, **named: steps_done.append(1) or update(*each, **named))
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600 * len(steps_done))
+    assert succeed(*words).err.count("The time limit is reached") == 1
+    stopped = [(each["status"], each["step"]) for each in succeed("status", "cv", "--json").json()["folds"]]
+    assert stopped == [("finished", 6), ("paused", 3)]
 
 
 def test_an_ensemble_lines_classes_up_by_name_and_writes_each_row_once_in_pieces_and_on_processes(monkeypatch):

@@ -11,11 +11,13 @@ from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from samerun.base.durations import seconds_in
 from samerun.base.errors import ConfigError
 from samerun.base.files import unused_path, writing
 from samerun.cli.output import reporting_errors, rows, show
 from samerun.cli.predict import Runs, out_of_fold
 from samerun.cli.status import scores, status_of
+from samerun.handlers import TimeLimit
 from samerun.parallel import place
 from samerun.parallel.launcher import launch
 from samerun.parallel.world import join, rank_zero_first
@@ -116,8 +118,12 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
         point_latest_at(home)
 
     peers.from_first("the choice of a folder", begin)
-    if not all(_train(_built(recipe, config), replace(flags, fresh=False)) for config in configs):
-        return
+    began = time.monotonic()
+    for config in configs:
+        experiment = _built(recipe, config)
+        _limit_to_what_is_left(experiment, time.monotonic() - began)
+        if not _train(experiment, replace(flags, fresh=False)):
+            return
     kinds = ["final", *["best"] * all(run.best.is_dir() for run in runs)]
     found = {which: out_of_fold(Runs(runs, weights=which)) for which in kinds}
     if peers.rank == 0:
@@ -128,6 +134,13 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
         show(
             f"\nOut-of-fold scores of {home.path}\n{results}\n\nTry next, with all folds as an ensemble:\n  {ensemble}"
         )
+
+
+def _limit_to_what_is_left(experiment: Experiment, seconds_spent: float) -> None:
+    """A time limit is there to end the command before its job is killed, so the folds share it."""
+    if (options := experiment.config.handlers.time_limit) is not None:
+        left = max(seconds_in(options.limit, "handlers.time_limit.limit") - seconds_spent, 0.001)
+        experiment.parts["handlers"] = [*experiment.parts.get("handlers", ()), TimeLimit(left)]
 
 
 def _clear_the_way(config: Config, folder: RunFolder, flags: Flags) -> tuple[Path, Path | None, Path | None]:

@@ -71,7 +71,6 @@ class TimeLimit:
     """
 
     def __init__(self, limit: str | float) -> None:
-        self._limit = limit
         self._seconds = seconds_in(limit, "TimeLimit")
 
     def attach(self, engine: Engine) -> None:
@@ -82,8 +81,8 @@ class TimeLimit:
         self._deadline = time.monotonic() + self._seconds
 
     def _check(self, engine: Engine) -> None:
-        if time.monotonic() >= self._deadline:
-            logger.info("The time limit of %s is reached.", self._limit)
+        if time.monotonic() >= self._deadline and not engine.should_interrupt:
+            logger.info("The time limit is reached.")
             engine.interrupt()
 
 
