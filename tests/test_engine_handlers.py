@@ -71,9 +71,12 @@ def test_a_killed_script_ends_bit_identical_with_no_point_dropped_or_doubled(wor
         assert cut.fit().iteration == last < 150
         toys.assert_identical(cut.model.state_dict(), whole.model.state_dict())
         assert curves("cut") == curves("whole")
-    rates = [rate for _, rate in curves("whole")[3]]
-    assert rates[:10] == pytest.approx([0.075, 0.15, 0.225] + [0.3] * 7)
-    assert rates[-1] < 0.3 * 0.5 ** ((last - 1) // 10)
+    # Which epochs gain depends on the dropout, which differs between makes of processor.
+    losses, rates = ([value for _, value in curve] for curve in curves("whole")[2:])
+    misses = [0, *(loss >= min(losses[:at]) * (1 - 1e-4) for at, loss in enumerate(losses) if at)]
+    halvings = [step // 10 + sum(misses[: step // 5 + 1]) for step in range(last)]
+    assert rates == pytest.approx([0.3 * min((step + 1) / 4, 1) * 0.5 ** halvings[step] for step in range(last)])
+    assert halvings[-1] > (last - 1) // 10
 
 
 def test_the_order_of_metric_logger_early_stopping_and_checkpointing_changes_nothing():
