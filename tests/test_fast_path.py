@@ -48,7 +48,7 @@ def stock_losses(model, examples):
     output = model(
         tokens, attention_mask=torch.arange(width) < lengths[:, None], labels=labels, output_hidden_states=True
     )
-    scores = model.choice_head(output.hidden_states[-1][range(len(rows)), lengths - 2]).squeeze(1)
+    scores = model.choice_head(output.hidden_states[-1][range(len(rows)), lengths - 2].float()).squeeze(1)
     return output.loss, torch.stack([-each.log_softmax(0)[0] for each in scores.split(list(map(len, groups)))]).mean()
 
 
@@ -80,10 +80,12 @@ def stock_pair_losses(model, examples):
 
 
 def assert_same_losses_and_gradients(model, packer, examples, stock):
+    torch.manual_seed(0)
     model.choice_head = torch.nn.Linear(32, 1)
     language, choice = stock(model, examples)
     terms = Step(packer.route, Model(lm_weight=2, choice_weight=0.5))(model, packer(examples))["loss"]
-    torch.testing.assert_close(terms, {"language": 2 * language, "choice": 0.5 * choice})
+    as_stock = {name: term.float() for name, term in terms.items()}  # whose loss is float32 for any model
+    torch.testing.assert_close(as_stock, {"language": 2 * language, "choice": 0.5 * choice})
     torch.testing.assert_close(
         gradients(model, sum(terms.values())), gradients(model, 2 * language + 0.5 * choice), rtol=1e-4, atol=1e-5
     )
@@ -142,7 +144,7 @@ def kernel_on_cpu(monkeypatch):
     ("kind", "options"), [("GPT2", {"scale_attn_by_inverse_layer_idx": True}), ("Llama", {"num_key_value_heads": 1})]
 )
 def test_a_row_as_sequences_of_variable_length_gives_the_stock_losses_and_gradients(kind, options, kernel_on_cpu):
-    calls, model = kernel_on_cpu(causal_lower_right), talkers.model(kind, initializer_range=0.2, **options)
+    calls, model = kernel_on_cpu(causal_lower_right), talkers.model(kind, initializer_range=0.2, **options).double()
     assert attention.install(model)
 
     @settings(max_examples=12)
