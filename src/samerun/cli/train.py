@@ -11,13 +11,11 @@ from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from samerun.base.durations import seconds_in
 from samerun.base.errors import ConfigError
 from samerun.base.files import unused_path, writing
 from samerun.cli.output import reporting_errors, rows, show
 from samerun.cli.predict import Runs, out_of_fold
 from samerun.cli.status import scores, status_of
-from samerun.handlers import TimeLimit
 from samerun.parallel import place
 from samerun.parallel.launcher import launch
 from samerun.parallel.world import join, rank_zero_first
@@ -121,7 +119,7 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
     began = time.monotonic()
     for config in configs:
         experiment = _built(recipe, config)
-        _limit_to_what_is_left(experiment, time.monotonic() - began)
+        experiment.seconds_spent = time.monotonic() - began
         if not _train(experiment, replace(flags, fresh=False)):
             return
     kinds = ["final", *["best"] * all(run.best.is_dir() for run in runs)]
@@ -134,13 +132,6 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
         show(
             f"\nOut-of-fold scores of {home.path}\n{results}\n\nTry next, with all folds as an ensemble:\n  {ensemble}"
         )
-
-
-def _limit_to_what_is_left(experiment: Experiment, seconds_spent: float) -> None:
-    """A time limit is there to end the command before its job is killed, so the folds share it."""
-    if (options := experiment.config.handlers.time_limit) is not None:
-        left = max(seconds_in(options.limit, "handlers.time_limit.limit") - seconds_spent, 0.001)
-        experiment.parts["handlers"] = [*experiment.parts.get("handlers", ()), TimeLimit(left)]
 
 
 def _clear_the_way(config: Config, folder: RunFolder, flags: Flags) -> tuple[Path, Path | None, Path | None]:

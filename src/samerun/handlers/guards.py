@@ -81,7 +81,7 @@ class TimeLimit:
         self._deadline = time.monotonic() + self._seconds
 
     def _check(self, engine: Engine) -> None:
-        if time.monotonic() >= self._deadline and not engine.should_interrupt:
+        if time.monotonic() >= self._deadline:
             logger.info("The time limit is reached.")
             engine.interrupt()
 

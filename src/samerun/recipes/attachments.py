@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from samerun import handlers
+from samerun.base.durations import seconds_in
 from samerun.base.errors import ConfigError
 from samerun.recipes.config import Config
 from samerun.recipes.parts import Parts
@@ -19,7 +20,7 @@ def usual_samples(config: Config, parts: Parts, count: int) -> list[Any]:
     return [handlers.LogSamples(parts["render_fn"], count=count)] if is_wanted else []
 
 
-def attachments(config: Config, parts: Parts, *, is_scratch: bool) -> list[Any]:
+def attachments(config: Config, parts: Parts, *, is_scratch: bool, seconds_spent: float) -> list[Any]:
     if config.handlers.log_samples is not None and "render_fn" not in parts:
         raise ConfigError(
             f"handlers.log_samples is on, but the recipe {config.recipe} does not say how to show a sample. "
@@ -32,7 +33,7 @@ def attachments(config: Config, parts: Parts, *, is_scratch: bool) -> list[Any]:
         "skip_non_finite": handlers.SkipNonFinite,
         "roll_back_on_spike": handlers.RollBackOnSpike,
         "freeze": handlers.Freeze,
-        "time_limit": handlers.TimeLimit,
+        "time_limit": lambda limit: handlers.TimeLimit(max(seconds_in(limit, "TimeLimit") - seconds_spent, 1e-9)),
         "log_samples": functools.partial(handlers.LogSamples, parts["render_fn"]) if "render_fn" in parts else None,
         "profile": handlers.Profile,
     }

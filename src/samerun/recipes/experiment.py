@@ -43,6 +43,7 @@ _DEBUG_STEPS = 5
 class Experiment:
     def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
         self.config = config
+        self.seconds_spent = 0.0  # of the time limit, by earlier folds: it is the whole command that must end in time
         # Before the recipe, which may take a while to read its data.
         self._runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
         self._schedule = Schedule(config.train.schedule, warmup=config.train.warmup)
@@ -133,7 +134,7 @@ class Experiment:
             evaluate_every=config.train.evaluate_every,
             evaluate_first=config.train.evaluate_first,
             checkpoints=Checkpoints(**saving),
-            handlers=attachments(config, self.parts, is_scratch=debug),
+            handlers=attachments(config, self.parts, is_scratch=debug, seconds_spent=self.seconds_spent),
             run_dir=folder and folder.path,
         )
         trainer.register(REGISTERED_AS, RecipeRecord(self.own_settings, self.parts.get("preprocessing")))
