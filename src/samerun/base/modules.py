@@ -6,14 +6,16 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+from samerun.base import torch_compat
+
+_WRAPPER_NAMES = (torch_compat.COMPILED_MODULE, torch_compat.CHECKPOINTED_MODULE)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The user's module inside `torch.compile` and the data-parallel wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = getattr(model, "_orig_mod", None)
+    inner = getattr(model, torch_compat.COMPILED_MODULE, None)
     return model if inner is None else unwrap(inner)
 
 
@@ -37,10 +39,10 @@ def tied_names(model: nn.Module) -> list[list[str]]:
 def buffer_slots(model: nn.Module) -> list[tuple[dict[str, torch.Tensor | None], str]]:
     """Where the buffers that belong to a model's state are kept. A module may put a new tensor in such a slot."""
     return [
-        (module._buffers, name)
+        (torch_compat.buffer_table(module), name)
         for module in model.modules()
-        for name in module._buffers
-        if name not in module._non_persistent_buffers_set
+        for name in torch_compat.buffer_table(module)
+        if torch_compat.is_persistent(module, name)
     ]
 
 

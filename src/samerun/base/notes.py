@@ -9,8 +9,8 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo  # the public one would import all of dynamo now
 
+from samerun.base import torch_compat
 from samerun.base.errors import ConfigError
 from samerun.base.pictures import Picture
 from samerun.base.scalars import to_floats
@@ -135,7 +135,7 @@ def current_timers() -> Timers:
     return Timers() if notes is None else notes.timers
 
 
-@_disable_dynamo
+@torch_compat.never_compiled
 def log(name: str, value: Any) -> None:
     """Add a number, a text or an image to every log of the run. Outside a run it does nothing.
 
@@ -147,7 +147,7 @@ def log(name: str, value: Any) -> None:
         notes.add(name, value)
 
 
-@_disable_dynamo
+@torch_compat.never_compiled
 def timer(name: str) -> AbstractContextManager[None]:
     """`with sr.timer("vae"):` adds the time of its block to `time/vae`. Outside a run it does nothing."""
     notes = _current.get()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samerun.base import torch_compat
 from samerun.base.errors import require_count
 
 Key = tuple[int | str, ...]
@@ -34,7 +35,7 @@ def reseed(key: Key) -> None:
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed is 250 times slower
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(for_torch)
-    if _HAS_MPS and not torch.mps._is_in_bad_fork():
+    if _HAS_MPS and torch_compat.can_use_mps():
         torch.mps.manual_seed(for_torch)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from samerun.base import nested
+from samerun.base import nested, torch_compat
 from samerun.base.errors import ConfigError
 from samerun.checkpoint.pieces import Piece
 from samerun.parallel import shards
@@ -129,7 +129,7 @@ class _Encoder:
 
     def _tensor(self, tensor: torch.Tensor, place: str) -> Any:
         if tensor.is_sparse:
-            parts = self.encode([tensor._indices(), tensor._values()], place)
+            parts = self.encode(torch_compat.uncoalesced_parts(tensor), place)
             return {"$sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
         if tensor.layout == torch.sparse_csr:
             return {"$sparse_csr": self._tensor(tensor.to_sparse_coo(), place)}
@@ -147,7 +147,7 @@ class _Encoder:
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Not its address, which all empty shards have in common."""
     part = shards.local(tensor)
-    return part.untyped_storage()._cdata, part.storage_offset(), part.dtype, part.shape, part.stride()
+    return part.untyped_storage(), part.storage_offset(), part.dtype, part.shape, part.stride()
 
 
 def decode(tree: Any, tensor: Callable[[str, torch.Tensor | None], torch.Tensor], like: Any = None) -> Any:

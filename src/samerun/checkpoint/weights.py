@@ -1,7 +1,6 @@
 """A model's state under names that no wrapper changes, and its export as safetensors."""
 
 import logging
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -59,13 +58,13 @@ def mismatches(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[st
 def load_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     """Load every entry that fits."""
     module, unfit = unwrap(model), mismatches(model, saved)
-    live = module.state_dict(keep_vars=True)
-    fitting: Any = OrderedDict()
-    for name, value in live.items():
+    fitting = module.state_dict(keep_vars=True)  # a new dict would lack the versions of the modules
+    for name, value in list(fitting.items()):
         is_dense = type(value) is torch.Tensor and value.layout == torch.strided
         if own_name(name) not in unfit and not (is_dense and is_expanded(value)):
             fitting[name] = saved[own_name(name)]
-    fitting._metadata = getattr(live, "_metadata", None)  # without it, modules take the state for an old version
+        else:
+            del fitting[name]
     module.load_state_dict(fitting, strict=False)
 
 
@@ -129,8 +128,8 @@ def _read_pretrained(module: Any, path: Path) -> Mapping[str, Any]:
     mapped = {name: tensor for file in path.glob("model*.safetensors") for name, tensor in load_file(file).items()}
     if not _misfits(module, mapped):
         return mapped
-    with quiet_transformers():
-        return model_state(type(module).from_pretrained(path, use_safetensors=True))  # which knows older names
+    with quiet_transformers():  # from_pretrained knows older names
+        return model_state(type(module).from_pretrained(path, use_safetensors=True, use_kernels=False))
 
 
 def _misfits(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str, str]]:

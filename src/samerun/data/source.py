@@ -43,6 +43,7 @@ class Source:
     sampler: Iterable[Any] | None = None  # a custom one, of indices
     batch_sampler: Iterable[list[Any]] | None = None  # a custom one, of lists of indices
     items_are_batches: bool = False
+    may_read_ahead: bool = False  # nothing changes the data between two steps
     batch_size: int | None = None
     drop_last: bool = False
     collate_fn: Callable[[Any], Any] | None = None

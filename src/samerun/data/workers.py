@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from samerun.base import torch_compat
 from samerun.base.signals import PAUSE_SIGNALS, exit_with_parent
 from samerun.data.batches import GlobalBatch, Order
 
@@ -39,8 +40,7 @@ class Workers:
 
     def close(self) -> None:
         if self._running is not None:
-            self._running._shutdown_workers()
-            for process in self._running._workers:
+            for process in torch_compat.shut_down_workers(self._running):
                 process.kill()  # one that is stuck in a sample has ignored torch's SIGTERM
             self._running = None
 

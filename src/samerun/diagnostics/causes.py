@@ -34,7 +34,10 @@ def of_repeating(one: Record, other: Record) -> str | None:
         return f"{where} {hidden} Give it the same value at every start: seed what is drawn, and sort a set."
     if one.steps[step].data != other.steps[step].data:
         return f"{where} The data draws from a generator of its own, the clock, or the order of a set. {_USE_OURS}"
-    return f"{where} On a GPU, set Runtime(deterministic=True). Otherwise the step draws from a generator of its own."
+    return (
+        f"{where} The step draws from a generator of its own or, on a GPU, uses an operation that is not "
+        "deterministic, which Runtime(deterministic=True) names."
+    )
 
 
 def of_resuming(whole: Record, resumed: Record) -> str | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import torch
 
 from samerun.base.errors import ConfigError, listing, require_count
 from samerun.diagnostics import causes
-from samerun.diagnostics.trial import Build, Record, Trial, run
+from samerun.diagnostics.trial import Build, Record, Trial, forks_can_use_cuda, run
 from samerun.parallel.place import Place
 
 Outcome = Literal["passed", "failed", "skipped"]
@@ -66,11 +65,10 @@ def verdicts(build: Build, steps: int, *, is_importable: bool = False) -> Iterat
     require_count("steps", steps, least=2)
     if Place.of_this_process().size > 1:
         raise ConfigError("check starts processes of its own. Run it without torchrun or srun.")
-    if torch.cuda.is_initialized():
-        raise ConfigError("check forks, which CUDA does not survive. Call it before anything is put on the GPU.")
-    importlib.import_module("torch._dynamo")  # an optimizer does, which would take seconds in every trial
-    trials = _Trials(build, steps)
-    again = run(build, Trial(steps, is_new_interpreter=is_importable))
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer takes seconds to import, and every trial would repeat that
+    may_fork = forks_can_use_cuda()
+    trials = _Trials(functools.partial(run, build, may_fork=may_fork), steps)
+    again = run(build, Trial(steps), may_fork=may_fork and not is_importable)  # a fork has its parent's string hashes
     yield "repeatable", (repeatable := _judged(causes.of_repeating, trials.usual, again))
     for name, test in {
         "resumable": trials.resumable,
@@ -83,8 +81,8 @@ def verdicts(build: Build, steps: int, *, is_importable: bool = False) -> Iterat
 
 
 class _Trials:
-    def __init__(self, build: Build, steps: int) -> None:
-        self._run = functools.partial(run, build)
+    def __init__(self, run_trial: Callable[[Trial], Record], steps: int) -> None:
+        self._run = run_trial
         self.usual = self._run(Trial(steps))
         if self.usual.error or len(self.usual.steps) < 2:
             raise ConfigError(self.usual.error or "check needs a run of two updates or more. Lengthen it.")

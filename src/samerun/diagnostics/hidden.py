@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from samerun.base import nested
+from samerun.base import nested, torch_compat
 
 GENERATOR = "generator "
 
@@ -76,7 +76,7 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
     own = dict(vars(value))
     if isinstance(value, nn.Module):
         own = {name: each for name, each in own.items() if name not in _OF_EVERY_MODULE}
-        own |= value._parameters | value._buffers | value._modules
+        own |= torch_compat.parameter_table(value) | torch_compat.buffer_table(value) | dict(value.named_children())
     methods = [each for each in vars(type(value)).values() if inspect.isfunction(each) and _is_users(each)]
     return [(f"{path}.{name}", each) for name, each in own.items()] + [(path, each) for each in methods]
 

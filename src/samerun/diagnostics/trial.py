@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samerun.base import nested, seeds
+from samerun.base import nested, seeds, torch_compat
 from samerun.base.denominators import IGNORED_LABEL
 from samerun.base.errors import ConfigError, SamerunError
 from samerun.base.modules import own_parameters
@@ -40,6 +41,13 @@ from samerun.training.trainer import Trainer
 Build = Callable[[], Sequence[Any]]
 
 _BATCHES_TO_EVALUATE, _VALUES_OF_A_GRADIENT = 2, 4096
+# Each rank unpickles the work for itself, since that may put a tensor on the GPU.
+_LAUNCH = """
+import pickle, sys
+sys.path[:], work, processes = pickle.load(sys.stdin.buffer)
+from samerun.parallel.launcher import launch
+sys.exit(launch(lambda: pickle.loads(work)(), processes, 0) if processes > 1 else pickle.loads(work)())
+"""
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,6 @@ class Trial:
     evaluates: bool = False  # after every update
     is_at_rest: bool = False  # at a rate of 0 and in full precision, so that every update starts from the same weights
     has_dropout: bool = True
-    is_new_interpreter: bool = False  # where a fork would have its parent's hashes of strings
 
 
 @dataclass
@@ -81,11 +88,24 @@ class Record:
     error: str | None = None
 
 
-def run(build: Build, trial: Trial) -> Record:
+def forks_can_use_cuda() -> bool:
+    """Even asking whether CUDA is available spoils it for them, and torch does not say if that has happened."""
+    if not torch.cuda.device_count():
+        return True
+    return not torch.cuda.is_initialized() and launch(_start_cuda, 1, 0) == 0
+
+
+def _start_cuda() -> int:
+    with suppress(RuntimeError):
+        torch.cuda.init()
+    return int(not torch.cuda.is_initialized())
+
+
+def run(build: Build, trial: Trial, *, may_fork: bool) -> Record:
     """As rank 0 saw it."""
     with tempfile.TemporaryDirectory(prefix="samerun-check-") as scratch:
         work = _Work(build, trial, Path(scratch))
-        status = _in_new_interpreter(work) if trial.is_new_interpreter else launch(work, trial.processes, 0)
+        status = launch(work, trial.processes, 0) if may_fork else _in_new_interpreter(work)
         if status in (130, 143):
             sys.exit(status)
         records: list[Record] = [pickle.loads(path.read_bytes()) for path in sorted(Path(scratch).glob("record-*"))]
@@ -95,8 +115,15 @@ def run(build: Build, trial: Trial) -> Record:
 
 
 def _in_new_interpreter(work: "_Work") -> int:
-    script = "import pickle, sys; sys.path[:], work = pickle.load(sys.stdin.buffer); pickle.loads(work)()"
-    return subprocess.run([sys.executable, "-c", script], input=pickle.dumps((sys.path, pickle.dumps(work)))).returncode
+    try:
+        pickled = cloudpickle.dumps(work)
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise ConfigError(
+            f"This process has used CUDA, so check must send the build function to a new one, and cannot: {error}. "
+            "Let the function make all that it uses, or call check before anything is put on the GPU."
+        ) from None
+    message = pickle.dumps((sys.path, pickled, work.trial.processes))
+    return subprocess.run([sys.executable, "-c", _LAUNCH], input=message).returncode
 
 
 @dataclass(frozen=True)
@@ -110,6 +137,8 @@ class _Work:
         for stream in (sys.stdout, sys.stderr):  # the user's own prints, once for each trial, would bury the verdicts
             with suppress(OSError, ValueError):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if self.trial.is_at_rest:  # TF32 rounds 8,000 times as coarsely as float32, and convolutions use it by default
+            os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         torch.set_num_threads(1)  # a fork cannot use its parent's threads
         seeds.seed(secrets.randbits(32))  # as in a new process
         try:
@@ -147,9 +176,9 @@ def _redirect(trainer: Trainer, trial: Trial, folder: Path) -> None:
     TensorBoard(enabled=False).attach(trainer)
     runtime = dataclasses.replace(runtime, micro_batch_size=trial.micro_batch_size or runtime.micro_batch_size)
     if trial.is_at_rest:
-        runtime = dataclasses.replace(runtime, mixed_precision=None)
+        runtime, setup.executor.precision = dataclasses.replace(runtime, mixed_precision=None), None
         setup.plan = dataclasses.replace(setup.plan, max_grad_norm=None)
-    object.__setattr__(setup.executor, "runtime", runtime)  # in place, since the evaluator has it too
+    setup.executor.runtime = runtime
 
 
 class _Enough(BaseException):
@@ -205,7 +234,7 @@ class _Observer(Handler):
         )
         record.trainable = [name for name, each in parameters.items() if each.requires_grad]
         record.left_out = [name for name in record.trainable if parameters[name] not in held]
-        norms = (pair for pair in trainer.model.named_modules() if isinstance(pair[1], nn.modules.batchnorm._BatchNorm))
+        norms = (pair for pair in trainer.model.named_modules() if torch_compat.is_batch_norm(pair[1]))
         record.batch_norms = [name for name, module in norms if module.training]
         record.largest_micro_batch = max([record.largest_micro_batch, *(micro.size for micro in micro_batches)])
         tensors = (each for each in nested.leaves([micro.data for micro in micro_batches]) if torch.is_tensor(each))

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from samerun.base import torch_compat
 from samerun.base.errors import ConfigError
 from samerun.base.modules import own_parameters
 from samerun.base.scalars import to_floats
@@ -45,7 +46,8 @@ class Ema(Handler):
     def after_update(self, engine: Engine) -> None:
         with engine.notes.timers.on_device("ema"):
             if live := self._live_parts():
-                torch._foreach_lerp_([shards.local(each) for each in self._averages.values()], live, 1 - self._decay)
+                averages = [shards.local(each) for each in self._averages.values()]
+                torch_compat.foreach_lerp_(averages, live, 1 - self._decay)
 
     def evaluation_weights(self) -> dict[nn.Parameter, torch.Tensor]:
         if self._sums_when_left is not None and self._sums_when_left != self._sums():

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from samerun.base import torch_compat
+
 _STACKS = (nn.Sequential, nn.ModuleList)
 
 
@@ -13,7 +15,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     first_names: dict[nn.Module, str] = {}
     for name, block in _blocks_in(model, "", None):
         # A hook such as weight_norm's reads the parameters before `forward`, where they are gathered.
-        if next(block.parameters(), None) is not None and not block._forward_pre_hooks:
+        if next(block.parameters(), None) is not None and not torch_compat.has_forward_pre_hooks(block):
             first_names.setdefault(block, name)
     return {name: block for block, name in first_names.items()}
 
@@ -48,5 +50,5 @@ def _blocks_in(module: nn.Module, path: str, classes: set[str] | None) -> Iterat
 
 def _is_deep_stack(module: nn.Module) -> bool:
     """Whether it repeats something larger than a single layer."""
-    kinds = [type(child) for child in module.children() if child._modules]
+    kinds = [type(child) for child in module.children() if list(child.children())]
     return isinstance(module, _STACKS) and len(set(kinds)) < len(kinds)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from samerun.base import torch_compat
 from samerun.base.errors import ConfigError, listing
 from samerun.base.scalars import to_floats
 from samerun.parallel import shards
@@ -67,7 +68,7 @@ def require_placeable(model: nn.Module, layout: Layout) -> None:
             f"{listing(renormed, most=3)} has max_norm, by which each rank would change the rows that it looks up. "
             "Leave it out, and renormalise what the embedding returns."
         )
-    hooked = [name for name, each in parameters.items() if each._backward_hooks or each._post_accumulate_grad_hooks]
+    hooked = [name for name, each in parameters.items() if torch_compat.has_gradient_hooks(each)]
     if hooked and layout.splits_weights:
         raise ConfigError(
             f"{listing(hooked, most=3)} has a gradient hook, which would be lost when the model is split. "

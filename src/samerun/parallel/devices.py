@@ -1,8 +1,15 @@
-"""Choosing this process's device."""
+"""Choosing this process's device, and copying batches to it."""
+
+import functools
+import platform
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from samerun.base import nested
 from samerun.base.errors import ConfigError
+from samerun.parallel.peers import Peers, on_every_rank
 from samerun.parallel.place import Place
 
 
@@ -39,3 +46,43 @@ def gpu_for(here: Place, visible: int) -> int:
             'its own. Start fewer, or set device="cpu".'
         )
     return here.local_rank
+
+
+def require_a_gpu_each(device: torch.device, peers: Peers) -> None:
+    """NCCL would fail only at the first collective. A script that has chosen gloo may share a GPU."""
+    if "nccl" in dist.get_backend_config():
+        refuse_shared_gpus(f"{torch.cuda.get_device_properties(device).uuid} of {platform.node()}", str(device), peers)
+
+
+def refuse_shared_gpus(identity: str, name: str, peers: Peers) -> None:
+    identities, names = zip(*peers.gather("the choice of a GPU", (identity, name)), strict=True)
+    for rank, own in enumerate(identities):
+        if (first := identities.index(own)) < rank:
+            error = ConfigError(
+                f"Ranks {first} and {rank} were both given the GPU {names[rank]}, and each needs its own. Set "
+                'device to "cuda" or "auto", and let CUDA_VISIBLE_DEVICES show as many GPUs as there are processes.'
+            )
+            raise on_every_rank(error)
+
+
+def upload(batch: Any, device: torch.device) -> Any:
+    """Pinned tensors go on a stream of their own, so they arrive while the GPU still works on what came before."""
+    if device.type == "cuda":
+        working, copying = torch.cuda.current_stream(device), _copy_stream(device)
+
+        def send(leaf: Any) -> Any:
+            if type(leaf) is not torch.Tensor or leaf.layout != torch.strided or not leaf.is_pinned():
+                return leaf
+            sent = leaf.to(device, non_blocking=True)
+            sent.record_stream(working)
+            return sent
+
+        with torch.cuda.stream(copying):
+            batch = nested.map_leaves(send, batch)
+        working.wait_stream(copying)
+    return nested.to_device(batch, device)
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

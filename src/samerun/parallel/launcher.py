@@ -97,6 +97,11 @@ def _be_rank(work: Callable[[], int], rank: int, size: int, restart: int, scratc
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")  # no port to the outside
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // size, 1))
-    if status := work():
+    try:
+        status = work()
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # multiprocessing would print a traceback that the ranks share for each
+        sys.exit(1)
+    if status:
         (scratch / f"status.{status}").touch()
     sys.exit(status)

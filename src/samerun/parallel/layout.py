@@ -4,16 +4,14 @@ The ranks form a mesh of replicas x shards x tensor-parallel ranks. Neighbours a
 the same samples, so `rank` and `size` here count along the first two.
 """
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
 from samerun.base.errors import ConfigError
-from samerun.parallel.devices import find_device
+from samerun.parallel.devices import find_device, require_a_gpu_each
 from samerun.parallel.peers import Peers
 from samerun.parallel.world import World
 
@@ -45,7 +43,11 @@ class Layout:
                 f"run into groups. Set it to one of {_divisors(size)}, or start more processes."
             )
         shard_size = shard_size or (size if shard else 1)
-        return cls(find_device(device, processes), rank // tensor, size, shard_size, tensor, world)
+        own = find_device(device, processes)
+        if processes > 1 and own.type == "cuda":
+            require_a_gpu_each(own, world.peers)
+            world.gpu = own
+        return cls(own, rank // tensor, size, shard_size, tensor, world)
 
     @property
     def peers(self) -> Peers:
@@ -81,23 +83,9 @@ class Layout:
         """One of each tensor-parallel group, whose members have the same samples."""
         return by_process[:: self.tensor_size]
 
-    @contextmanager
-    def activated(self, deterministic: bool) -> Iterator[None]:
-        """Make the device current and, if asked, restrict torch to kernels that repeat exactly."""
-        was_deterministic = torch.are_deterministic_algorithms_enabled()
-        only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-        was_tuning = torch.backends.cudnn.benchmark
-        if deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
-            torch.backends.cudnn.benchmark = False
-        try:
-            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-                yield
-        finally:
-            if deterministic:
-                torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)
-                torch.backends.cudnn.benchmark = was_tuning
+    def activated(self) -> AbstractContextManager[None]:
+        """Make the device the current one."""
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
 
     def __getstate__(self) -> dict[str, Any]:
         """For a loader worker that is spawned. It only deals, and cannot be given a process group."""

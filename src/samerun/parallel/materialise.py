@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samerun.base import seeds
+from samerun.base import seeds, torch_compat
 from samerun.base.errors import ConfigError, listing
 from samerun.parallel import shards
 from samerun.parallel.blocks import outside
@@ -34,7 +34,7 @@ class Blueprint:
         self._slots = [
             _Slot(f"{path}.{key}".lstrip("."), module, holder, key, tensor)
             for path, module in model.named_modules()
-            for holder in (module._parameters, module._buffers)
+            for holder in (torch_compat.parameter_table(module), torch_compat.buffer_table(module))
             for key, tensor in holder.items()
             if tensor is not None
         ]
@@ -73,7 +73,7 @@ class Blueprint:
     def _initialise(self, modules: list[nn.Module]) -> None:
         """As constructors do: each module for itself, and then a model's `_init_weights` for all that are in it."""
         for module in modules:
-            if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+            if reset := torch_compat.initialiser_of(module):
                 reset()
         innermost: dict[nn.Module, Any] = {}
         for owner in self._model.modules():
@@ -100,7 +100,9 @@ def _unset(original: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _is_unset(now: torch.Tensor, given: torch.Tensor) -> bool:
-    return now.is_meta or (bool(now.isnan().any()) if now.is_floating_point() else now is given and not now._version)
+    if now.is_meta:
+        return True
+    return bool(now.isnan().any()) if now.is_floating_point() else now is given and not torch_compat.was_written_to(now)
 
 
 def _kept_part(like: torch.Tensor, whole: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Putting the user's model and optimizer on a layout. Both stay the objects that they were."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from samerun.base import torch_compat
 from samerun.base.errors import ConfigError
 from samerun.base.modules import can_change, own_name
 from samerun.parallel import checks, shards
 from samerun.parallel.blocks import find_blocks
+from samerun.parallel.compiling import compiled, compiled_for_any_length, declared_varying_axes
 from samerun.parallel.layout import Layout
 from samerun.parallel.materialise import Blueprint
 from samerun.parallel.recompute import leave_to_transformers, recomputing
@@ -37,6 +39,7 @@ class Placement:
     tensor_plan: Mapping[str, Any] | None
     recompute: bool
     compile: bool
+    in_bf16: bool
     seed: int
 
     def place(self, model: nn.Module, modules: nn.Module, optimizer: Optimizer | None) -> Runner:
@@ -54,7 +57,9 @@ class Placement:
                     group["fused"] = False  # only Adam's takes DTensors, and it is only a choice of kernel
         if earlier and layout.peers.size > 1:  # a loss or an optimizer may bring parameters of its own
             _start_from_rank_zero(modules, optimizer, layout)
-        modules._apply(lambda tensor: tensor if shards.is_sharded(tensor) else tensor.to(layout.device))
+        torch_compat.convert_tensors(modules, lambda each: each if shards.is_sharded(each) else each.to(layout.device))
+        if optimizer is not None:
+            _move_state_to_its_parameters(optimizer)
         return runner
 
     def _first_time(self, model: nn.Module, modules: nn.Module, optimizer: Optimizer | None) -> Runner:
@@ -91,7 +96,7 @@ class Placement:
         if layout.size == 1:
             return Runner(modules, layout, forwards)
         # Also to replicate, since DDP cannot take a tensor-parallel model.
-        return sharded.Sharded(model, modules, layout, blocks, forwards)
+        return sharded.Sharded(model, modules, layout, blocks, forwards, self.in_bf16)
 
     def _again(self, model: nn.Module, earlier: _Split) -> Runner:
         if earlier.layout != self.layout:
@@ -114,18 +119,16 @@ class Placement:
                 "recompute works block by block, and the model has no layers in a Sequential or a ModuleList. "
                 "Name the classes of its blocks, as in model._no_split_modules = ['Block']."
             )
-        covered = leave_to_transformers(model) if self.recompute else set()
-        left = [block for block in own if self.recompute and block not in covered]
-        # A compiled graph cannot reach across the gathering or recomputing of a block.
-        by_block = self.compile and (left or (self.layout.splits_weights and self.layout.size > 1))
-        forwards = {block: compiled(forward) for block, forward in own.items()} if by_block else {}
+        if self.compile and (axes := declared_varying_axes(model)):
+            forwards = {block: compiled_for_any_length(own[block], axes, type(block).__name__) for block in own}
+            left = list(own) if self.recompute else []  # transformers would recompute from within the graph
+        else:
+            covered = leave_to_transformers(model) if self.recompute else set()
+            left = [block for block in own if self.recompute and block not in covered]
+            # A compiled graph cannot reach across the gathering or recomputing of a block.
+            by_block = self.compile and (left or (self.layout.splits_weights and self.layout.size > 1))
+            forwards = {block: compiled(forward) for block, forward in own.items()} if by_block else {}
         return forwards | {block: recomputing(block, forwards.get(block, own[block])) for block in left}
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Static shapes, or the kernel for a shape would depend on the shapes seen since the last start.
-    # The fallback makes dropout draw what it draws without compiling.
-    return torch.compile(function, dynamic=False, options={"fallback_random": True})
 
 
 def _start_from_rank_zero(modules: nn.Module, optimizer: Optimizer | None, layout: Layout) -> None:
@@ -151,6 +154,18 @@ def _point_at_successors(optimizer: Optimizer) -> None:
                 optimizer.state[new] = {
                     key: state_for(new, key, each) for key, each in optimizer.state.pop(old).items()
                 }
+
+
+def _move_state_to_its_parameters(optimizer: Optimizer) -> None:
+    """Adagrad makes its state when it is built, on the device that the model had then."""
+    for group in optimizer.param_groups:
+        # Otherwise torch keeps the step count on the host.
+        kept = () if group.get("fused") or group.get("capturable") else ("step",)
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if key not in kept and isinstance(value, torch.Tensor) and value.device != parameter.device:
+                    state[key] = value.to(parameter.device)
 
 
 def state_for(parameter: torch.Tensor, key: str, value: Any) -> Any:

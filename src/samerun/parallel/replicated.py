@@ -34,7 +34,6 @@ class Replicated(DataParallel):
         self._wrapper = DistributedDataParallel(
             _Shell(trainable, self._layout.device),
             init_sync=False,
-            forward_sync_buffers=False,
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
@@ -65,10 +64,10 @@ class _Shell(nn.Module):
         # By the first, a rank that has no loss still joins the exchange. DDP warns unless one is left unused.
         dtype = parameters[0].real.dtype if parameters else None
         own = [nn.Parameter(torch.zeros((), dtype=dtype, device=device)) for _ in range(2)]
-        self._parameters.update({str(at): each for at, each in enumerate([*own, *parameters])})  # type: ignore[misc]
+        self.held = nn.ParameterList([*own, *parameters])
 
     def forward(self, work: Callable[[], Loss]) -> torch.Tensor:
-        anchor: Any = self._parameters["0"]
+        anchor: Any = self.held[0]
         anchor.grad = None
         nothing: torch.Tensor = anchor * 0
         loss = work()

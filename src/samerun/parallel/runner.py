@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from samerun.base import torch_compat
 from samerun.base.modules import buffer_slots, can_change
 from samerun.parallel import shards
 from samerun.parallel.checks import require_equal_gradients
@@ -35,6 +36,9 @@ class Runner:
         self.forwards = forwards
         self._modules = modules
         self._layout = layout
+
+    def set_precision(self, *, is_bf16: bool) -> None:
+        """Say whether the passes from now on run under bf16 autocast."""
 
     def begin_update(self, parameters: list[torch.Tensor]) -> None:
         """`parameters` are the optimizer's."""
@@ -121,7 +125,7 @@ class DataParallel(Runner):
             fix = "Each must have one shape on all ranks. Register a cache that grows with persistent=False."
             self._layout.peers.require_same("their buffers", shapes, fix)
         if buffers := self._whole_buffers():
-            dist._broadcast_coalesced(dist.distributed_c10d._get_default_group(), buffers, _BYTES_PER_BROADCAST, 0)
+            torch_compat.broadcast_in_buckets(buffers, _BYTES_PER_BROADCAST)
 
     def _is_for_torch(self, parameter: torch.Tensor) -> bool:
         """Its wrappers take neither sparse gradients, nor a parameter that the user has left on another device."""
@@ -171,8 +175,8 @@ def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _summed_rows(gradient: torch.Tensor) -> torch.Tensor:
     """An embedding's sparse gradient, summed by way of the host, since NCCL has no sparse collectives."""
-    rows = (
-        gradient.coalesce().cpu() if gradient._nnz() else torch.zeros(gradient.shape, dtype=gradient.dtype).to_sparse(1)
-    )
+    rows = gradient.coalesce().cpu()
+    if not rows.values().numel():
+        rows = torch.zeros(gradient.shape, dtype=gradient.dtype).to_sparse(1)
     dist.all_reduce(rows)
     return rows.to(gradient.device)

@@ -15,13 +15,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from samerun.base import torch_compat
 from samerun.base.modules import is_pretrained
 from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
 from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain, refuse_gradients
 from samerun.parallel.layout import Layout
+from samerun.parallel.rounded import keep_float32_results
 from samerun.parallel.runner import DataParallel, Forwards, Loss
 
 T = TypeVar("T")
@@ -31,9 +33,17 @@ class Sharded(DataParallel):
     gathers_weights = True
 
     def __init__(
-        self, model: nn.Module, modules: nn.Module, layout: Layout, blocks: list[nn.Module], forwards: Forwards
+        self,
+        model: nn.Module,
+        modules: nn.Module,
+        layout: Layout,
+        blocks: list[nn.Module],
+        forwards: Forwards,
+        in_bf16: bool,
     ):
         super().__init__(modules, layout, forwards)
+        self._may_gather_in_bf16 = self._gathers_in_bf16 = in_bf16 and layout.shard_size > 1
+        self._rounded_units: list[Any] = []
         self._reached: set[torch.Tensor] = set()
         self._token: torch.Tensor | None = None
         self._next = 0
@@ -50,8 +60,14 @@ class Sharded(DataParallel):
         root.units = nn.ModuleList(self._units)
         for module in filter(is_pretrained, model.modules()):
             # Or its `generate` would keep the ranks in step too, in a way that an idle one cannot follow.
-            vars(module).pop("_is_fsdp_managed_module", None)
+            torch_compat.hide_fsdp_mark(module)
         vars(model)["forward"] = _like(model.forward, self._call_model, model.forward)
+
+    def set_precision(self, *, is_bf16: bool) -> None:
+        if self._may_gather_in_bf16 and is_bf16 != self._gathers_in_bf16:
+            self._gathers_in_bf16 = is_bf16
+            for unit in self._rounded_units:
+                torch_compat.set_gather_dtype(unit, torch.bfloat16 if is_bf16 else None)
 
     def begin_update(self, parameters: list[torch.Tensor]) -> None:
         self._reached.clear()
@@ -85,11 +101,15 @@ class Sharded(DataParallel):
         return result
 
     def reset(self) -> None:
-        self._root.reset_iter_state()
+        torch_compat.reset_fsdp(self._root)
 
     def _shard(self, unit: "_Unit", parameters: list[nn.Parameter]) -> Any:
-        """FSDP takes neither scalars, nor sparse gradients, nor two types in one unit. Those stay whole."""
-        able = [parameter for parameter in parameters if parameter.ndim and parameter not in self._sparse]
+        """FSDP takes neither scalars, nor sparse gradients, nor two types in one unit. Those stay whole.
+
+        Under bf16 so do vectors, which are small: a norm's weights would lose their updates to the rounding.
+        """
+        fewest_axes = 2 if self._may_gather_in_bf16 else 1
+        able = [each for each in parameters if each.ndim >= fewest_axes and each not in self._sparse]
         sizes: Counter[torch.dtype] = Counter()
         for parameter in able:
             sizes[parameter.dtype] += parameter.numel()
@@ -100,14 +120,18 @@ class Sharded(DataParallel):
         unit.left_out = {parameter for parameter in unit.parameters() if parameter not in taken}
         mesh = self._layout.mesh
         mesh = mesh["shard"] if mesh["replica"].size() == 1 else mesh["replica", "shard"]
-        sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=unit.left_out)
+        policy = MixedPrecisionPolicy()
+        if self._may_gather_in_bf16 and {parameter.dtype for parameter in taken} == {torch.float32}:
+            policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            self._rounded_units.append(unit)
+            keep_float32_results(unit, taken)
+        sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=unit.left_out, mp_policy=policy)
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
-        sharded.set_reduce_scatter_unused_params(True)
         unit.slots = [
-            (module._parameters, name)
+            (torch_compat.parameter_table(module), name)
             for module in unit.modules()
-            for name, parameter in module._parameters.items()
+            for name, parameter in torch_compat.parameter_table(module).items()
             if parameter is not None and parameter not in unit.left_out
         ]
         return sharded
@@ -141,7 +165,7 @@ class Sharded(DataParallel):
     def _call_block(
         self, number: int, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_in_backward:  # it is being recomputed, and has its weights
+        if self._is_in_backward:  # transformers is recomputing it, and it has its weights
             return forward(*args, **kwargs)
         if self._token is None:
             return self._call_model(block.forward, *args, **kwargs)
@@ -171,6 +195,8 @@ class Sharded(DataParallel):
         def inside(token: torch.Tensor) -> torch.Tensor:
             self._token = token
             self._notice_gradients(unit, resting)
+            if token.requires_grad:
+                token.register_hook(lambda _: _fill_in_gradients(unit))
             try:
                 with torch.set_grad_enabled(with_gradients):
                     outcome.append(work())
@@ -186,10 +212,10 @@ class Sharded(DataParallel):
         return result
 
     def _notice_gradients(self, unit: Any, resting: list[Any]) -> None:
-        """FSDP gives zeros to a parameter that nothing has reached, and weight decay would then move it."""
+        """A parameter that nothing has reached is given zeros, and weight decay would then move it."""
         for (slot, name), sharded in zip(unit.slots, resting, strict=True):
             gathered = slot[name]
-            if gathered.requires_grad and gathered is not sharded and not gathered._post_accumulate_grad_hooks:
+            if gathered.requires_grad and gathered is not sharded and not torch_compat.has_gradient_hooks(gathered):
                 gathered.register_post_accumulate_grad_hook(lambda _, sharded=sharded: self._reached.add(sharded))
                 refuse_gradients(sharded, OUTSIDE_ITS_BLOCK)  # it would hold only this rank's share
 
@@ -206,6 +232,13 @@ class _Unit(nn.Module):
 
     def forward(self, token: torch.Tensor, inside: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         return inside(token)
+
+
+def _fill_in_gradients(unit: _Unit) -> None:
+    """FSDP reduces only the gradients that exist, and every rank must reduce the same ones."""
+    for slot, name in unit.slots:
+        if (parameter := slot[name]).requires_grad and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
 
 
 def _like(forward: Callable[..., Any], replacement: Callable[..., Any], *leading: Any) -> Callable[..., Any]:

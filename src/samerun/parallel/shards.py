@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from samerun.base import torch_compat
+
 Box = tuple[slice, ...]
 
 
@@ -15,7 +17,10 @@ def is_sharded(value: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """This rank's part. Changing it changes the tensor."""
-    part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    part: torch.Tensor = tensor
+    if is_sharded(tensor):
+        with torch.no_grad():
+            part = tensor.to_local()
     return part
 
 
@@ -23,7 +28,7 @@ def box(tensor: Any) -> Box:
     """Where this rank's part lies in the whole."""
     if not is_sharded(tensor):
         return tuple(slice(0, size) for size in tensor.shape)
-    (chunk,) = tensor.__create_chunk_list__()
+    chunk = torch_compat.local_chunk(tensor)
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 

@@ -24,11 +24,13 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Begun = dict[str, int]  # how many collectives a rank has entered, by group
+MarkGpu = Callable[[], Callable[[], bool]]  # queues an event, and returns a test of whether the GPU has reached it
 
 _TICK = 0.25
 _GRACE = 1.5  # seconds in which the failed rank prints its traceback, and all ranks their stacks
 _GRACE_WHILE_RUNNING = 10.0  # a rank that is not stuck may be about to raise the same error itself
 _LOST_CONTACT = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting \d+ms|pair closure")
+_NCCL_LOST_CONTACT = re.compile(r"ncclRemoteError|remote process exited")
 
 
 class Alarm(NamedTuple):
@@ -41,13 +43,20 @@ class Alarm(NamedTuple):
 
 class Watchdog:
     def __init__(
-        self, board: Any, rank: int, size: int, collectives_begun: Callable[[], Begun], timeout: float
+        self,
+        board: Any,
+        rank: int,
+        size: int,
+        collectives_begun: Callable[[], Begun],
+        timeout: float,
+        mark_gpu: MarkGpu,
     ) -> None:
         self.last_words: Callable[[str], None] = lambda reason: None
         self._board = board
         self._rank = rank
         self._size = size
         self._collectives_begun = collectives_begun
+        self._mark_gpu = mark_gpu
         self.timeout = timeout
         self._watched_thread = threading.get_ident()
         self._is_over = threading.Event()
@@ -74,10 +83,14 @@ class Watchdog:
         """What went wrong elsewhere, if `error` only says that another rank is gone."""
         if not isinstance(error, RuntimeError):
             return None
-        if not isinstance(error, dist.DistError) and not _LOST_CONTACT.search(str(error)):
-            return None
-        detail = re.sub(r"^\[.*?] |\. This is typically.*", "", str(error).partition("\n")[0])
-        return self._raise(self._lost_contact(detail))
+        text = str(error)
+        if "nccl" in text.lower():  # its first line says little, and most of its errors are this rank's own
+            detail = _NCCL_LOST_CONTACT.search(text) and " ".join(text.split()).rstrip(".")
+        elif isinstance(error, dist.DistError) or _LOST_CONTACT.search(text):
+            detail = re.sub(r"^\[.*?] |\. This is typically.*", "", text.partition("\n")[0])
+        else:
+            detail = None
+        return None if detail is None else self._raise(self._lost_contact(detail))
 
     def _watch(self) -> None:
         try:
@@ -109,6 +122,8 @@ class Watchdog:
             elif time.monotonic() - since > self.timeout:
                 if (late := self._call_the_roll()) and begun == self._collectives_begun():
                     return self._raise(Alarm(self._rank, _hang(late, self._size, self.timeout), begun, late))
+                if self._is_gpu_stuck() and begun == self._collectives_begun():
+                    return self._raise(Alarm(self._rank, _gpu_hang(self._rank, self.timeout), begun, [self._rank]))
                 since = time.monotonic()
         return None
 
@@ -118,18 +133,29 @@ class Watchdog:
         self._board.set(call, "")
         self._answer_roll_call()
         answers = [f"{call}/{rank}" for rank in range(self._size)]
-        deadline = time.monotonic() + min(max(self.timeout / 2, 2), 60)
-        while not self._board.check(answers) and time.monotonic() < deadline:
-            if self._board.check(["alarm"]):  # whoever has raised it answers no more
-                return []
-            self._answer_roll_call()
-            time.sleep(_TICK)
+        if not self._wait_a_little(lambda: self._board.check(answers)):
+            return []
         if silent := [rank for rank, key in enumerate(answers) if not self._board.check([key])]:
             return silent
         begun = [json.loads(self._board.get(key)) for key in answers]
         behind = [rank for rank, own in enumerate(begun) if any(_is_ahead(other, own) for other in begun)]
         late = [rank for rank in behind if not any(_is_ahead(begun[rank], other) for other in begun)]
         return late or (list(range(self._size)) if behind else [])
+
+    def _is_gpu_stuck(self) -> bool:
+        """A CUDA collective returns at once and waits on the GPU, so all ranks may have begun one that never ends."""
+        is_reached = attempt(self._mark_gpu)
+        return is_reached is None or (self._wait_a_little(is_reached) and not is_reached())
+
+    def _wait_a_little(self, is_done: Callable[[], bool]) -> bool:
+        """False if an alarm comes first. Whoever has raised it answers no more."""
+        deadline = time.monotonic() + min(max(self.timeout / 2, 2), 60)
+        while not is_done() and time.monotonic() < deadline:
+            if self._board.check(["alarm"]):
+                return False
+            self._answer_roll_call()
+            time.sleep(_TICK)
+        return True
 
     def _answer_roll_call(self) -> None:
         if self._board.check([call := f"roll-call-{self._roll_calls}"]):
@@ -185,4 +211,12 @@ def _hang(late: list[int], size: int, timeout: float) -> str:
     return (
         f"{what} for more than {timeout:g} seconds, so the run ends. The stack of each rank that still answers "
         "follows. If such a wait is expected, raise Runtime(timeout=...)."
+    )
+
+
+def _gpu_hang(rank: int, timeout: float) -> str:
+    return (
+        f"The GPU of rank {rank} has been stuck for more than {timeout:g} seconds, in a collective or a kernel that "
+        "does not finish, so the run ends. NCCL_DEBUG=INFO shows what NCCL was doing. If such a wait is expected, "
+        "raise Runtime(timeout=...)."
     )

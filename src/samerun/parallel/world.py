@@ -4,10 +4,13 @@ import atexit
 import functools
 import hashlib
 import os
+import platform
+import sys
 import threading
 import time
+import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -15,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samerun.base import torch_compat
 from samerun.parallel import place
 from samerun.parallel.peers import ALONE, Peers
 from samerun.parallel.place import Place
@@ -30,6 +34,7 @@ class World:
     def __init__(self, store: Any = None) -> None:
         self.peers = self.background_peers = ALONE
         self.watchdog: Watchdog | None = None
+        self.gpu: torch.device | None = None  # of this rank
         self._store = store
         self._meshes: dict[tuple[Any, ...], Any] = {}
         self._watches = 0
@@ -60,7 +65,9 @@ class World:
             return
         self._watches += 1
         board = dist.PrefixStore(f"samerun/watch-{self._watches}", self._store)
-        self.watchdog = Watchdog(board, self.peers.rank, self.peers.size, self.collectives_begun, timeout)
+        self.watchdog = Watchdog(
+            board, self.peers.rank, self.peers.size, self.collectives_begun, timeout, self._mark_gpu
+        )
         try:
             with self.watchdog.watching():
                 self._set_timeout(timeout)
@@ -86,11 +93,11 @@ class World:
 
     def collectives_begun(self) -> dict[str, int]:
         """In each group that this rank is in, under a name that the group's members share."""
-        begun = {"peers": self.peers.exchanges}
-        for name, group in list(self._groups.items()):
-            backends = {group._get_backend(device) for device in group._device_types}
-            begun[name] = sum(backend._get_sequence_number_for_group() for backend in backends)
-        return begun
+        begun = {name: torch_compat.collectives_begun(group) for name, group in list(self._groups.items())}
+        return begun | {"peers": self.peers.exchanges}
+
+    def _mark_gpu(self) -> Callable[[], bool]:
+        return (lambda: True) if self.gpu is None else torch.cuda.default_stream(self.gpu).record_event().query
 
     def _set_timeout(self, seconds: float) -> None:
         """torch's own is longer, for what the watchdog cannot see."""
@@ -100,7 +107,7 @@ class World:
         if self.peers.wires is not None:
             self.peers.wires.timeout = patience
         for group in (self._own_group, *self._groups.values()):
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=patience), group)
+            group.set_timeout(timedelta(seconds=patience))
 
 
 _ONE_PROCESS = World()
@@ -138,8 +145,15 @@ def _world_of(group: Any) -> World:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun would leave its workers running
         threading.Thread(target=_exit_without, args=[os.getppid()], name="samerun-orphan", daemon=True).start()
     # A connection of its own, because a store serves one call at a time, and torch waits on it for long.
-    store: Any = dist.distributed_c10d._get_default_store()
-    return World(store.clone())
+    world = World(group.get_group_store().clone())
+    sys.excepthook = functools.partial(_show_once_on_each_host, world, sys.excepthook)
+    return world
+
+
+def _show_once_on_each_host(world: World, show: Callable[..., Any], *error: Any) -> None:
+    """Every rank still raises an error that they share, so that a script can catch it."""
+    if world.is_first_to_say(platform.node() + "".join(traceback.format_exception_only(error[1]))):
+        show(*error)
 
 
 def _make_process_group(here: Place) -> None:

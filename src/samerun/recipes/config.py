@@ -11,6 +11,8 @@ from samerun.data.source import Source, describe
 from samerun.recipes.handler_keys import Handlers, Trackers
 from samerun.recipes.section import Count, InputPath, Names, Section, Share, Span, duration, open_section
 
+BUILT_IN_RECIPES = ("classify", "segment", "diffusion", "dialogue", "lm")
+
 
 class Train(Section):
     batch_size: Count = 64
@@ -93,12 +95,12 @@ class Runtime(Section):
     """Processes that prepare and load data beside each training process."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
-    mixed_precision: Literal["bf16", "fp16"] | None = None
-    """bf16, fp16 or null."""
+    mixed_precision: Literal["auto", "bf16", "fp16"] | None = None
+    """bf16, fp16, null for full precision, or auto: bf16 on a GPU that has it. A resumed run keeps what it had."""
     compile: bool = False
-    """Run the step through torch.compile."""
-    deterministic: bool = False
-    """Use only kernels that repeat exactly, which a bit-identical resume on CUDA needs."""
+    """Run training through torch.compile."""
+    deterministic: bool | Literal["auto"] = "auto"
+    """Use GPU kernels that repeat exactly. At an operation that has none, auto warns and true stops."""
     shard: bool = False
     """Split weights, gradients and optimizer over the processes (FSDP2)."""
     shard_size: Count | None = None
@@ -149,9 +151,16 @@ class Config(Section):
         return self
 
 
+def automatic_precision(frozen_dtype: str = "float32") -> dict[str, Any]:
+    """The default of a recipe with a pretrained or large model, unless its frozen weights are float16."""
+    return {} if frozen_dtype == "float16" else {"runtime": {"mixed_precision": "auto"}}
+
+
 def with_workers(data: Any, config: Config) -> Source:
     source, workers = describe(data), config.runtime.workers
     options: dict[str, Any] = {"num_workers": workers} if workers else {}
     if config.runtime.device != "cpu" and torch.cuda.device_count():
         options["pin_memory"] = True  # so that the copy to the GPU overlaps with its work
-    return replace(source, loader_options=source.loader_options | options)
+    # No handler of ours changes the data, and one in a user's recipe might.
+    may_read_ahead = "pin_memory" in options and not workers and config.recipe in BUILT_IN_RECIPES
+    return replace(source, loader_options=source.loader_options | options, may_read_ahead=may_read_ahead)

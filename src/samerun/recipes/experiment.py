@@ -23,7 +23,7 @@ from samerun.parallel.place import rank
 from samerun.recipes import keys
 from samerun.recipes.attachments import AFFECT_THE_RESULT, attachments
 from samerun.recipes.config import Config, with_workers
-from samerun.recipes.loading import to_yaml
+from samerun.recipes.loading import read_saved_config, to_yaml
 from samerun.recipes.recipe import Recipe
 from samerun.tracking.folder import RunFolder
 from samerun.training.archive import locate_weights
@@ -151,13 +151,25 @@ class Experiment:
         return trainer
 
     def _write_config(self, trainer: Trainer, folder: RunFolder) -> None:
-        text = to_yaml(self.config)
+        text = to_yaml(self.config.changed("runtime", **self._kept_settings(trainer, folder)))
         if folder.config.exists():
             if trainer.state.status == "finished" or folder.config.read_bytes() == text.encode():
                 return
             old = {"name": set_aside(folder.config, folder.shelf, "superseded").name, "until": trainer.state.iteration}
             folder.record(earlier_configs=[*folder.read_record().get("earlier_configs", []), old])
         write_text(folder.config, text)
+
+    def _kept_settings(self, trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
+        """Those that are "auto" now, and that the run goes on with as its saved config has them."""
+        executor, saved = trainer._setup.executor, {}
+        with suppress(ConfigError):
+            saved = dict(read_saved_config(folder.config).get("runtime", {})) if folder.config.exists() else {}
+        in_use = {"deterministic": executor.deterministic, "mixed_precision": executor.precision}
+        return {
+            key: now
+            for key, now in in_use.items()
+            if self.config.runtime[key] == "auto" and saved.get(key, "auto") == now
+        }
 
 
 @dataclasses.dataclass

@@ -50,7 +50,7 @@ class Reference:
 def add_lora(model: Any, options: Lora, usual_targets: Any, **more: Any) -> Any:
     """Freezes the model and adds adapters in place, so that it keeps its class. Returns peft's config."""
     peft = library("peft")
-    layers = [name for name, module in model.named_modules() if not module._modules and _is_matrix(module)]
+    layers = [name for name, module in model.named_modules() if _is_matrix(module)]
     for target in options.targets:  # peft lets a name pass that matches nothing, if another one does
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             kinds = listing(dict.fromkeys(name.rpartition(".")[2] for name in layers), most=20)
@@ -66,4 +66,5 @@ def add_lora(model: Any, options: Lora, usual_targets: Any, **more: Any) -> Any:
 
 
 def _is_matrix(module: nn.Module) -> bool:
-    return getattr(getattr(module, "weight", None), "ndim", 0) >= 2 and not isinstance(module, nn.Embedding)
+    is_layer = not list(module.children()) and not isinstance(module, nn.Embedding)
+    return is_layer and getattr(getattr(module, "weight", None), "ndim", 0) >= 2

@@ -1,6 +1,8 @@
 """Optional libraries, and loading what they keep on the Hugging Face hub or in a folder."""
 
+import functools
 import importlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,9 +20,33 @@ _EXTRAS = {"transformers": "text", "peft": "text", "diffusers": "diffusion"}
 
 def library(name: str) -> Any:
     try:
-        return importlib.import_module(name)
+        found = importlib.import_module(name)
+        if name == "transformers":
+            _keep_hub_kernels_out()
+        return found
     except ImportError:
         raise ConfigError(f'This needs {name}. Install samerun with its extra "{_EXTRAS[name]}".') from None
+
+
+@functools.cache
+def _keep_hub_kernels_out() -> None:
+    """On a GPU, transformers downloads the newest version of some kernels and runs it, unless it is told not to."""
+    from transformers.integrations import hub_kernels
+    from transformers.utils import is_env_variable_true
+
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    download: Any = getattr(hub_kernels, "get_kernel_hub", None)
+
+    def download_if_asked(name: str, **options: Any) -> Any:
+        if not is_env_variable_true("USE_HUB_KERNELS"):
+            raise ConfigError(
+                f"The model wants to download the kernel {name} and run it. If you trust that code, set the "
+                "environment variable USE_HUB_KERNELS=YES."
+            )
+        return download(name, **options)
+
+    # Some models, and any config.json that names a kernel, get there without looking at the variable.
+    hub_kernels.get_kernel_hub = download_if_asked
 
 
 @contextmanager

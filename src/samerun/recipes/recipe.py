@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from samerun.base.errors import ConfigError, suggestion
-from samerun.recipes.config import Config
+from samerun.recipes.config import BUILT_IN_RECIPES, Config
 from samerun.recipes.parts import Parts
 
-BUILT_IN = {
-    name: f"samerun.recipes.{name}.recipe:build" for name in ("classify", "segment", "diffusion", "dialogue", "lm")
-}
+BUILT_IN = {name: f"samerun.recipes.{name}.recipe:build" for name in BUILT_IN_RECIPES}
 
 
 @dataclass(frozen=True)

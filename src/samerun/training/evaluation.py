@@ -140,7 +140,7 @@ class Evaluator:
             source = dataclasses.replace(source, batch_size=min(most, source.batch_size or most))
         feed = Feed(source, layout, self._seed, training=False, micro_batch_size=most)
         with (
-            layout.activated(runtime.deterministic),
+            self._executor.activated(),
             seeds.preserved(),
             modes.evaluating(self._executor.modules),
             modes.with_weights(evaluation_weights(self._engine)),

@@ -55,7 +55,7 @@ class Fit:
                 scope.enter_context(
                     premises(self._archive, setup.checkpoints.mirror, layout, lambda: self._standing.finished)
                 )
-            scope.enter_context(layout.activated(runtime.deterministic))
+            scope.enter_context(layout.activated())
             scope.enter_context(seeds.preserved())
             scope.enter_context(engine.notes.listening())
             scope.callback(setup.note_what_is_left, self._job.optimizer)
@@ -65,6 +65,9 @@ class Fit:
     def _take_up_and_train(self, start: resume.Start) -> None:
         job, standing = self._job, self._standing
         loop, checkpoint = self._taken_up(start)
+        job.setup.executor.keep_settings_of(standing.conditions)
+        job.setup.scale.is_enabled = job.setup.executor.precision == "fp16"
+        self._engine.scope.enter_context(job.setup.executor.activated())
         standing.finished &= loop.is_over
         if standing.finished:
             how = "was ended early" if standing.terminated else "is already finished"

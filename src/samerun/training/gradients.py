@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from samerun.base import torch_compat
 from samerun.parallel import shards
 
 _UPDATES_BEFORE_DOUBLING = 2000
@@ -69,7 +70,7 @@ def own_norm(parameters: Sequence[torch.Tensor], rank: int, *, as_torch_rounds: 
     parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])
     if {part.is_cpu for part in parts} != {True}:
         return torch.nn.utils.get_total_norm(parts)
-    norms = torch._foreach_norm(parts)  # without torch's sorting by device, which a small model would notice
+    norms = torch_compat.foreach_norm(parts)  # without torch's sorting by device, which a small model would notice
     return torch.linalg.vector_norm(torch.stack(norms)) if as_torch_rounds else math.hypot(*map(float, norms))
 
 
@@ -88,11 +89,11 @@ def _parts(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             continue
         if gradient.is_sparse:
             parameter.grad = gradient.coalesce()
-            gradient = parameter.grad._values()
+            gradient = parameter.grad.values()
         parts.append(gradient if type(gradient) is torch.Tensor else shards.local(gradient))
     return parts
 
 
 def _multiply(parts: list[torch.Tensor], factor: float) -> None:
     if parts:
-        torch._foreach_mul_(parts, factor)
+        torch_compat.foreach_mul_(parts, factor)

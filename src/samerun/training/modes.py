@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from samerun.base import torch_compat
 from samerun.base.modules import buffer_slots, can_change, is_pretrained, own_name, own_parameters, unwrap
 from samerun.base.scalars import to_floats
 from samerun.parallel import shards
@@ -116,7 +117,7 @@ class Buffers:
         if [buffer.shape for buffer in live] != [copy.shape for copy in self._copies]:
             self._copies = [buffer.clone() for buffer in live]
         elif live:
-            torch._foreach_copy_(self._copies, live)
+            torch_compat.foreach_copy_(self._copies, live)
 
     def restore(self) -> None:
         for (buffers, name, buffer), copy in zip(self._held, self._copies, strict=True):

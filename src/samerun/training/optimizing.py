@@ -1,11 +1,8 @@
 """Calling an optimizer."""
 
-import torch
-from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import Optimizer
 
-from samerun.base import seeds
-
-_HOOK_WRAPPER = Optimizer.profile_hook_step(len).__code__
+from samerun.base import seeds, torch_compat
 
 
 def step(optimizer: Optimizer, key: seeds.Key) -> None:
@@ -13,24 +10,8 @@ def step(optimizer: Optimizer, key: seeds.Key) -> None:
 
     Seeding and that wrapper together would be a tenth of a small model's update.
     """
-    wrapper = type(optimizer).step
-    if (
-        type(optimizer).__module__.startswith("torch.optim.")
-        and getattr(wrapper, "__code__", None) is _HOOK_WRAPPER
-        and not _is_observed(optimizer)
-    ):
-        wrapper.__wrapped__(optimizer)  # type: ignore[attr-defined]
+    if type(optimizer).__module__.startswith("torch.optim.") and (bare := torch_compat.step_without_hooks(optimizer)):
+        bare(optimizer)
     else:
         seeds.reseed(key)
         optimizer.step()
-
-
-def _is_observed(optimizer: Optimizer) -> bool:
-    return bool(
-        "step" in vars(optimizer)  # a scheduler puts its own there
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or torch._C._autograd._profiler_enabled()
-    )

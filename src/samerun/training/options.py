@@ -19,9 +19,9 @@ class Runtime:
     micro_batch_size: int | Literal["auto"] | None = None
     eval_batch_size: int | None = None
     device: str | torch.device = "auto"
-    mixed_precision: Literal["bf16", "fp16"] | None = None
+    mixed_precision: Literal["auto", "bf16", "fp16"] | None = None
     compile: bool = False
-    deterministic: bool = False
+    deterministic: bool | Literal["auto"] = "auto"
     shard: bool = False
     shard_size: int | None = None
     tensor_parallel: int = 1
@@ -43,7 +43,9 @@ class Runtime:
         if self.tensor_plan is not None and not (isinstance(self.tensor_plan, Mapping) and self.tensor_plan):
             raise ConfigError(f'tensor_plan must be a dict such as {{"up": "colwise"}}, not {self.tensor_plan!r}.')
         object.__setattr__(self, "timeout_seconds", seconds_in(self.timeout, "timeout"))
-        require_choice("mixed_precision", self.mixed_precision, (None, "bf16", "fp16"))
+        require_choice("mixed_precision", self.mixed_precision, (None, "auto", "bf16", "fp16"))
+        if isinstance(self.deterministic, str) and self.deterministic != "auto":
+            raise ConfigError(f'deterministic must be True, False or "auto", not {self.deterministic!r}.')
         require_choice("log_level", str(self.log_level).lower(), ("debug", "info", "warning", "error"))
 
     @property

@@ -102,7 +102,7 @@ def _undone(setup: Setup, optimizer: Optimizer, dataset: Any) -> Iterator[None]:
     optimizer.state = defaultdict(dict, {parameter: copy.deepcopy(each) for parameter, each in state.items()})
     modes.enter_training(setup.executor.model)
     try:
-        with setup.executor.layout.activated(setup.executor.runtime.deterministic), seeds.preserved():
+        with setup.executor.activated(), seeds.preserved():
             yield
     finally:
         weights.load_model_state(modules, saved.section("rest"))

@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from samerun.base import torch_compat
 from samerun.engine.engine import Engine
 from samerun.training.handler import Handler
 from samerun.training.schedule import Schedule
@@ -80,5 +81,5 @@ class Rates:
     def _step_scheduler(self) -> None:
         if self._scheduler is not None and not isinstance(self._scheduler, ReduceLROnPlateau):
             # The schedule follows the iteration, also past a skipped update, which torch would warn about.
-            vars(self._optimizer)["_opt_called"] = True
+            torch_compat.mark_as_stepped(self._optimizer)
             self._scheduler.step()

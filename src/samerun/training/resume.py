@@ -79,6 +79,12 @@ def announce(job: Job, contents: Contents, checkpoint: Checkpoint | None, start:
     for name, (old, new) in changes.items():
         logger.warning("%s. The run goes on, but its last bits may differ.", settings.describe(name, old, new))
     standing.conditions = conditions
+    executor = job.setup.executor
+    if executor.runtime.deterministic and not executor.deterministic and executor.layout.device.type != "cpu":
+        logger.warning(
+            "This run began with deterministic=False and keeps that, so it will match an unbroken run only to "
+            "rounding. For exact resumes from here on, set Runtime(deterministic=True)."
+        )
     if conditions["micro_batch_size"] != "auto" or not changes.keys().isdisjoint(_SHAPES_MEMORY):
         standing.fitted_sizes.clear()
     if not job.train.is_stream:

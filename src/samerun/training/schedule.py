@@ -10,6 +10,7 @@ import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from samerun.base import torch_compat
 from samerun.base.durations import Duration
 from samerun.base.errors import ConfigError, require_choice
 
@@ -139,9 +140,9 @@ def _read_points(points: Any) -> list[tuple[Duration, float]]:
 
 
 def _describe_scheduler(scheduler: LRScheduler) -> str:
-    options = [_describe_scheduler(inner) for inner in getattr(scheduler, "_schedulers", ())]
+    options = [_describe_scheduler(inner) for inner in torch_compat.inner_schedulers(scheduler)]
     for name, value in sorted(vars(scheduler).items()):
-        is_setting = name in ("_milestones", "_schedule_phases") or not name.startswith("_")
+        is_setting = name in torch_compat.SCHEDULER_SETTINGS or not name.startswith("_")
         if name == "lr_lambdas":
             options.append(f"factors={[_probed(function) for function in value]}")
         elif is_setting and name not in _SCHEDULER_PROGRESS and " at 0x" not in repr(value) and name != "optimizer":

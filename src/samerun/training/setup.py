@@ -123,8 +123,8 @@ class Job:
 
     def conditions(self) -> dict[str, Any]:
         """What only the last bits of the result depend on."""
-        runtime, layout = self.setup.executor.runtime, self.setup.executor.layout
-        chosen = ("micro_batch_size", "eval_batch_size", "mixed_precision", "compile", "deterministic", "recompute")
+        executor, layout = self.setup.executor, self.setup.executor.layout
+        chosen = ("micro_batch_size", "eval_batch_size", "compile", "recompute")
         on_cuda = layout.device.type == "cuda"
         return {
             "processes": layout.peers.size,
@@ -136,7 +136,9 @@ class Job:
             if on_cuda
             else torch.backends.cpu.get_cpu_capability(),
             "torch": str(torch.__version__),
-            **{name: getattr(runtime, name) for name in chosen},
+            "mixed_precision": executor.precision,
+            "deterministic": executor.deterministic,
+            **{name: getattr(executor.runtime, name) for name in chosen},
         }
 
     def _prepare_for_many_processes(self) -> None:

@@ -43,6 +43,8 @@ class Stepper:
         self._updater = updater
         self._seed = seed
         self._fitted = fitted
+        self._may_read_ahead = source.may_read_ahead
+        self._ahead: GlobalBatch | Exception | None = None
 
     @contextmanager
     def reading_from(self, position: Position, first_step: int) -> Iterator[Self]:
@@ -56,7 +58,7 @@ class Stepper:
             if wish.stops:
                 return wish, []
             with current_timers().on_host("data"):
-                self._take(next(self._batches))
+                self._take(self._next_batch())
             return wish, self._counts
 
         reports = self._layout.peers.gather_results("the start of an update", read)
@@ -68,7 +70,9 @@ class Stepper:
 
         def attempt() -> Update:
             key = (self._seed, "update", step)
-            return self._updater.update(self.batch, self._counts, self._totals, key, notes, keep_outputs)
+            return self._updater.update(
+                self.batch, self._counts, self._totals, key, notes, keep_outputs, self._read_ahead
+            )
 
         def shrink(size: int) -> None:
             self._cut_to(size)
@@ -79,6 +83,21 @@ class Stepper:
         if self._is_auto and "training" not in self._fitted:
             self._probe()
         return attempt()
+
+    def _read_ahead(self) -> None:
+        """While the device is busy with this batch. An error waits until the next one is asked for."""
+        if self._may_read_ahead and self._ahead is None:
+            try:
+                with current_timers().on_host("data"):
+                    self._ahead = next(self._batches)
+            except Exception as error:
+                self._ahead = error
+
+    def _next_batch(self) -> GlobalBatch:
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        return ahead or next(self._batches)
 
     def _probe(self) -> None:
         """An update cannot be repeated on one rank while the others wait in it. So the size is settled first."""

@@ -1,7 +1,7 @@
 """One update: from a global batch to new weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from samerun.base.notes import Notes, Unaveraged
 from samerun.data.batches import GlobalBatch, MicroBatch
 from samerun.engine.measures import Seen
 from samerun.parallel.checks import explain
-from samerun.parallel.placement import compiled
+from samerun.parallel.compiling import compiled
 from samerun.training import gradients, losses, memory, optimizing
 from samerun.training.executor import Executor
 from samerun.training.losses import Counts
@@ -86,9 +86,19 @@ class Updater:
         self._scale = scale
 
     def update(
-        self, batch: GlobalBatch, counts: list[Counts], totals: Counts, key: seeds.Key, notes: Notes, keep_outputs: bool
+        self,
+        batch: GlobalBatch,
+        counts: list[Counts],
+        totals: Counts,
+        key: seeds.Key,
+        notes: Notes,
+        keep_outputs: bool,
+        meanwhile: Callable[[], None],
     ) -> Update:
-        """Unless the verdict is "applied", weights, buffers and optimizer are as they were."""
+        """Unless the verdict is "applied", weights, buffers and optimizer are as they were.
+
+        `meanwhile` is called when the device has all of its work, just before the host waits for it.
+        """
         layout, runner, timers = self._executor.layout, self._executor.runner, notes.timers
         parameters, kept = self._begin(), _Kept()
 
@@ -127,6 +137,7 @@ class Updater:
 
         # The one wait for the device, and then for the other ranks: the losses and the gradient norm together.
         own_norm = gradients.own_norm(parameters, layout.peers.rank, as_torch_rounds=bool(self._max_grad_norm))
+        meanwhile()
         *values, norm = notes.fetch([*kept.terms, own_norm])
         own_terms = [(at, name, share * value) for (at, name, share), value in zip(kept.shares, values, strict=True)]
         terms, norm = self._with_other_ranks(own_terms, norm, unreached, parameters, notes)

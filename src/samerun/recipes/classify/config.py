@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
 
-from samerun.recipes.config import Config, Train
+from samerun.recipes.config import Config, Train, automatic_precision
 from samerun.recipes.images.augment import Augment
 from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Names, Section, Share, Switches
 
@@ -91,7 +91,9 @@ class ClassifyConfig(Config):
         return self.data.text is not None if self.model.name is None else self.model.name not in BUILT_IN
 
     def suited_defaults(self) -> dict[str, Any]:
-        return {"train": {"batch_size": 16, "epochs": 3, "lr": 5e-5}} if self.is_pretrained else {}
+        if not self.is_pretrained:
+            return {}
+        return automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": 5e-5}}
 
     def folds(self) -> list[Self]:
         if self.data.folds is None or isinstance(self.data.fold, int):

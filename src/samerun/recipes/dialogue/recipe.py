@@ -31,7 +31,8 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     handlers: list[Any] = [encoder.tokenizers]
     if config.model.lora.rank is not None:
         handlers.append(frozen.Reference(model, config.model.name, preprocessing))
-    packer, scorer = routes.packer_for(model, encoder.max_length), Scorer(encoder.tokenizers, options.max_reply_tokens)
+    packer = routes.packer_for(model, encoder.max_length, config.runtime.compile and is_training)
+    scorer = Scorer(encoder.tokenizers, options.max_reply_tokens)
     sets = data.Sets(options, encoder, config.runtime.workers)
 
     def loader(part: data.Part, shuffle: bool = False) -> DataLoader[Any] | None:
@@ -40,7 +41,7 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
 
     parts = Parts(
         model=model,
-        step_fn=step.Step(packer.route, config.model, scorer if options.word_f1 else None),
+        step_fn=step.Step(packer.route, config.model, scorer if options.word_f1 else None, config.runtime.compile),
         count_fn=step.count,
         metrics=step.metrics(options.candidates > 1, options.word_f1),
         handlers=handlers,

@@ -22,9 +22,10 @@ class Step:
     route: Route
     options: Model
     scorer: Scorer | None = None
+    is_compiled: bool = False
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
-        states, language = routes.run(model, batch, self.route, self.options.label_smoothing)
+        states, language = routes.run(model, batch, self.route, self.options.label_smoothing, self.is_compiled)
         output = {"loss": language.smoothed, "cross_entropy": language.exact, "targets": len(batch.targets)}
         if self.scorer is not None and not model.training:
             output |= self.scorer(model, batch)

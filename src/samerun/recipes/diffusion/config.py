@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from samerun.recipes.config import Config, Lora, Train
+from samerun.recipes.config import Config, Lora, Train, automatic_precision
 from samerun.recipes.handler_keys import Ema, Handlers
 from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Section, Share
 
@@ -101,7 +101,8 @@ class DiffusionConfig(Config):
     def suited_defaults(self) -> dict[str, Any]:
         if self.model.name is not None:
             train = {"batch_size": 4, "epochs": 10, "lr": 1e-4 if self.trains == "lora" else 1e-5}
-            return {"train": train, "sampling": {"guidance": 7.5, "count": 2}, "handlers": {"ema": None}}
+            own = {"train": train, "sampling": {"guidance": 7.5, "count": 2}, "handlers": {"ema": None}}
+            return automatic_precision(self.model.dtype) | own
         return {} if self.data.train is None else {"train": {"batch_size": 16, "epochs": 100, "lr": 1e-3}}
 
     def for_weights(self, path: Path) -> Self:

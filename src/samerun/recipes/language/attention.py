@@ -1,33 +1,24 @@
 """Block-diagonal attention: all else runs over one long row, and no score is computed between two examples."""
 
-import itertools
-from typing import Any, NamedTuple
+import functools
+import logging
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from samerun.recipes.language import varlen
-from samerun.recipes.language.packing import Row
+from samerun.base import nested
+from samerun.parallel.compiling import declare_varying_axes
+from samerun.recipes.language import by_example, varlen
+
+logger = logging.getLogger(__name__)
 
 _NAME = "samerun_blocks"
-
-
-class Blocks(NamedTuple):
-    lengths: list[int]
-    masks: list[torch.Tensor | None]  # without one a block is plainly causal, which lets torch choose its flash kernel
-    sequences: varlen.Sequences
-
-
-def blocks_of(row: Row) -> Blocks:
-    lengths = [sum(own) for own in row.parts]
-    masks = [
-        row.visible(slice(end - sum(own), end))[None, None] if len(own) > 2 else None
-        for own, end in zip(row.parts, itertools.accumulate(lengths), strict=True)
-    ]
-    return Blocks(lengths, masks, varlen.sequences_of(row.parts, row.tokens.device))
+_SHORTEST_COMPILED_ROW = 5  # below it, another axis may have the row's length, as the three of multimodal positions do
 
 
 def install(model: Any) -> bool:
-    """Whether the model takes it. Unless it is given `blocks`, it then runs as before."""
+    """Whether the model takes it. Unless it is given `row_parts`, it then runs as before."""
     import transformers
     from transformers.masking_utils import sdpa_mask
 
@@ -43,21 +34,55 @@ def remove(model: Any) -> None:
         model.set_attn_implementation("sdpa")
 
 
+def declare_what_varies(model: Any) -> None:
+    """So that `runtime.compile` makes one graph of a block for rows of any length."""
+    declare_varying_axes(model, _varying_axes)
+
+
 def _attend(
     module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     attention_mask: Any,
-    blocks: Blocks | None = None,
+    row_parts: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    if row_parts is None:
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if blocks is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    is_plain = not options.get("dropout") and options.get("position_bias") is None
-    if is_plain and (output := varlen.attend(query, key, value, blocks.sequences, options.get("scaling"))) is not None:
-        return output, None
-    pieces = zip(*(each.split(blocks.lengths, dim=2) for each in (query, key, value)), blocks.masks, strict=True)
-    return torch.cat([sdpa_attention_forward(module, *piece, **options)[0] for piece in pieces], dim=1), None
+    kind = query.device.type
+    is_autocast = torch.is_autocast_enabled(kind) and query.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(kind) if is_autocast else query.dtype  # custom operators ignore autocast
+    inputs = [each.to(dtype) for each in (query, key, value)]
+    rest = row_parts, float(options.get("dropout") or 0), options.get("scaling")
+    if varlen.is_supported(query.device, dtype, *((each.shape[1], each.shape[3]) for each in inputs)):
+        return varlen.attend(*(each[0].transpose(0, 1) for each in inputs), *rest)[0][None], None
+    if kind == "cuda":
+        _explain_the_slow_path(dtype)
+    return by_example.attend(inputs[0], inputs[1], inputs[2], *rest), None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _explain_the_slow_path(dtype: torch.dtype) -> None:
+    _say_once(
+        "runtime.mixed_precision=bf16 makes it one call for a whole row"
+        if dtype == torch.float32
+        else "torch's kernel for a whole row does not take this GPU, or this model's heads"
+    )
+
+
+@functools.cache
+def _say_once(reason: str) -> None:
+    logger.info("Attention runs example by example, which is slower: %s.", reason)
+
+
+def _varying_axes(
+    hidden_states: Tensor, *args: Any, row_parts: Tensor | None = None, **kwargs: Any
+) -> list[tuple[Tensor, int]]:
+    """Of a transformer block's arguments. With none, the block runs uncompiled."""
+    if row_parts is None or (length := hidden_states.shape[1]) < _SHORTEST_COMPILED_ROW:
+        return []
+    tensors = (each for each in nested.leaves([hidden_states, args, kwargs]) if isinstance(each, Tensor))
+    return [(row_parts, 0), *((each, each.shape.index(length)) for each in tensors if length in each.shape)]

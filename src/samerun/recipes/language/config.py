@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from samerun.recipes.config import Config, Lora
+from samerun.recipes.config import Config, Lora, automatic_precision
 from samerun.recipes.section import ModelName, Section, Share
 
 
@@ -34,14 +34,15 @@ class LanguageModel(Section):
 class LanguageConfig(Config):
     @model_validator(mode="after")
     def _refuse_two_kinds_of_half(self) -> Self:
-        if (self.model.dtype, self.runtime.mixed_precision) in (("float16", "bf16"), ("bfloat16", "fp16")):
+        clashes = {"float16": ("bf16", "auto"), "bfloat16": ("fp16",)}
+        if self.runtime.mixed_precision in clashes.get(self.model.dtype, ()):
             raise ValueError("model.dtype and runtime.mixed_precision name different half precisions. Choose one.")
         return self
 
     def suited_defaults(self) -> dict[str, Any]:
         """Adapters and new weights both need a higher rate than pretrained weights do."""
         is_new = self.model.lora.rank is not None or not getattr(self.model, "pretrained", True)
-        return {"train": {"lr": 5e-4}} if is_new else {}
+        return automatic_precision(self.model.dtype) | ({"train": {"lr": 5e-4}} if is_new else {})
 
     def for_weights(self, path: Path) -> Self:
         """A whole export opens without the model that it started from."""

@@ -1,11 +1,15 @@
 """Examples as rows of tokens with no padding. A context is there once, and its candidates branch off it."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
+
+T = TypeVar("T")
 
 # "blocks": one row, in which attention runs example by example.
 # "mask":   short rows with a dense mask, for a model whose attention cannot be replaced.
@@ -42,12 +46,30 @@ class Row:
     examples: torch.Tensor  # which one each token belongs to
     branches: torch.Tensor  # and which of its candidates, or 0 for the context that they share
     parts: list[list[int]]  # for each example, the length of its context and of each candidate
+    targets: int = 0  # how many are predicted from it
     prompts: "Row | None" = None  # what an encoder reads, if this row is a decoder's
 
-    def visible(self, part: slice = slice(None)) -> torch.Tensor:
+    def visible(self) -> torch.Tensor:
         """Which tokens each one attends to."""
-        examples, branches = self.examples[part], self.branches[part]
+        examples, branches = self.examples, self.branches
         return (((branches == 0) | (branches[:, None] == branches)) & (examples[:, None] == examples)).tril()
+
+
+def parts_tensor(parts: list[list[int]]) -> torch.Tensor:
+    """A row's `parts` in a form that a compiled graph can pass on: an example's number and a length, for each."""
+    return torch.tensor([(number, length) for number, own in enumerate(parts) for length in own], device="cpu")
+
+
+def once_for_a_row(build: Callable[[list[list[int]], torch.device], T]) -> Callable[[torch.Tensor, torch.device], T]:
+    """Lets `build` take a `parts_tensor`. What it makes for the first layer serves all the others."""
+
+    @functools.lru_cache(maxsize=1)
+    def cached(pairs: tuple[tuple[int, int], ...], device: torch.device) -> T:
+        return build(
+            [[length for _, length in own] for _, own in itertools.groupby(pairs, lambda pair: pair[0])], device
+        )
+
+    return lambda parts, device: cached(tuple(map(tuple, parts.tolist())), device)
 
 
 @dataclass
@@ -80,6 +102,7 @@ class Packer:
                 if not rows or self._is_full(rows[-1], len(prompt) + len(context) + sum(map(len, group))):
                     rows.append(_Draft())
                 rows[-1].add(number, prompt, context, group)
+                rows[-1].targets += 0 if own_ends else len(targets[-1])
                 place = fork = place + len(context)
                 for each in group:
                     place += len(each)
@@ -111,7 +134,7 @@ class _Draft:
     """A row in the making."""
 
     def __init__(self) -> None:
-        self.size = 0
+        self.size = self.targets = 0
         self._examples: list[np.ndarray] = []
         self._prompts: list[np.ndarray] = []
         self._parts: list[list[int]] = []
@@ -126,7 +149,7 @@ class _Draft:
     def finished(self) -> Row:
         def row(examples: list[np.ndarray], parts: list[list[int]], prompts: Row | None) -> Row:
             tokens, positions, numbers, branches = torch.from_numpy(np.hstack(examples))
-            return Row(tokens, positions, numbers, branches, parts, prompts)
+            return Row(tokens, positions, numbers, branches, parts, self.targets, prompts)
 
         prompts = row(self._prompts, [[each.shape[1]] for each in self._prompts], None) if self._prompts else None
         return row(self._examples, self._parts, prompts)

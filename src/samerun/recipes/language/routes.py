@@ -7,7 +7,7 @@ import torch
 
 from samerun.base.modules import quiet_transformers
 from samerun.recipes.language import attention, loss
-from samerun.recipes.language.packing import Batch, Example, Packer, Route, Row
+from samerun.recipes.language.packing import Batch, Example, Packer, Route, Row, parts_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -18,25 +18,41 @@ _TRIAL = [
 ]
 
 
-def run(model: Any, batch: Batch, route: Route, smoothing: float) -> tuple[torch.Tensor, loss.Losses]:
+def run(
+    model: Any, batch: Batch, route: Route, smoothing: float, is_compiled: bool = False
+) -> tuple[torch.Tensor, loss.Losses]:
     """The last hidden state at every place, and the language loss."""
     if route != "plain":
-        states = torch.cat([_packed(model, row, route) for row in batch.rows])
-        return states, loss.of_states(model.get_output_embeddings(), states[batch.sources], batch.targets, smoothing)
-    all_states, logits, start = [], [], 0
+        by_row = [_packed(model, row, route) for row in batch.rows]
+        states = by_row[0] if len(by_row) == 1 else torch.cat(by_row)
+        sources = states if len(batch.sources) == len(states) else states[batch.sources]
+        head = model.get_output_embeddings()
+        return states, loss.of_states(head, sources, batch.targets, smoothing, is_compiled and model.training)
+    all_states, logits, start, first = [], [], 0, 0
     for row in batch.rows:
         tokens = {"input_ids": row.tokens[None]}
         if row.prompts is not None:
             tokens = {"input_ids": row.prompts.tokens[None], "decoder_input_ids": row.tokens[None]}
         states, output = _with_last_states(model, tokens, with_logits=True)
-        end = start + len(row.tokens)
         all_states.append(states)
-        logits.append(output.logits[0, batch.sources[(batch.sources >= start) & (batch.sources < end)] - start])
-        start = end
+        logits.append(output.logits[0, batch.sources[first : (first := first + row.targets)] - start])
+        start += len(row.tokens)
     return torch.cat(all_states), loss.of_logits(torch.cat(logits), batch.targets, smoothing)
 
 
-def packer_for(model: Any, max_length: int) -> Packer:
+def packer_for(model: Any, max_length: int, is_compiled: bool = False) -> Packer:
+    attention.declare_what_varies(model)
+    packer = _fastest_packer(model, max_length)
+    if is_compiled and packer.route != "blocks":
+        logger.warning(
+            "runtime.compile leaves %s uncompiled: it does not take all examples in one row, so every shape would "
+            "need a graph of its own.",
+            type(model).__name__,
+        )
+    return packer
+
+
+def _fastest_packer(model: Any, max_length: int) -> Packer:
     """Goes by what the config gives away, and then by whether a small batch really comes out the same."""
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
     reason = _objection(model.config.get_text_config(decoder=True), max_length)
@@ -79,9 +95,10 @@ def _packed(model: Any, row: Row, route: Route) -> torch.Tensor:
         return _packed_after_prompts(model, row, row.prompts)
     masking: dict[str, Any] = {"attention_mask": _additive(row.visible(), model)} if route == "mask" else {}
     if route == "blocks":  # any mask of four dimensions keeps transformers from making one for the whole row
-        masking = {"attention_mask": _additive(row.visible(slice(1)), model), "blocks": attention.blocks_of(row)}
+        no_mask = row.tokens.new_zeros(1, 1, 1, 1, dtype=model.dtype)
+        masking = {"attention_mask": no_mask, "row_parts": parts_tensor(row.parts)}
     output = model.base_model(input_ids=row.tokens[None], position_ids=row.positions[None], use_cache=False, **masking)
-    return torch.as_tensor(output.last_hidden_state[0])
+    return torch.as_tensor(output.last_hidden_state.squeeze(0))
 
 
 def _packed_after_prompts(model: Any, row: Row, prompts: Row) -> torch.Tensor:

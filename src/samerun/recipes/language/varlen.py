@@ -1,31 +1,39 @@
-"""A whole row's attention in one call of torch's variable-length kernel, which needs a GPU and half precision."""
+"""A whole row's attention in one call of the variable-length flash kernel, which needs a GPU and half precision.
+
+Queries, keys and values are (places, heads, width). It is a custom operator so that the compiler sees neither the
+number of sequences nor their lengths.
+"""
 
 import functools
 import itertools
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.varlen import varlen_attn
+from torch import Tensor
 
-from samerun.base import nested
+from samerun.base import torch_compat
+from samerun.recipes.language.packing import once_for_a_row, parts_tensor
 
-_CAUSAL = (-1, 0)  # as a window, in which the last query lines up with the last key
 
-
-class Sequences(NamedTuple):
+class _Sequences(NamedTuple):
     """The kernel takes no tree mask. So each distractor is a sequence whose keys begin with a copy of the context's."""
 
-    query_edges: torch.Tensor
-    key_edges: torch.Tensor
-    most_queries: int
-    most_keys: int
-    key_places: torch.Tensor | None  # unless they are the row as it stands
+    bounds: tuple[Tensor, Tensor, int, int]  # the edges of the queries and of the keys, and the most of each
+    key_places: Tensor | None  # unless they are the row as it stands
+
+    def gathered(self, keys: Tensor) -> Tensor:
+        return keys if self.key_places is None else keys.index_select(0, self.key_places)
+
+    def scattered(self, gradient: Tensor, length: int) -> Tensor:
+        if self.key_places is None:
+            return gradient.contiguous()
+        return gradient.new_zeros(length, *gradient.shape[1:]).index_add_(0, self.key_places, gradient)
 
 
-def sequences_of(parts: list[list[int]], device: torch.device) -> Sequences:
-    """`parts` has, for each example, the length of its context and of each candidate."""
+@once_for_a_row
+def _sequences(parts: list[list[int]], device: torch.device) -> _Sequences:
     queries, keys, start = [], [], 0
     for context, reply, *distractors in parts:
         shared = np.arange(start, start + context)
@@ -35,37 +43,68 @@ def sequences_of(parts: list[list[int]], device: torch.device) -> Sequences:
             keys.append(np.concatenate([shared, own]) if number else own)
             start += length
     sizes = [len(each) for each in keys]
-    places = None if sizes == queries else torch.from_numpy(np.concatenate(keys))
-    found: Sequences = nested.to_device(
-        Sequences(_edges(queries), _edges(sizes), max(queries), max(sizes), places), device
-    )
-    return found
+
+    def sent(values: Any) -> Tensor:
+        tensor = torch.from_numpy(np.array(values, np.int32))
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+    query_edges, key_edges = (sent([0, *itertools.accumulate(each)]) for each in (queries, sizes))
+    places = None if sizes == queries else sent(np.concatenate(keys))
+    return _Sequences((query_edges, key_edges, max(queries), max(sizes)), places)
 
 
+@torch.library.custom_op("samerun::varlen_attention", mutates_args=())
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sequences: Sequences, scale: float | None
-) -> torch.Tensor | None:
-    """From (1, heads, places, width) to (1, places, heads, width), or to None if the kernel does not take these."""
-    kind = query.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype  # it ignores autocast
-    if not _is_supported(query.device, dtype, *((each.shape[1], each.shape[3]) for each in (query, key, value))):
-        return None
-    query, key, value = (each[0].transpose(0, 1).to(dtype) for each in (query, key, value))
-    return _run(query, key, value, sequences, scale)[None]
+    query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and what the backward pass needs."""
+    found = _sequences(parts, query.device)
+    inputs = query, found.gathered(key), found.gathered(value), *found.bounds
+    output, logsumexp, rng_state = torch_compat.causal_flash_attention(*inputs, dropout=dropout, scale=scale)
+    return output.contiguous(), logsumexp, rng_state
 
 
-def _run(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sequences: Sequences, scale: float | None
-) -> torch.Tensor:
-    query_edges, key_edges, most_queries, most_keys, places = sequences
-    if places is not None:
-        key, value = key.index_select(0, places), value.index_select(0, places)
-    inputs = query.contiguous(), key.contiguous(), value.contiguous(), query_edges, key_edges, most_queries, most_keys
-    return cast("torch.Tensor", varlen_attn(*inputs, scale=scale, window_size=_CAUSAL, enable_gqa=True))
+@attend.register_fake
+def _(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    places, heads, _ = query.shape
+    logsumexp = query.new_empty(heads, places, dtype=torch.float32)
+    return query.new_empty(query.shape), logsumexp, query.new_empty(2, dtype=torch.uint64)
+
+
+@torch.library.custom_op("samerun::varlen_attention_backward", mutates_args=())
+def _gradients(
+    gradient: Tensor, saved: list[Tensor], dropout: float, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value, parts, output, logsumexp, rng_state = saved
+    found = _sequences(parts, query.device)
+    inputs = gradient, query, found.gathered(key), found.gathered(value), output, logsumexp, *found.bounds
+    of_query, of_key, of_value = torch_compat.causal_flash_attention_backward(
+        *inputs, dropout=dropout, rng_state=rng_state, scale=scale
+    )
+    return of_query.contiguous(), found.scattered(of_key, len(key)), found.scattered(of_value, len(value))
+
+
+@_gradients.register_fake
+def _(gradient: Tensor, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(each.new_empty(each.shape) for each in saved[:3])
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.options = inputs[4:]
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, gradient: Tensor, *unused: Any) -> Any:
+    return *_gradients(gradient, list(ctx.saved_tensors), *ctx.options), None, None, None
+
+
+attend.register_autograd(_backward, setup_context=_save)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_supported(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, int]) -> bool:
+def is_supported(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, int]) -> bool:
+    """`shapes` are the heads and the width of the queries, keys and values."""
     return _passes_a_trial(device, dtype, *shapes)
 
 
@@ -76,16 +115,11 @@ def _passes_a_trial(device: torch.device, dtype: torch.dtype, *shapes: tuple[int
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(5, *shape, generator=generator, device="cpu").to(dtype) for shape in shapes]
     try:
-        query, key, value = (each.to(device) for each in inputs)
-        found = _run(query, key, value, sequences_of([[2, 1, 2]], device), None).float().cpu()
+        found, logsumexp, _ = attend(*(each.to(device) for each in inputs), parts_tensor([[2, 1, 2]]), 0.0, None)
     except RuntimeError:
         return False
     visible = torch.ones(5, 5, dtype=torch.bool, device="cpu").tril()
     visible[3:, 2] = False
     query, key, value = (each.transpose(0, 1).float() for each in inputs)
     expected = F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True).transpose(0, 1)
-    return torch.allclose(found, expected.float(), atol=0.05)
-
-
-def _edges(lengths: list[int]) -> torch.Tensor:
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    return logsumexp.shape == (len(query), 5) and torch.allclose(found.float().cpu(), expected.float(), atol=0.05)

@@ -38,7 +38,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
     handlers: list[Any] = [pretrained.Tokenizers(tokenizer, tokenizer), Throughput(model, length)]
     if config.model.lora.rank is not None:
         handlers.append(frozen.Reference(model, config.model.name, preprocessing))
-    packer = routes.packer_for(model, length)
+    packer = routes.packer_for(model, length, config.runtime.compile and is_training)
 
     def read(paths: list[Path]) -> list[Span]:
         return [corpus.tokenised(path, options, tokenizer, config.runtime.workers) for path in paths]
@@ -55,7 +55,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
 
     parts = Parts(
         model=model,
-        step_fn=functools.partial(_step, packer.route, config.model.label_smoothing),
+        step_fn=functools.partial(_step, packer.route, config.model.label_smoothing, config.runtime.compile),
         count_fn=lambda batch: len(batch.targets),
         metrics={"perplexity": Perplexity()},
         handlers=handlers,
@@ -123,8 +123,8 @@ def _collate(packer: Packer, windows: Sequence[list[Example]]) -> Batch:
     return dataclasses.replace(batch, examples=[window[0] for window in windows])  # one for each sample, to show
 
 
-def _step(route: Route, smoothing: float, model: Any, batch: Batch) -> dict[str, Any]:
-    losses = routes.run(model, batch, route, smoothing)[1]
+def _step(route: Route, smoothing: float, is_compiled: bool, model: Any, batch: Batch) -> dict[str, Any]:
+    losses = routes.run(model, batch, route, smoothing, is_compiled)[1]
     return {"loss": losses.smoothed, "cross_entropy": losses.exact, "targets": len(batch.targets)}
 
 

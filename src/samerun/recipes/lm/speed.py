@@ -27,12 +27,17 @@ class Throughput(Handler):
     def attach(self, engine: Engine) -> None:
         super().attach(engine)
         engine.add_event_handler(Events.GET_BATCH_STARTED, self._start_clock)
+        engine.add_event_handler(Events.STARTED, self._find_peak)
 
     def _start_clock(self) -> None:
         self._started = time.perf_counter()
 
     def prepare(self, job: Job) -> None:
-        layout, precision = job.setup.executor.layout, job.setup.executor.runtime.mixed_precision
+        self._executor = job.setup.executor
+
+    def _find_peak(self) -> None:
+        """Only once the run has started is its precision known, since a resumed one keeps what it had."""
+        layout, precision = self._executor.layout, self._executor.precision
         name = torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" and precision else ""
         stated = next((tera * 1e12 for model, tera in _PEAKS.items() if model in name), None)
         self._peak = stated or _measured_peak(layout.device, HALF_TYPES.get(precision or "", torch.float32))

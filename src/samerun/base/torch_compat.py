@@ -1,0 +1,194 @@
+"""Every private interface of torch that we use, and every difference between the versions that we support.
+
+Nothing here has a public equivalent in all of torch 2.11 to 2.16. `make test-torch` tests it on both.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+# Tensors
+
+foreach_copy_, foreach_lerp_, foreach_mul_ = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+
+def was_written_to(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0
+
+
+def uncoalesced_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
+    return [sparse._indices(), sparse._values()]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def can_use_mps() -> bool:
+    """Not in a process that was forked after its parent had used it."""
+    return not torch.mps._is_in_bad_fork()
+
+
+# Modules
+
+COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"  # where wrappers keep the module
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that a module reads its own parameters from. It also takes a plain tensor, as `setattr` does not."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
+
+
+def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `module.to` does, with a choice for each tensor."""
+    module._apply(convert)
+
+
+# Optimizers and schedulers
+
+SCHEDULER_SETTINGS = ("_milestones", "_schedule_phases")
+_STEP_WITH_HOOKS = Optimizer.profile_hook_step(len).__code__
+
+
+def step_without_hooks(optimizer: Optimizer) -> Callable[[Optimizer], Any] | None:
+    """The function within the wrapper that calls hooks and the profiler, unless one of those is listening."""
+    step: Any = type(optimizer).step
+    is_observed = (
+        "step" in vars(optimizer)  # a scheduler puts its own there
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch._C._autograd._profiler_enabled()
+    )
+    return step.__wrapped__ if getattr(step, "__code__", None) is _STEP_WITH_HOOKS and not is_observed else None
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """A scheduler warns if it steps before its optimizer has."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+# Data loaders
+
+
+def shut_down_workers(iterator: Any) -> list[Any]:
+    """Returns the worker processes of a `DataLoader`'s iterator."""
+    iterator._shutdown_workers()
+    return list(iterator._workers)
+
+
+# The compiler
+
+never_compiled = _disable_dynamo  # torch.compiler.disable would import all of dynamo at once
+
+
+def mark_dynamic(tensor: torch.Tensor, axis: int, typical_size: int) -> None:
+    """One graph serves every size of the axis, with the kernels that suit `typical_size`."""
+    torch._dynamo.mark_dynamic(tensor, axis, hint_override=typical_size)
+
+
+def is_tracing_error(error: Exception) -> bool:
+    """Whether `torch.compile(fullgraph=True)` could not make one graph of the code, and so has run none of it."""
+    from torch._dynamo import exc
+    from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+
+    kinds = exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.FailOnRecompileLimitHit, ConstraintViolationError
+    return isinstance(error, kinds)
+
+
+# Attention
+
+# These are deterministic only while an operation that cannot be is an error.
+FUSED_ATTENTION_BACKWARDS = ("aten::_flash_attention_backward", "aten::_efficient_attention_backward")
+
+
+def causal_flash_attention(*inputs: Any, dropout: float, scale: float | None) -> tuple[torch.Tensor, ...]:
+    """`varlen_attn` with dropout and grouped queries. Returns the output, its logsumexp and the generator's state."""
+    return tuple(torch.ops.aten._flash_attention_forward(*inputs, dropout, True, False, scale=scale)[:3])
+
+
+def causal_flash_attention_backward(*inputs: Any, dropout: float, rng_state: torch.Tensor, scale: float | None) -> Any:
+    return torch.ops.aten._flash_attention_backward(*inputs, dropout, True, rng_state, rng_state[:0], scale=scale)
+
+
+# Many processes
+
+
+def collectives_begun(group: Any) -> int:
+    backends = {group._get_backend(device) for device in group._device_types}
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+def broadcast_in_buckets(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
+    """From rank 0."""
+    torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, bucket_bytes, 0)
+
+
+def local_chunk(dtensor: Any) -> Any:
+    """The `offsets` and `sizes` of this rank's part."""
+    (chunk,) = dtensor.__create_chunk_list__()
+    return chunk
+
+
+def hide_fsdp_mark(module: nn.Module) -> None:
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
+def set_gather_dtype(unit: Any, dtype: torch.dtype | None) -> None:
+    """Change the `param_dtype` that a module was sharded with. It must not be gathered at the time."""
+    state = unit._get_fsdp_state()
+    object.__setattr__(state._mp_policy, "param_dtype", dtype)
+    if (group := state._fsdp_param_group) is not None:
+        group._init_mp_dtypes()
+        for parameter in group.fsdp_params:
+            parameter.all_gather_outputs = []
+            vars(parameter).pop("_unsharded_param", None)
+
+
+def reset_fsdp(root: Any) -> None:
+    """Forget the passes that are under way, and shard what they have gathered."""
+    if hasattr(root, "reset_iter_state"):  # from torch 2.13
+        root.reset_iter_state()
+        return
+    top = root._get_fsdp_state()
+    shared, exchanges, idle = top._state_ctx, top._comm_ctx, type(top._training_state).IDLE
+    for state in shared.all_states:
+        state._training_state = idle
+        if (group := state._fsdp_param_group) is not None:
+            group.finalize_backward()
+            group._training_state, group._partial_reduce_output = idle, None
+            group.reshard()
+    top._device_handle.synchronize()  # FSDP's own streams may still be using the buffers that are dropped next
+    exchanges.all_gather_state = exchanges.reduce_scatter_state = shared.iter_forward_root = None
+    exchanges.post_forward_order = []
+    shared.post_backward_final_callback_queued = False

@@ -1,0 +1,66 @@
+"""`torch.compile`, such that the kernel for a shape does not depend on the shapes seen since the last start."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from samerun.base import torch_compat
+
+logger = logging.getLogger(__name__)
+
+# From the arguments of a call, each tensor that varies in length, and along which axis.
+VaryingAxes = Callable[..., list[tuple[torch.Tensor, int]]]
+
+_VARYING_AXES = "_samerun_varying_axes"
+_TYPICAL_LENGTH = 8192  # kernels are tuned for this, in place of the first length that happens to come
+_SHORTEST = 2  # torch gives 0 and 1 graphs of their own
+_MOST_GRAPHS = 256  # layers that differ in a constant need one each, and torch stops at 8
+_OPTIONS = {"fallback_random": True}  # dropout then draws what it draws without compiling
+# That fusion is chosen by a guard on the length, which a shorter input than the typical one would fail.
+_OPTIONS_FOR_ANY_LENGTH = _OPTIONS | {"triton.mix_order_reduction": False}
+
+_reported: set[tuple[str, str]] = set()
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Anew for each shape."""
+    return torch.compile(function, dynamic=False, options=dict(_OPTIONS))
+
+
+def compiled_for_any_length(function: Callable[..., Any], varying_axes: VaryingAxes, name: str) -> Callable[..., Any]:
+    """As one graph or, if torch cannot trace it whole, not at all: what follows a graph break is compiled by shape."""
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options=dict(_OPTIONS_FOR_ANY_LENGTH))
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
+    can_trace = True
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal can_trace
+        axes = varying_axes(*args, **kwargs) if can_trace else []
+        if min((tensor.shape[axis] for tensor, axis in axes), default=0) < _SHORTEST:
+            return function(*args, **kwargs)
+        for tensor, axis in axes:
+            torch_compat.mark_dynamic(tensor, axis, _TYPICAL_LENGTH)
+        try:
+            return graph(*args, **kwargs)
+        except Exception as error:
+            if not torch_compat.is_tracing_error(error):
+                raise
+            can_trace, reason = False, str(error).strip().partition("\n")[0]
+        if (name, reason) not in _reported:
+            _reported.add((name, reason))
+            logger.warning("%s runs uncompiled, since torch cannot make one graph of it: %s", name, reason)
+        return function(*args, **kwargs)
+
+    return run
+
+
+def declare_varying_axes(model: nn.Module, varying_axes: VaryingAxes) -> None:
+    """`Runtime(compile=True)` then compiles each of the model's blocks for any length, and not the step."""
+    vars(model)[_VARYING_AXES] = varying_axes
+
+
+def declared_varying_axes(model: nn.Module) -> VaryingAxes | None:
+    return vars(model).get(_VARYING_AXES)
