@@ -3,8 +3,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 BENCH := .venv-bench/bin
 BENCH_READY := .venv-bench/.ready
+OLDEST_TORCH := 2.11.0
+NEWEST_TORCH := 2.16.0
+# With a bundle, the GPU targets use it and the torch that $(PYTHON) has.
+GPU := $(if $(wildcard gpu-bundle/wheels),.venv-gpu,.venv-cuda)
 
-.PHONY: demo demo-chat test lint test-long gauntlet test-gpu test-hosts test-install accuracy figures clean
+.PHONY: demo demo-chat test lint test-long gauntlet test-torch test-gpu gpu-bundle test-hosts test-install accuracy figures clean
 .PHONY: bench bench-gpu bench-scale bench-memory bench-long-run
 
 demo: $(READY)
@@ -31,8 +35,16 @@ test-long: $(READY)
 gauntlet: $(READY)
 	FULL_GAUNTLET=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/test_gauntlet.py tests/test_any_input.py
 
-test-gpu: $(READY)
-	TEST_ON_GPU=1 $(BIN)/pytest -m gpu
+test-torch: .venv-torch-$(OLDEST_TORCH)/.ready .venv-torch-$(NEWEST_TORCH)/.ready
+	.venv-torch-$(OLDEST_TORCH)/bin/pytest -n 2
+	.venv-torch-$(NEWEST_TORCH)/bin/pytest -n 2
+
+test-gpu: $(GPU)/.ready
+	TEST_ON_GPU=1 $(GPU)/bin/python -m pytest -n 8 -m gpu tests/gpu
+
+# For a GPU machine with no network. BUNDLE takes the options in benchmarks/bundle.py.
+gpu-bundle: $(READY)
+	$(BIN)/python benchmarks/bundle.py pack $(BUNDLE)
 
 # Two hosts made from network namespaces. It needs root and iproute2.
 test-hosts: $(READY)
@@ -55,10 +67,8 @@ bench: $(BENCH_READY)
 	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/dialogue.py
 	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/fine_tuning.py
 
-bench-gpu: $(BENCH_READY)
-	$(BENCH)/python benchmarks/mfu.py
-	$(BENCH)/python benchmarks/dialogue.py
-	$(BENCH)/python benchmarks/fine_tuning.py
+bench-gpu: $(GPU)/.ready
+	$(GPU)/bin/python benchmarks/gpu.py
 
 # The memory in docs/scale.md.
 bench-scale: $(READY)
@@ -77,7 +87,7 @@ figures: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/figures.py
 
 clean:
-	rm -rf .venv .venv-bench dist
+	rm -rf .venv .venv-* dist gpu-bundle
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -87,4 +97,20 @@ $(READY): pyproject.toml constraints.txt
 $(BENCH_READY): pyproject.toml constraints.txt benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-bench
 	$(BENCH)/pip install --quiet --constraint constraints.txt --editable ".[text]" --requirement benchmarks/peers.txt
+	touch $@
+
+# These are CUDA builds of several gigabytes, which uv installs far sooner than pip.
+.venv-torch-%/.ready: pyproject.toml constraints.txt | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	grep -v '^torch==' constraints.txt > $(@D)/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/constraints.txt --editable ".[dev]" torch==$*
+	touch $@
+
+.venv-cuda/.ready: pyproject.toml constraints.txt | $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --constraint constraints.txt --editable ".[dev]" liger-kernel
+	touch $@
+
+.venv-gpu/.ready: $(wildcard gpu-bundle/wheels/*)
+	$(PYTHON) benchmarks/bundle.py install
 	touch $@

@@ -1,22 +1,18 @@
 """The dialogue recipe's fast path beside GPT2DoubleHeadsModel with per-batch padding, on distilgpt2 and PersonaChat."""
 
 import copy
-import sys
 import time
-from pathlib import Path
 
+import inputs
 import torch
 import transformers
 from race import race
 
 import samerun as sr
-from samerun.base.nested import to_device
 from samerun.recipes.experiment import Experiment
 from samerun.recipes.loading import load_config
 
-DATA = Path(__file__).parents[2] / "shared" / "data" / "personachat" / "personachat.json"
 UPDATES, RANKINGS = 9, 7
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def as_double_heads(model):
@@ -56,7 +52,7 @@ def taking_turns(works, batches):
         own = iter(batches)
 
         def turn():
-            start, loss = time.perf_counter(), work(next(own)).item()  # which waits for a GPU
+            start, loss = time.perf_counter(), work(next(own)).item()
             return time.perf_counter() - start, loss
 
         return turn
@@ -65,11 +61,13 @@ def taking_turns(works, batches):
 
 
 def main():
-    experiment = Experiment(*load_config("dialogue", [f"data.train={DATA}", "data.candidates=2"]))
+    experiment = Experiment(
+        *load_config("dialogue", [f"data.train={inputs.data(inputs.PERSONAS)}", "data.candidates=2"])
+    )
     model, step = experiment.parts["model"], experiment.parts["step_fn"]
     sr.seed(0)
     stock = as_double_heads(model)
-    for module in (*stock.to(DEVICE).modules(), *model.to(DEVICE).modules()):
+    for module in (*stock.modules(), *model.modules()):
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0  # or the two could not reach the same loss
 
@@ -77,11 +75,11 @@ def main():
         return [[dataset[at] for at in rows] for rows in torch.randperm(len(dataset))[: count * size].view(count, size)]
 
     def stock_loss(batch):
-        output = stock(**to_device(padded(batch), DEVICE))
+        output = stock(**padded(batch))
         return output.loss + output.mc_loss
 
     def our_terms(batch):
-        return step(model, to_device(experiment.train.collate_fn(batch), DEVICE))["loss"]
+        return step(model, experiment.train.collate_fn(batch))["loss"]
 
     def updating(module, loss_of):
         optimizer = torch.optim.AdamW(module.train().parameters(), lr=1e-5, fused=True)
@@ -96,7 +94,7 @@ def main():
         return update
 
     def stock_ranking(batch):
-        return stock(**{name: each.to(DEVICE) for name, each in padded(batch).items() if name != "labels"}).mc_loss
+        return stock(**{name: each for name, each in padded(batch).items() if name != "labels"}).mc_loss
 
     with torch.no_grad():
         stock.eval(), model.eval()
@@ -109,7 +107,5 @@ def main():
 
 
 if __name__ == "__main__":
-    if not DATA.exists():
-        sys.exit(f"This needs the PersonaChat sample in {DATA}.")
     torch.set_num_threads(1)
     main()

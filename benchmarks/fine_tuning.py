@@ -11,11 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import inputs
 from race import race
 
-DATA = Path(__file__).parents[2] / "shared" / "data" / "chat" / "messages_multiturn.jsonl"
 # A third of the layers, so that a padded batch fits in 16 GB.
-MODEL, LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", 10
+MODEL, LAYERS = inputs.SMOLLM2, 10
 BATCH, UPDATES, RATE, LONGEST = 8, 3, 1e-4, 8192  # nothing is cut, since the two would cut in different places
 # TRL finds the replies by these markers.
 TEMPLATE = (
@@ -33,10 +33,12 @@ def prepare(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=LAYERS, dtype=torch.float32)
     model.save_pretrained(f"{folder}/model")
     transformers.AutoTokenizer.from_pretrained(MODEL, chat_template=TEMPLATE).save_pretrained(f"{folder}/model")
-    Path(folder, "chats.jsonl").write_text("\n".join(DATA.read_text().split("\n")[: BATCH * UPDATES]))
+    Path(folder, "chats.jsonl").write_text(
+        "\n".join(inputs.data(inputs.CHATS).read_text().split("\n")[: BATCH * UPDATES])
+    )
 
 
-def with_trl(folder, micro, on_gpu):
+def with_trl(folder, micro):
     """Without its default recomputing, which costs time."""
     import datasets
     import transformers
@@ -62,8 +64,8 @@ def with_trl(folder, micro, on_gpu):
         max_length=LONGEST,
         train_sampling_strategy="sequential",
         gradient_checkpointing=False,
-        use_cpu=not on_gpu,
-        bf16=on_gpu,
+        use_cpu=True,
+        bf16=False,
         logging_steps=1,
         save_strategy="no",
         report_to=[],
@@ -74,7 +76,7 @@ def with_trl(folder, micro, on_gpu):
     return moments[1] - moments[0], trainer.state.log_history[UPDATES - 1]["loss"]
 
 
-def with_samerun(folder, micro, on_gpu):
+def with_samerun(folder, micro):
     """The dialogue recipe, in the order of the file."""
     import samerun as sr
     from samerun.recipes.experiment import Experiment
@@ -84,7 +86,7 @@ def with_samerun(folder, micro, on_gpu):
     keys = {"data.train": f"{folder}/chats.jsonl", "data.valid_fraction": 0, "data.max_length": LONGEST}
     keys |= {"train.batch_size": BATCH, "train.epochs": 1, "train.lr": RATE, "train.schedule": "constant"}
     keys |= {"train.warmup": 0, "optimizer.weight_decay": 0, "model.name": f"{folder}/model"}
-    keys |= {"runtime.micro_batch_size": micro, "runtime.mixed_precision": "bf16" if on_gpu else "null"}
+    keys |= {"runtime.micro_batch_size": micro, "runtime.device": "cpu"}
     experiment = Experiment(*load_config("dialogue", [f"{key}={value}" for key, value in keys.items()]))
     trainer, train, _ = experiment.assembled(RunFolder(tempfile.mkdtemp(dir=folder)))
     moments = []
@@ -95,11 +97,8 @@ def with_samerun(folder, micro, on_gpu):
 
 
 def in_this_process(folder, name, micro):
-    import torch
-
-    on_gpu = torch.cuda.is_available()
-    seconds, loss = {"TRL": with_trl, "samerun": with_samerun}[name](folder, int(micro), on_gpu)
-    peak = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, loss = {"TRL": with_trl, "samerun": with_samerun}[name](folder, int(micro))
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     Path(folder, "result.json").write_text(json.dumps([seconds / UPDATES, loss, peak / 1e9]))
 
 
@@ -126,7 +125,5 @@ def main(folder):
 if __name__ == "__main__":
     if sys.argv[1:]:
         sys.exit((in_this_process if sys.argv[2:] else prepare)(*sys.argv[1:]))
-    if not DATA.exists():
-        sys.exit(f"This needs the chats in {DATA}.")
     with tempfile.TemporaryDirectory() as scratch:
         main(scratch)

@@ -12,53 +12,16 @@ import talkers
 import torch
 import torch.nn.functional as F
 import toys
-import transformers
 from PIL import Image
 from processes import refuse, succeed
+from tiny_recipes import saved_pipeline
 
-import samerun as sr
 from samerun.base import seeds
 from samerun.checkpoint.format import Checkpoint
 from samerun.data.collate import collate
 
 FEW = ["sampling.steps=2", "sampling.count=1"]
 NEW = ["data.image_size=8", "model.channels=[8,16]", *FEW]
-TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-
-
-def saved_pipeline(reads="text"):
-    """Stable Diffusion for 16 by 16 pixels, conditioned on text, on an image, or with both encoders."""
-    sr.seed(0)
-    shared = {"block_out_channels": [8, 16], "norm_num_groups": 4, "layers_per_block": 1}
-    blocks = {
-        "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
-        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"],
-    }
-    parts = {
-        "unet": diffusers.UNet2DConditionModel(
-            sample_size=8, cross_attention_dim=16, attention_head_dim=2, **blocks, **shared
-        ),
-        "vae": diffusers.AutoencoderKL(
-            down_block_types=["DownEncoderBlock2D"] * 2, up_block_types=["UpDecoderBlock2D"] * 2, **shared
-        ),
-        "scheduler": diffusers.DDIMScheduler(beta_schedule="scaled_linear", clip_sample=False, steps_offset=1),
-        "safety_checker": None,
-        "feature_extractor": None,
-        "requires_safety_checker": False,
-    }
-    if reads != "text":
-        vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, projection_dim=16, **TINY)
-        parts["image_encoder"] = transformers.CLIPVisionModelWithProjection(vision)
-    if reads != "image":
-        tokenizer = parts["tokenizer"] = talkers.tokenizer()
-        tokenizer.model_max_length = 12
-        text = transformers.CLIPTextConfig(
-            vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, pad_token_id=1, **TINY
-        )
-        parts["text_encoder"] = transformers.CLIPTextModel(text)
-    kind = diffusers.StableDiffusionImageVariationPipeline if reads == "image" else diffusers.StableDiffusionPipeline
-    kind(**parts).save_pretrained("base")
-    return "model.name=base"
 
 
 def with_outlines():

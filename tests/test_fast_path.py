@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.utils.rnn import pad_sequence
 
-from samerun.base import nested
+from samerun.base import torch_compat
 from samerun.recipes.dialogue.config import Model
 from samerun.recipes.dialogue.step import Step
 from samerun.recipes.language import attention, loss, packing, pretrained, routes, varlen
@@ -117,22 +116,36 @@ def test_losses_and_gradients_are_those_of_the_stock_model(kind, route, kernel, 
 def kernel_on_cpu(monkeypatch):
     """torch has its variable-length kernel for GPUs only. This does by hand what it is documented to do."""
 
-    def install(alignment):
+    def install(is_lower_right):
         calls = []
 
-        def by_hand(query, key, value, query_edges, key_edges, most_queries, most_keys, scale, **_):
+        def by_hand(query, key, value, query_edges, key_edges, most_queries, most_keys, scale):
             assert (query_edges.diff().max(), key_edges.diff().max()) == (most_queries, most_keys)
             assert (query_edges[-1], key_edges[-1]) == (len(query), len(key))
-            calls.append(len(query))
             outputs = []
-            for own, seen in zip(itertools.pairwise(query_edges), itertools.pairwise(key_edges), strict=True):
+            for own, seen in zip(
+                *(itertools.pairwise(each.tolist()) for each in (query_edges, key_edges)), strict=True
+            ):
                 pieces = query[slice(*own)], key[slice(*seen)], value[slice(*seen)]
-                mask = alignment(len(pieces[0]), len(pieces[1]))._materialize()
+                rows, columns = len(pieces[0]), len(pieces[1])
+                mask = torch.ones(rows, columns, dtype=torch.bool).tril((columns - rows) * is_lower_right)
                 by_head = (each.transpose(0, 1) for each in pieces)
                 outputs.append(F.scaled_dot_product_attention(*by_head, mask, scale=scale, enable_gqa=True))
             return torch.cat(outputs, dim=1).transpose(0, 1)
 
-        monkeypatch.setattr(varlen, "varlen_attn", by_hand)
+        def forward(query, *rest, dropout, scale):
+            calls.append(len(query))
+            return (
+                by_hand(query, *rest, scale),
+                torch.zeros(query.shape[1], len(query)),
+                torch.zeros(2, dtype=torch.uint64),
+            )
+
+        def backward(gradient, query, key, value, output, logsumexp, *bounds, dropout, rng_state, scale):
+            return torch.func.vjp(lambda *inputs: by_hand(*inputs, *bounds, scale), query, key, value)[1](gradient)
+
+        monkeypatch.setattr(torch_compat, "causal_flash_attention", forward)
+        monkeypatch.setattr(torch_compat, "causal_flash_attention_backward", backward)
         varlen._passes_a_trial.cache_clear()
         return calls
 
@@ -144,7 +157,7 @@ def kernel_on_cpu(monkeypatch):
     ("kind", "options"), [("GPT2", {"scale_attn_by_inverse_layer_idx": True}), ("Llama", {"num_key_value_heads": 1})]
 )
 def test_a_row_as_sequences_of_variable_length_gives_the_stock_losses_and_gradients(kind, options, kernel_on_cpu):
-    calls, model = kernel_on_cpu(causal_lower_right), talkers.model(kind, initializer_range=0.2, **options).double()
+    calls, model = kernel_on_cpu(is_lower_right=True), talkers.model(kind, initializer_range=0.2, **options).double()
     assert attention.install(model)
 
     @settings(max_examples=12)
@@ -158,14 +171,8 @@ def test_a_row_as_sequences_of_variable_length_gives_the_stock_losses_and_gradie
     compare()
 
 
-def test_torchs_own_function_takes_the_sequences():
-    query, key = (torch.empty(9, heads, 16, device="meta", requires_grad=True) for heads in (4, 2))
-    output = varlen._run(query, key, key, varlen.sequences_of([[2, 1, 0, 3], [3, 0]], query.device), None)
-    assert [each.shape for each in torch.autograd.grad(output.sum(), [query, key])] == [query.shape, key.shape]
-
-
 def test_a_kernel_that_lines_its_queries_up_otherwise_is_not_used(kernel_on_cpu):
-    calls, model = kernel_on_cpu(causal_upper_left), talkers.model(initializer_range=0.2)
+    calls, model = kernel_on_cpu(is_lower_right=False), talkers.model(initializer_range=0.2)
     assert attention.install(model)
     examples = [Example([1, 2, 3, 4, 5, 6], [False] * 4 + [True] * 2, [[7, 8, 9]])]
     assert_same_losses_and_gradients(model, Packer("blocks"), examples, stock_losses)
@@ -230,25 +237,3 @@ def test_a_model_for_which_the_shortcut_would_be_wrong_is_found_out(kind, option
     assert routes.packer_for(talkers.model(kind, **options).eval(), 100).route == route
     assert reason in caplog.text
     assert ("slower" in caplog.text) == bool(reason)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize(("kind", "options"), [("GPT2", {}), ("Llama", {"num_key_value_heads": 1})])
-def test_the_variable_length_kernel_gives_the_stock_states_and_gradients_in_bf16(kind, options):
-    model, device = talkers.model(kind, **options).eval(), torch.device("cuda")
-    examples = [Example([at % 100 for at in range(n)], [False] * 5 + [True] * (n - 5), [[7, 8, 9]]) for n in (9, 60)]
-
-    def result(packer):
-        batch = nested.to_device(packer(examples), device)
-        with torch.autocast("cuda", torch.bfloat16):
-            states, losses = routes.run(model.to(device), batch, packer.route, 0)
-        ends = states[batch.ends].float()
-        return ends, torch.cat([each.flatten() for each in gradients(model, losses.exact + ends[..., 0].sum())])
-
-    packer = routes.packer_for(model, 100)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        found = result(packer)
-    assert "torch_attn::_varlen_attn_backward" in {event.name for event in profile.events()}
-    for own, expected in zip(found, result(Packer("plain")), strict=True):
-        assert (own - expected).norm() < 0.03 * expected.norm()

@@ -151,7 +151,8 @@ def collectives_begun(group: Any) -> int:
 
 def broadcast_in_buckets(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
     """From rank 0."""
-    torch.distributed._broadcast_coalesced(torch.distributed.group.WORLD, tensors, bucket_bytes, 0)
+    everyone: Any = torch.distributed.group.WORLD
+    torch.distributed._broadcast_coalesced(everyone, tensors, bucket_bytes, 0)
 
 
 def local_chunk(dtensor: Any) -> Any:

@@ -26,8 +26,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: f
         key, value = (each[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for each in (key, value))
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] > key.shape[1]}
     outputs = [
-        F.scaled_dot_product_attention(*own, attn_mask=mask, is_causal=mask is None, **options).transpose(1, 2)
-        for *own, mask in zip(*(each.split(lengths, dim=2) for each in (query, key, value)), masks, strict=True)
+        F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, **options).transpose(1, 2)
+        for q, k, v, mask in zip(*(each.split(lengths, dim=2) for each in (query, key, value)), masks, strict=True)
     ]
     return torch.cat(outputs, dim=1).contiguous()
 
@@ -68,7 +68,7 @@ def _gradients(
     later_state = generator.get_state()
     generator.set_state(rng_state)
     try:
-        pull_back = torch.func.vjp(lambda *inputs: _attend(*inputs, parts, dropout, scale), query, key, value)[1]
+        pull_back = torch.func.vjp(lambda q, k, v: _attend(q, k, v, parts, dropout, scale), query, key, value)[1]
     finally:
         generator.set_state(later_state)
     of_query, of_key, of_value = (each.contiguous() for each in pull_back(gradient))

@@ -37,7 +37,7 @@ def of_states(head: Any, states: Tensor, targets: Tensor, smoothing: float, is_c
     if not torch.is_grad_enabled():
         states, weight, bias = states.detach(), weight.detach(), None if bias is None else bias.detach()
     softmax = _compiled_softmax() if is_compiled else _softmax
-    return Losses(*_CrossEntropy.apply(states, weight, bias, targets, smoothing, softmax))
+    return Losses(*_CrossEntropy.apply(states, weight, bias, targets, smoothing, softmax))  # type: ignore[no-untyped-call]
 
 
 def targets_at_once(device: torch.device, words: int) -> int:

@@ -97,7 +97,7 @@ class Packer:
             targets.append(np.array(context + branches[0])[is_target])
             # Nothing is predicted from an end token. Nor is a reply judged there: GPT-2 forgets all that came before.
             branches = [each[:-1] for each in branches]
-            own_ends = []
+            own_ends: list[int] = []
             for group in [[each] for each in branches] if self.route == "plain" else [branches]:
                 if not rows or self._is_full(rows[-1], len(prompt) + len(context) + sum(map(len, group))):
                     rows.append(_Draft())

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -9,6 +6,7 @@ import talkers
 import torch
 import torch.nn.functional as F
 import toys
+from gpus import on_two_ranks, waits_between
 
 import samerun as sr
 from samerun.recipes.dialogue import step
@@ -80,11 +78,9 @@ def test_batches_are_pinned_and_an_update_waits_for_the_gpu_once(workers):
 
     runtime = sr.Runtime(device="cuda", micro_batch_size=4)
     trainer = toys.trainer(step_fn=step, count_fn=count, runtime=runtime, max_grad_norm=0.01, steps=9)
-    toys.at_step(trainer, 2, lambda: torch.cuda.set_sync_debug_mode("warn"))
-    toys.at_step(trainer, 8, lambda: torch.cuda.set_sync_debug_mode("default"))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with waits_between(trainer, 2, 8) as waits:
         trainer.fit(torch.utils.data.DataLoader(toys.Noisy(80), num_workers=workers, pin_memory=True))
-    assert sum("called a synchronizing" in str(each.message) for each in caught) == 6
+    assert len(waits) == 6, waits
 
 
 @pytest.mark.parametrize("kind", ["GPT2", "Llama"])
@@ -110,13 +106,10 @@ def test_packed_attention_gives_what_each_sequence_gives_alone_on_the_cpu(device
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
 @pytest.mark.parametrize("layout", ["ddp2", "fsdp2", "tensor2"])
-def test_two_gpus_give_the_run_of_a_plain_loop(layout, monkeypatch):
+def test_two_gpus_give_the_run_of_a_plain_loop(layout):
     fit = (
         f"tagging.trainer(ranks.runtime({layout!r}, device='cuda'), 'run').fit(tagging.in_order(tagging.sentences(22)))"
     )
-    Path("script.py").write_text(f"import ranks, tagging\n{fit}\n")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "script.py"], check=True
-    )
+    done = on_two_ranks(f"import ranks, tagging\n{fit}\n")
+    assert done.returncode == 0, done.stderr
     tagging.assert_close(toys.weights("run"), dict(tagging.by_hand(tagging.sentences(22))[0]))
