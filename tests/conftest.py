@@ -5,6 +5,7 @@ import os
 # Before torch loads. Tests fork, which a process with a thread pool cannot do safely.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["USE_HUB_KERNELS"] = "NO"  # also for the stock models that ours are compared with
 # Nor can a process that has used a GPU, so only `make test-gpu` gets to see one.
 if not os.environ.get("TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

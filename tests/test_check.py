@@ -1,6 +1,7 @@
 """`check` on models with a fault planted in each."""
 
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from processes import command, refuse
 from torch import nn
 
 import samerun as sr
+from samerun.diagnostics.causes import first_difference
+from samerun.diagnostics.trial import Trial, run
 
 VALID = toys.points(10, seed=1)
 
@@ -189,3 +192,11 @@ def test_the_command_checks_a_recipe_whose_model_has_attention_dropout():
     assert {each["outcome"] for each in outcome.json().values()} == {"passed"}, outcome.out
     assert not Path("runs").exists()
     assert "Did you mean" in refuse("check", "dialogue", model, "data.train=chat.jsonl")
+
+
+def test_a_process_that_cannot_fork_sends_the_build_function_to_new_ones():
+    forked, sent = (run(building(), Trial(2, processes=2), may_fork=each) for each in (True, False))
+    assert (sent.error, len(sent.steps), first_difference(forked, sent)) == (None, 2, None)
+    lock = threading.Lock()
+    with pytest.raises(sr.ConfigError, match="Let the function make all that it uses"):
+        run(lambda: lock, Trial(2), may_fork=False)

@@ -9,6 +9,7 @@ import tiny_recipes
 import torch
 import toys
 from processes import forked, succeed
+from ranks import on_ranks
 from torch._dynamo.utils import counters
 
 import samerun as sr
@@ -92,6 +93,14 @@ def test_a_compiled_run_resumes_bit_identical_and_can_be_sharded_and_recomputed(
     outcome = succeed(*words, "run_dir=two", "runtime.shard=true", "runtime.recompute=true", "--procs", 2)
     assert "uncompiled" not in outcome.err
     torch.testing.assert_close(toys.weights("two"), toys.weights("whole"), rtol=0, atol=1e-6)
+
+
+def test_blocks_that_are_gathered_in_bf16_share_a_graph_too(backend):
+    words = [*RUNS["chats"](), "train.steps=3", "runtime.mixed_precision=bf16"]
+    fit("one", *words)
+    by_rank = on_ranks(2, lambda: fit("two", *words, "runtime.compile=true", "runtime.shard=true")[0])
+    assert by_rank == [[2] * 3] * 2
+    assert toys.curve("two", "train/loss") == pytest.approx(toys.curve("one", "train/loss"), rel=1e-3)
 
 
 @pytest.mark.long

@@ -1,5 +1,6 @@
 """Which samples make each step, and what a resume reads."""
 
+import dataclasses
 import os
 import random
 from pathlib import Path
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 import samerun as sr
 from samerun.data.batches import Position
 from samerun.data.feed import Feed
-from samerun.data.source import for_training
+from samerun.data.source import describe, for_training
 from samerun.parallel.layout import Layout
 
 
@@ -306,3 +307,26 @@ def test_labels_in_a_list_beside_a_tensor_are_a_column():
         step_fn=lambda model, batch: torch.nn.functional.cross_entropy(model(batch["x"]), batch["y"])
     )
     assert by_name.fit(rows, {"x": x, "y": y.tolist()}).metrics == toys.trainer().fit((x, y.tolist()), (x, y)).metrics
+
+
+def test_reading_ahead_changes_no_bit_and_keeps_an_error_for_the_step_that_has_it():
+    class Logged(toys.Noisy):
+        def __getitem__(self, index):
+            reads.append(subject.state.iteration)
+            if len(reads) > breaks_after:
+                raise sr.DataError("a broken sample")
+            return super().__getitem__(index)
+
+    def source(may_read_ahead):
+        return dataclasses.replace(describe(Logged(40)), may_read_ahead=may_read_ahead)
+
+    subject, reads, breaks_after = toys.trainer("plain"), [], 1000
+    subject.fit(source(False), toys.Noisy(5))
+    subject, reads, breaks_after = toys.trainer("ahead"), [], 7 * 8
+    done = toys.iterations(subject)
+    with pytest.raises(sr.DataError, match="a broken sample"):
+        toys.at_step(subject, 2, lambda: done.append(len(reads))).fit(source(True), toys.Noisy(5))
+    assert done == [1, 2, 3 * 8, 3, 4, 5, 6, 7]
+    subject, breaks_after = toys.trainer("ahead"), 1000
+    subject.fit(source(True), toys.Noisy(5))
+    toys.assert_same_run("ahead", "plain")

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 from samerun.base import torch_compat
 from samerun.recipes.dialogue.config import Model
@@ -237,3 +238,41 @@ def test_a_model_for_which_the_shortcut_would_be_wrong_is_found_out(kind, option
     assert routes.packer_for(talkers.model(kind, **options).eval(), 100).route == route
     assert reason in caplog.text
     assert ("slower" in caplog.text) == bool(reason)
+
+
+@settings(max_examples=25)
+@given(
+    count=st.integers(1, 20),
+    smoothing=st.sampled_from([0.0, 0.3]),
+    trains=st.tuples(st.booleans(), st.booleans(), st.booleans()).filter(any),
+)
+def test_the_loss_that_makes_its_own_gradient_is_torchs(count, smoothing, trains):
+    torch.manual_seed(count)
+    head, states, targets = torch.nn.Linear(5, 11).double(), torch.randn(count, 5).double(), torch.randint(11, [count])
+    inputs = [each.requires_grad_(flag) for each, flag in zip([states, *head.parameters()], trains, strict=True)]
+    found = loss.of_states(head, states, targets, smoothing)
+    expected = [F.cross_entropy(head(states), targets, label_smoothing=each) for each in (smoothing, 0)]
+    torch.testing.assert_close(list(found), expected)
+    trained = list(itertools.compress(inputs, trains))
+    torch.testing.assert_close(*(torch.autograd.grad(3 * each[0], trained) for each in (found, expected)))
+
+
+@pytest.mark.parametrize(("is_training", "products"), [(True, 3), (False, 1)])
+def test_the_loss_takes_three_matrix_products_in_its_forward_pass_and_none_after(is_training, products):
+    head, states, targets = torch.nn.Linear(5, 11), torch.randn(20, 5, requires_grad=True), torch.randint(11, [20])
+    in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
+    with torch.set_grad_enabled(is_training), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        found = loss.of_states(head, states, targets, 0).smoothed
+        forward = counter.get_total_flops()
+        if is_training:
+            found.backward()
+    assert forward == counter.get_total_flops() == products * 2 * 20 * 5 * 11
+
+
+def test_a_rows_layout_is_made_once_for_all_layers():
+    made = []
+    layout = packing.once_for_a_row(lambda parts, device: made.append(parts))
+    rows = [[[2, 1, 0, 3], [3, 0]]] * 3 + [[[2, 1], [0, 3, 3, 0]]]
+    for parts in rows:
+        layout(packing.parts_tensor(parts), torch.device("cpu"))
+    assert made == rows[2:]

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from ranks import Ranks, on_each_layout, on_ranks, runtime
 from tagging import in_order, sentences
 
 import samerun as sr
+from samerun.parallel.devices import refuse_shared_gpus
 from samerun.parallel.world import join
 
 
@@ -273,3 +275,55 @@ def test_rank_zero_alone_prints_and_the_log_has_the_lines_of_all():
     log = Path("run/train.log").read_text()
     assert all(f"[rank {rank}] WARNING mine: hello from {rank}" in log for rank in range(2))
     assert log.count("Finished at step 8") == 1
+
+
+def test_every_rank_can_catch_an_error_that_they_share_and_one_prints_it():
+    def work():
+        try:
+            tagging.trainer(runtime("ddp3"), step_fn=lambda model, batch: {}["the fault of all"]).fit(sentences(22))
+        except KeyError:
+            sys.excepthook(*sys.exc_info())  # as Python does with one that is not caught
+            print("caught")
+
+    outcomes = Ranks(3, work).wait()
+    assert [each.out for each in outcomes] == ["caught\n"] * 3
+    assert sum(each.err.count("Traceback") for each in outcomes) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "is_own"),
+    [
+        ("ncclSystemError: System call failed.", "Error while creating shared memory segment /dev/shm/nccl-x", True),
+        ("ncclRemoteError: A call failed possibly due to a network error.", "Connection closed by peer gpu07", False),
+    ],
+)
+def test_an_error_of_nccl_keeps_its_cause(kind, cause, is_own):
+    def fail():
+        raise torch.distributed.DistBackendError(f"NCCL error in: NCCLUtils.cpp:77\n{kind}\nLast error:\n{cause}")
+
+    outcomes = Ranks(2, lambda: on_rank(1, tagging.trainer(runtime("ddp2"), "run"), 2, fail).fit(sentences(22))).wait()
+    assert cause in outcomes[1].err
+    assert cause in toys.record("run")["error"]
+    assert ("Traceback" in outcomes[1].err, "lost contact" in outcomes[1].err) == (is_own, not is_own)
+
+
+def test_two_ranks_with_the_same_gpu_are_refused_on_every_rank():
+    def work():
+        refuse_shared_gpus(f"one of host {sr.rank()}", "cuda:0", join().peers)
+        with pytest.raises(sr.ConfigError, match="Ranks 0 and 2 were both given the GPU cuda:0") as refusal:
+            refuse_shared_gpus(f"one of host {sr.rank() % 2}", "cuda:0", join().peers)
+        return refusal.value.is_on_every_rank
+
+    assert on_ranks(3, work) == [True] * 3
+
+
+@pytest.mark.parametrize("is_stuck", [True, False])
+def test_ranks_that_have_all_begun_the_same_collectives_hang_only_if_a_gpu_does_not_move(is_stuck):
+    def work():
+        join()._mark_gpu = lambda: lambda: not (is_stuck and sr.rank() == 1)
+        trainer = tagging.trainer(runtime("ddp2", timeout=3), "run")
+        toys.at_step(trainer, 2, lambda: time.sleep(1000 if is_stuck else 7)).fit(sentences(22))
+
+    outcomes = Ranks(2, work).wait()
+    assert [each.code for each in outcomes] == [int(is_stuck)] * 2
+    assert ("The GPU of rank 1 has been stuck" in outcomes[0].err) == is_stuck

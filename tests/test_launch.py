@@ -101,6 +101,17 @@ def test_an_exception_shows_that_ranks_traceback_first_and_no_other():
     assert outcome.err.index("ZeroDivisionError: division by zero") < outcome.err.index("Rank 2 failed")
 
 
+def test_an_exception_that_every_rank_raises_shows_one_traceback():
+    Path("broken.py").write_text(
+        "import toys\n"
+        "def build(config):\n"
+        "    return {'model': toys.plain_net(), 'train': toys.points(200), 'step_fn': lambda model, batch: 1 / 0}\n"
+    )
+    outcome = command("train", "broken:build", "--procs", 3)
+    assert (outcome.code, outcome.err.count("Traceback")) == (1, 1), outcome.err
+    assert "lambda model, batch: 1 / 0" in outcome.err
+
+
 def test_with_restarts_a_killed_rank_costs_only_the_steps_since_the_last_checkpoint():
     succeed(*TRAIN, "run_dir=whole", "--procs", 3)
     order(1, 5, KILL)

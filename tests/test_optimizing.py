@@ -8,6 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 import samerun as sr
+from samerun.parallel.placement import _move_state_to_its_parameters
 
 DATA = toys.points(40)
 
@@ -67,3 +68,14 @@ def test_the_profiler_sees_the_step():
     with torch.profiler.profile() as profile:
         toys.trainer(steps=2).fit(DATA)
     assert [event.name for event in profile.events()].count("Optimizer.step#AdamW.step") == 2
+
+
+def test_state_that_an_optimizer_has_made_already_follows_its_parameters_to_their_device():
+    model = toys.plain_net()
+    optimizer = torch.optim.Adagrad(model.parameters())
+    for parameter in model.parameters():  # as `model.cuda()` does, with a device that is always there
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter.to("meta")))
+    _move_state_to_its_parameters(optimizer)
+    assert {(each["sum"].device.type, each["step"].device.type) for each in optimizer.state.values()} == {
+        ("meta", "cpu")
+    }

@@ -19,6 +19,7 @@ def python(script, *words, launcher=()):
     Path("script.py").write_text(script)
     paths = os.pathsep.join(map(str, [*Path(__file__).parents[:2], *filter(None, [os.environ.get("PYTHONPATH")])]))
     settings = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
+    del settings["USE_HUB_KERNELS"]  # as for a user. Offline, a download would be an error.
     command = [sys.executable, *launcher, "script.py", *map(str, words)]
     return subprocess.run(command, env=settings, capture_output=True, text=True, timeout=400)
 

@@ -19,6 +19,7 @@ from samerun.parallel.layout import Layout
 from samerun.parallel.materialise import Blueprint
 from samerun.parallel.recompute import leave_to_transformers, recomputing
 from samerun.parallel.replicated import Replicated
+from samerun.parallel.rounded import keep_float32_results
 from samerun.parallel.runner import Forwards, Runner
 
 # Attributes for the sake of the next Trainer: on a model that was split, and on a parameter that was replaced.
@@ -39,7 +40,7 @@ class Placement:
     tensor_plan: Mapping[str, Any] | None
     recompute: bool
     compile: bool
-    in_bf16: bool
+    gathers_in_bf16: bool
     seed: int
 
     def place(self, model: nn.Module, modules: nn.Module, optimizer: Optimizer | None) -> Runner:
@@ -66,6 +67,8 @@ class Placement:
         layout, blocks = self.layout, find_blocks(model)
         if layout.peers.size > 1:
             _start_from_rank_zero(modules, optimizer, layout)
+        if self.gathers_in_bf16:
+            keep_float32_results(model)
         own_forwards = {block: block.forward for block in blocks.values()}
         forwards = self._forwards(model, own_forwards)
         before = dict(model.named_parameters())
@@ -96,7 +99,7 @@ class Placement:
         if layout.size == 1:
             return Runner(modules, layout, forwards)
         # Also to replicate, since DDP cannot take a tensor-parallel model.
-        return sharded.Sharded(model, modules, layout, blocks, forwards, self.in_bf16)
+        return sharded.Sharded(model, modules, layout, blocks, forwards, self.gathers_in_bf16)
 
     def _again(self, model: nn.Module, earlier: _Split) -> Runner:
         if earlier.layout != self.layout:

@@ -1,6 +1,6 @@
-"""Layers whose float32 weights are gathered in bf16. Where autocast would not round their results, nor does that."""
+"""Layers whose float32 weights are gathered in bf16, and whose results must stay in float32."""
 
-from collections.abc import Collection
+import types
 from typing import Any
 
 import torch
@@ -8,32 +8,36 @@ from torch import nn
 
 from samerun.base import torch_compat
 
-_GATHERED = "_samerun_gathered"
 
-
-def keep_float32_results(unit: nn.Module, rounded: Collection[nn.Parameter]) -> None:
-    for layer in unit.modules():
-        if not any(parameter in rounded for parameter in layer.parameters(recurse=False)):
+def keep_float32_results(model: nn.Module) -> None:
+    """Call it before the model is sharded."""
+    for layer in model.modules():
+        has_matrix = any(each.ndim > 1 and each.dtype == torch.float32 for each in layer.parameters(recurse=False))
+        if not has_matrix or "forward" in vars(layer):
             continue
-        if isinstance(layer, nn.Embedding):  # or the residual stream that starts here would be summed in bf16
-            layer.register_forward_hook(_widen_output)
+        if isinstance(layer, nn.Embedding):
+            vars(layer)["forward"] = types.MethodType(_look_up, layer)
         elif type(layer).__module__.startswith("torch.nn."):
-            layer.register_forward_pre_hook(_widen_weights_without_autocast)
-            layer.register_forward_hook(_put_weights_back, always_call=True)
+            vars(layer)["forward"] = types.MethodType(_multiply, layer)
 
 
-def _widen_output(layer: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-    return output.float()
+def _look_up(table: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Or the residual stream that starts here would be summed in bf16."""
+    return type(table).forward(table, *args, **kwargs).float()
 
 
-def _widen_weights_without_autocast(layer: nn.Module, inputs: Any) -> None:
+def _multiply(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A step may switch autocast off around a layer, and a handler may call the model without it."""
-    table = torch_compat.parameter_table(layer)
-    for name, weight in table.items():
-        if weight is not None and weight.dtype == torch.bfloat16 and not torch.is_autocast_enabled(weight.device.type):
-            vars(layer).setdefault(_GATHERED, {})[name], table[name] = weight, weight.float()
-
-
-def _put_weights_back(layer: nn.Module, inputs: Any, output: Any) -> None:
-    if hasattr(layer, _GATHERED):
-        torch_compat.parameter_table(layer).update(vars(layer).pop(_GATHERED))
+    weights = torch_compat.parameter_table(layer)
+    rounded = {
+        name: each
+        for name, each in weights.items()
+        if each is not None and each.dtype == torch.bfloat16 and not torch.is_autocast_enabled(each.device.type)
+    }
+    if not rounded:
+        return type(layer).forward(layer, *args, **kwargs)
+    weights.update({name: each.float() for name, each in rounded.items()})
+    try:
+        return type(layer).forward(layer, *args, **kwargs)
+    finally:
+        weights.update(rounded)

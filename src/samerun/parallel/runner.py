@@ -80,7 +80,7 @@ class Runner:
 
     def step(self, optimizer: Optimizer, work: Callable[[], None]) -> None:
         """`work` calls the optimizer."""
-        if self._layout.tensor_size == 1:
+        if not self._layout.splits_weights:
             work()
             return
         # An optimizer's kernels for many tensors at once need all of them on one mesh, or none on any.

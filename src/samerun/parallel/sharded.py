@@ -23,7 +23,6 @@ from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
 from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain, refuse_gradients
 from samerun.parallel.layout import Layout
-from samerun.parallel.rounded import keep_float32_results
 from samerun.parallel.runner import DataParallel, Forwards, Loss
 
 T = TypeVar("T")
@@ -42,7 +41,7 @@ class Sharded(DataParallel):
         in_bf16: bool,
     ):
         super().__init__(modules, layout, forwards)
-        self._may_gather_in_bf16 = self._gathers_in_bf16 = in_bf16 and layout.shard_size > 1
+        self._may_gather_in_bf16 = self._gathers_in_bf16 = in_bf16
         self._rounded_units: list[Any] = []
         self._reached: set[torch.Tensor] = set()
         self._token: torch.Tensor | None = None
@@ -124,7 +123,6 @@ class Sharded(DataParallel):
         if self._may_gather_in_bf16 and {parameter.dtype for parameter in taken} == {torch.float32}:
             policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
             self._rounded_units.append(unit)
-            keep_float32_results(unit, taken)
         sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=unit.left_out, mp_policy=policy)
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)

@@ -40,9 +40,8 @@ class Executor:
         """Put the model on the layout."""
         modules = nn.ModuleDict({"model": model, "loss_fn": loss_fn}) if isinstance(loss_fn, nn.Module) else model
         precision = _best_precision(layout) if runtime.mixed_precision == "auto" else runtime.mixed_precision
-        placement = Placement(
-            layout, runtime.tensor_plan, runtime.recompute, runtime.compile, precision == "bf16", seed
-        )
+        gathers_in_bf16 = precision == "bf16" and layout.shard_size > 1
+        placement = Placement(layout, runtime.tensor_plan, runtime.recompute, runtime.compile, gathers_in_bf16, seed)
         runner = placement.place(model, modules, optimizer)
         return cls(model, layout, runtime, modules, runner, precision, runtime.deterministic)
 
