@@ -258,6 +258,8 @@ class _WithoutDropout(TorchFunctionMode):
         for module in model.modules():
             if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
                 module.dropout = 0.0
+            elif isinstance(module, nn.Dropout):  # an attention kernel may be given its rate
+                module.p = 0.0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
