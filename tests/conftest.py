@@ -19,6 +19,8 @@ from hypothesis import HealthCheck, settings
 if not os.environ.get("TEST_ON_GPU"):
     torch.backends.mps.is_available = functools.cache(lambda: False)  # MPS has no such switch
 
+pytest_plugins = ["flash_on_cpu"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )

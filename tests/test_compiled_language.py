@@ -1,6 +1,8 @@
 """`runtime.compile` in the language recipes: a few graphs for rows of every length, and the eager losses."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ import talkers
 import tiny_recipes
 import torch
 import toys
-from processes import forked, succeed
+from processes import succeed
 from ranks import on_ranks
 from torch._dynamo.utils import counters
 
@@ -33,6 +35,7 @@ RUNS = {
     "lm": lambda: ["lm", tiny_recipes.documents(30), gpt2(), "data.max_length=50", "runtime.micro_batch_size=2"],
     "chats": lambda: ["dialogue", tiny_recipes.chats(12), llama(), "model.label_smoothing=0.1"],
     "candidates": lambda: ["dialogue", tiny_recipes.chats(12), gpt2(), "data.candidates=3"],
+    "candidates, as on a GPU": lambda: ["dialogue", tiny_recipes.chats(12), llama(), "data.candidates=2"],
     "LoRA, recomputed": lambda: [
         "dialogue",
         tiny_recipes.chats(12),
@@ -72,7 +75,9 @@ def fit(run, recipe, *words):
 
 @pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 @pytest.mark.parametrize("name", RUNS)
-def test_thirty_updates_of_many_shapes_share_a_few_graphs_and_give_the_eager_losses(name, backend, caplog):
+def test_thirty_updates_of_many_shapes_share_a_few_graphs_and_give_the_eager_losses(name, backend, caplog, request):
+    if "as on a GPU" in name:
+        request.getfixturevalue("kernel_on_cpu")(is_lower_right=True)
     words = [*RUNS[name](), "train.steps=30", "train.batch_size=3", "train.lr=0.003"]
     fit("eager", *words)
     graphs, lengths = fit("compiled", *words, "runtime.compile=true")
@@ -106,16 +111,16 @@ def test_blocks_that_are_gathered_in_bf16_share_a_graph_too(backend):
 @pytest.mark.long
 def test_the_generated_code_does_not_depend_on_the_first_length(monkeypatch):
     def kernels(length):
-        def work():
-            function = compiled_for_any_length(lambda x: x.sin().sum(0), lambda x: [(x, 0)], "it")
-            function(torch.ones(length, 3))
-
+        script = (
+            "import torch; from samerun.parallel.compiling import compiled_for_any_length as compiled\n"
+            f"compiled(lambda x: x.sin().sum(0), lambda x: [(x, 0)], 'it')(torch.ones({length}, 3))"
+        )
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path(str(length)).absolute()))
-        assert forked(work).code == 0
+        subprocess.run([sys.executable, "-c", script], check=True)
         (wrapper,) = (text for path in Path(str(length)).rglob("*.py") if "def call(" in (text := path.read_text()))
         return re.sub(r"# .*", "", wrapper)
 
-    assert kernels(5) == kernels(100_000)
+    assert kernels(5) == kernels(3000)
 
 
 def test_what_cannot_be_one_graph_runs_uncompiled_with_one_warning(backend, caplog):
@@ -125,6 +130,17 @@ def test_what_cannot_be_one_graph_runs_uncompiled_with_one_warning(backend, capl
     function = compiled_for_any_length(branching, lambda x: [(x, 0)], "A branching block")
     assert [function(torch.tensor(each)).tolist() for each in ([1, 2], [-1, -2, 0], [5])] == [[2, 3], [-2, -3, -1], [6]]
     assert caplog.text.count("A branching block runs uncompiled") == 1
+
+
+def test_a_branch_on_the_length_is_taken_as_it_is_written(backend, caplog):
+    function = compiled_for_any_length(lambda x: x + 1 if len(x) > 1000 else x * 1, lambda x: [(x, 0)], "A block")
+    assert [function(torch.zeros(length))[0] for length in (2000, 5)] == [1, 0]
+    graphs = counters["stats"]["unique_graphs"]
+    assert [function(torch.zeros(length))[0] for length in (1001, 1000, 9000)] == [1, 0, 1]
+    assert (counters["stats"]["unique_graphs"], "uncompiled" in caplog.text) == (graphs, False)
+    function = compiled_for_any_length(lambda x: x + 1 if len(x) > 100 else x * 1, lambda x: [(x, 0)], "A block")
+    assert [function(torch.zeros(length))[0] for length in (200, 5, 200)] == [1, 0, 1]
+    assert "A block runs uncompiled from here on, so a resumed run will match only to rounding" in caplog.text
 
 
 def test_a_model_that_takes_no_packed_rows_is_not_compiled_for_each_shape(backend, caplog):

@@ -123,7 +123,12 @@ def is_tracing_error(error: Exception) -> bool:
     from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 
     kinds = exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.FailOnRecompileLimitHit, ConstraintViolationError
-    return isinstance(error, kinds)
+    return isinstance(error, kinds) or misses_the_typical_size(error)
+
+
+def misses_the_typical_size(error: Exception) -> bool:
+    """Whether the code or the compiler has branched on a dynamic size, and the real one takes the other branch."""
+    return str(error).startswith("Guard failed on the same frame")
 
 
 # Attention

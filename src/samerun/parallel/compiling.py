@@ -1,7 +1,7 @@
 """`torch.compile`, such that the kernel for a shape does not depend on the shapes seen since the last start."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ logger = logging.getLogger(__name__)
 VaryingAxes = Callable[..., list[tuple[torch.Tensor, int]]]
 
 _VARYING_AXES = "_samerun_varying_axes"
-_TYPICAL_LENGTH = 8192  # kernels are tuned for this, in place of the first length that happens to come
+# Kernels are chosen for the first of these, in place of the first length that happens to come. If the compiler then
+# rules out some lengths, as it does at 4,096 on a CPU, those get a graph for the second.
+_TYPICAL_LENGTHS = {"cpu": (512, 8192), "gpu": (8192, 512)}
 _SHORTEST = 2  # torch gives 0 and 1 graphs of their own
 _MOST_GRAPHS = 256  # layers that differ in a constant need one each, and torch stops at 8
 _OPTIONS = {"fallback_random": True}  # dropout then draws what it draws without compiling
-# That fusion is chosen by a guard on the length, which a shorter input than the typical one would fail.
+# That fusion is chosen by a guard on the length, which would cost short inputs a second graph.
 _OPTIONS_FOR_ANY_LENGTH = _OPTIONS | {"triton.mix_order_reduction": False}
 
 _reported: set[tuple[str, str]] = set()
@@ -34,24 +36,37 @@ def compiled_for_any_length(function: Callable[..., Any], varying_axes: VaryingA
     """As one graph or, if torch cannot trace it whole, not at all: what follows a graph break is compiled by shape."""
     graph = torch.compile(function, fullgraph=True, dynamic=False, options=dict(_OPTIONS_FOR_ANY_LENGTH))
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
-    can_trace = True
+    can_trace, has_run = True, False
+
+    def call_graph(axes: list[tuple[torch.Tensor, int]], lengths: Sequence[int], args: Any, kwargs: Any) -> Any:
+        for tensor, axis in axes:
+            torch_compat.mark_dynamic(tensor, axis, lengths[0])
+        try:
+            return graph(*args, **kwargs)
+        except AssertionError as error:
+            if not (lengths[1:] and torch_compat.misses_the_typical_size(error)):
+                raise
+        return call_graph(axes, lengths[1:], args, kwargs)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        nonlocal can_trace
+        nonlocal can_trace, has_run
         axes = varying_axes(*args, **kwargs) if can_trace else []
         if min((tensor.shape[axis] for tensor, axis in axes), default=0) < _SHORTEST:
             return function(*args, **kwargs)
-        for tensor, axis in axes:
-            torch_compat.mark_dynamic(tensor, axis, _TYPICAL_LENGTH)
         try:
-            return graph(*args, **kwargs)
+            lengths = _TYPICAL_LENGTHS["cpu" if all(tensor.is_cpu for tensor, _ in axes) else "gpu"]
+            output, has_run = call_graph(axes, lengths, args, kwargs), True
+            return output
         except Exception as error:
             if not torch_compat.is_tracing_error(error):
                 raise
             can_trace, reason = False, str(error).strip().partition("\n")[0]
         if (name, reason) not in _reported:
             _reported.add((name, reason))
-            logger.warning("%s runs uncompiled, since torch cannot make one graph of it: %s", name, reason)
+            change = " from here on, so a resumed run will match only to rounding" * has_run
+            logger.warning(
+                "%s runs uncompiled%s. torch cannot make one graph for every length: %s", name, change, reason
+            )
         return function(*args, **kwargs)
 
     return run
