@@ -48,13 +48,13 @@ def _hidden_from_the_compiler(
     query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None
 ) -> tuple[Tensor, Tensor]:
     """It would unroll the loop, and so make a graph for each row. Also returns the state that dropout drew from."""
-    rng_state = _generator(query.device).get_state()
+    rng_state = _rng_state(query.device)
     return _attend(query, key, value, parts, dropout, scale), rng_state
 
 
 @_hidden_from_the_compiler.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    rng_state = torch.empty(len(_generator(query.device).get_state()), dtype=torch.uint8, device="cpu")
+    rng_state = torch.empty(len(_rng_state(query.device)), dtype=torch.uint8, device="cpu")
     return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3]), rng_state
 
 
@@ -64,13 +64,12 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """An operator can save only its outputs, so the forward pass runs again."""
     query, key, value, parts, rng_state = saved
-    generator = _generator(query.device)
-    later_state = generator.get_state()
-    generator.set_state(rng_state)
+    later_state = _rng_state(query.device)
+    _set_rng_state(rng_state, query.device)
     try:
         pull_back = torch.func.vjp(lambda q, k, v: _attend(q, k, v, parts, dropout, scale), query, key, value)[1]
     finally:
-        generator.set_state(later_state)
+        _set_rng_state(later_state, query.device)
     of_query, of_key, of_value = (each.contiguous() for each in pull_back(gradient))
     return of_query, of_key, of_value
 
@@ -92,5 +91,12 @@ def _backward(ctx: Any, gradient: Tensor, unused: Any) -> Any:
 _hidden_from_the_compiler.register_autograd(_backward, setup_context=_save)
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+def _rng_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_rng_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -74,7 +74,8 @@ class _CrossEntropy(torch.autograd.Function):
                 losses.append(torch.stack([smoothed, exact]))
                 del logits
                 if any(needed):  # near 1, a probability in half precision would lose what is left after the subtraction
-                    gradient.scatter_(1, wanted, ((-exact).expm1() + smoothing * (1 - 1 / words)).to(dtype))
+                    places = torch.arange(len(rows), device=rows.device)[:, None], wanted
+                    gradient[places] = ((-exact).expm1() + smoothing * (1 - 1 / words)).to(dtype)
                 if of_states is not None:
                     torch.mm(gradient, weight, out=of_states[start : start + size])
                 if of_weight is not None:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from samerun.base import torch_compat
@@ -113,13 +112,19 @@ def is_supported(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, i
 def _passes_a_trial(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, int]) -> bool:
     """Which devices, types and widths it takes depends on how torch was built, so it is tried on a small tree."""
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(5, *shape, generator=generator, device="cpu").to(dtype) for shape in shapes]
+    query, key, value = (torch.randn(5, *shape, generator=generator, device="cpu").to(dtype) for shape in shapes)
+    inputs = [query.to(device), key.to(device), value.to(device), parts_tensor([[2, 1, 2]])]
     try:
-        found, logsumexp, _ = attend(*(each.to(device) for each in inputs), parts_tensor([[2, 1, 2]]), 0.0, None)
+        output, logsumexp, rng_state = attend(*inputs, 0.0, 0.1)
+        of_value = _gradients(torch.ones_like(output), [*inputs, output, logsumexp, rng_state], 0.0, 0.1)[2]
     except RuntimeError:
         return False
     visible = torch.ones(5, 5, dtype=torch.bool, device="cpu").tril()
     visible[3:, 2] = False
-    query, key, value = (each.transpose(0, 1).float() for each in inputs)
-    expected = F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True).transpose(0, 1)
-    return logsumexp.shape == (len(query), 5) and torch.allclose(found.float().cpu(), expected.float(), atol=0.05)
+    groups = query.shape[1] // key.shape[1]
+    scores = torch.einsum("qhgw,khw->hgqk", query.double().unflatten(1, (-1, groups)), key.double())
+    weights = (0.1 * scores).masked_fill(~visible, -torch.inf).softmax(-1)
+    expected = torch.einsum("hgqk,khw->qhgw", weights, value.double()).flatten(1, 2), weights.sum((1, 2)).T[..., None]
+    pairs = zip((output, of_value), expected, strict=True)
+    is_right = all(torch.allclose(found.cpu().double(), each, rtol=0.05, atol=0.05) for found, each in pairs)
+    return is_right and logsumexp.shape == (query.shape[1], 5)
