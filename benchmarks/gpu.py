@@ -236,17 +236,26 @@ def main(chosen, profiles):
         # All load at once, and those of a stage then share the GPU's memory.
         stages = [
             [each for table in stage if table.__name__ in chosen for each in table(Path(scratch))]
-            for stage in ((lm, heads), (full, lora))
+            for stage in ((lm, heads), (full,), (lora,))
         ]
-        try:
-            for stage in stages:
-                warm_up([each for _, contenders in stage for each in contenders.values()])
-                for title, contenders in stage:
-                    measure(title, contenders, profiles)
-        finally:
-            for _, contenders in itertools.chain(*stages):
-                for each in contenders.values():
-                    each.stop()
+        failures = [run_stage(stage, profiles) for stage in stages]
+    raise SystemExit("\n".join(itertools.chain(*failures)) or 0)
+
+
+def run_stage(tables, profiles):
+    """Returns what has failed, so that one table does not cost the others."""
+    everyone, failures = [each for _, contenders in tables for each in contenders.values()], []
+    try:
+        warm_up(everyone)
+        for title, contenders in tables:
+            try:
+                measure(title, contenders, profiles)
+            except (SystemExit, ChildProcessError) as error:
+                failures.append(f"{title}: {error}")
+    finally:
+        for each in everyone:
+            each.stop()
+    return failures
 
 
 def measure(title, contenders, profiles):

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -19,11 +20,15 @@ class Contender:
         theirs.close()
 
     def begin_turn(self, profile=None):
-        self._pipe.send(profile)
+        with suppress(OSError):
+            self._pipe.send(profile)
 
     def end_turn(self):
         """The milliseconds of an update, and the last loss."""
-        milliseconds, loss, peak = self._pipe.recv()
+        try:
+            milliseconds, loss, peak = self._pipe.recv()
+        except (EOFError, OSError):
+            raise ChildProcessError("A contender has failed, with the traceback above.") from None
         self.peak = max(self.peak, peak)
         return milliseconds, loss
 
@@ -41,11 +46,9 @@ def warm_up(contenders):
     compiling = [each for each in contenders if each.compiles]
     for each in compiling:
         each.begin_turn()
-    for each in compiling:
-        each.end_turn()
-    for each in contenders:
-        if not each.compiles:
-            each()
+    for each in sorted(contenders, key=lambda each: not each.compiles):
+        with suppress(ChildProcessError):  # it shows when its table is measured
+            each.end_turn() if each.compiles else each()
         each.peak = 0.0
 
 

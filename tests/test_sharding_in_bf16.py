@@ -9,6 +9,9 @@ from ranks import on_each_layout, on_layout, runtime
 from tagging import sentences
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.pytorch_utils import Conv1D
+
+import samerun as sr
 
 
 class Collectives(TorchDispatchMode):
@@ -36,8 +39,8 @@ def test_weights_are_gathered_in_bf16_gradients_reduced_in_float32_and_the_run_i
             tagging.trainer(chosen, layout, model, sgd, epochs=1).fit(sentences(22), sentences(5))
         return collectives.seen, streams
 
-    results = on_each_layout(work, ["one", "fsdp2", "hybrid4"])
-    for layout in ("fsdp2", "hybrid4"):
+    results = on_each_layout(work, ["one", "fsdp2", "hybrid4", "tensor2-fsdp2"])
+    for layout in ("fsdp2", "hybrid4", "tensor2-fsdp2"):
         assert results[layout][0] == (
             {("allgather", torch.bfloat16), ("reduce_scatter", torch.float32)},
             {torch.float32},
@@ -77,3 +80,41 @@ def test_a_later_trainer_in_full_precision_gets_the_weights_unrounded():
         return rounded.dtype
 
     assert on_layout("fsdp2", work) == [torch.bfloat16] * 2
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return x.float() @ self.weight
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        attention = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+        self.blocks = nn.ModuleList([Router(), nn.GRU(4, 4, batch_first=True), attention, Conv1D(3, 4)])
+
+    def forward(self, x):
+        router, recurrent, attention, head = self.blocks
+        return head(attention(recurrent(router(x)[:, None])[0].float()))[:, 0]
+
+
+def test_layers_that_need_float32_weights_get_them_and_so_does_a_call_outside_the_trainer():
+    def work(layout):
+        sr.seed(0)
+        model, seen = Unusual(), set()
+        model.blocks[2].linear1.register_forward_hook(lambda layer, *_: seen.add(layer.weight.dtype))
+        trainer = toys.trainer(layout, model, sgd(model), runtime=runtime(layout, mixed_precision="bf16"), epochs=1)
+        trainer.fit(toys.points(16), toys.points(8))
+        in_training, outside = set(seen), model(toys.points(8)[0]).detach()
+        whole = Unusual()
+        whole.load_state_dict(toys.weights(layout))
+        torch.testing.assert_close(outside, whole(toys.points(8)[0]))
+        return in_training
+
+    assert on_each_layout(work, ["one", "fsdp2"]) == {"one": ({torch.float32},), "fsdp2": ({torch.bfloat16},) * 2}
+    assert toys.curve("fsdp2", "valid/loss") == pytest.approx(toys.curve("one", "valid/loss"), rel=0.01)

@@ -260,6 +260,8 @@ class _WithoutDropout(TorchFunctionMode):
                 module.dropout = 0.0
             elif isinstance(module, nn.Dropout):  # an attention kernel may be given its rate
                 module.p = 0.0
+            elif isinstance(getattr(module, "attention_dropout", None), float):
+                vars(module)["attention_dropout"] = 0.0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}

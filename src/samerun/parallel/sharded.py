@@ -23,6 +23,7 @@ from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
 from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain, refuse_gradients
 from samerun.parallel.layout import Layout
+from samerun.parallel.rounded import may_be_rounded
 from samerun.parallel.runner import DataParallel, Forwards, Loss
 
 T = TypeVar("T")
@@ -120,7 +121,7 @@ class Sharded(DataParallel):
         mesh = self._layout.mesh
         mesh = mesh["shard"] if mesh["replica"].size() == 1 else mesh["replica", "shard"]
         policy = MixedPrecisionPolicy()
-        if self._may_gather_in_bf16 and {parameter.dtype for parameter in taken} == {torch.float32}:
+        if self._may_gather_in_bf16 and may_be_rounded(unit, taken):
             policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
             self._rounded_units.append(unit)
         sharded: Any = fully_shard(unit, mesh=mesh, ignored_params=unit.left_out, mp_policy=policy)
@@ -158,7 +159,12 @@ class Sharded(DataParallel):
         if self._token is not None or self._is_in_backward:
             return forward(*args, **kwargs)
         self._layout.peers.gather("a call of the sharded model", None)
-        return self.without_gradients(lambda: forward(*args, **kwargs))
+        was_bf16 = self._gathers_in_bf16
+        self.set_precision(is_bf16=was_bf16 and torch.is_autocast_enabled(self._layout.device.type))
+        try:
+            return self.without_gradients(lambda: forward(*args, **kwargs))
+        finally:
+            self.set_precision(is_bf16=was_bf16)
 
     def _call_block(
         self, number: int, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any

@@ -6,6 +6,7 @@ number of sequences nor their lengths.
 
 import functools
 import itertools
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from samerun.base import torch_compat
 from samerun.recipes.language.packing import once_for_a_row, parts_tensor
+
+logger = logging.getLogger(__name__)
 
 
 class _Sequences(NamedTuple):
@@ -117,7 +120,14 @@ def _passes_a_trial(device: torch.device, dtype: torch.dtype, *shapes: tuple[int
     try:
         output, logsumexp, rng_state = attend(*inputs, 0.0, 0.1)
         of_value = _gradients(torch.ones_like(output), [*inputs, output, logsumexp, rng_state], 0.0, 0.1)[2]
-    except RuntimeError:
+    except torch.OutOfMemoryError:
+        raise  # which says nothing about the kernel
+    except RuntimeError as error:
+        logger.log(
+            logging.INFO if device.type == "cuda" else logging.DEBUG,
+            "Flash attention: %s",
+            str(error).partition("\n")[0],
+        )
         return False
     visible = torch.ones(5, 5, dtype=torch.bool, device="cpu").tril()
     visible[3:, 2] = False
