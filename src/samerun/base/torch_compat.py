@@ -3,6 +3,7 @@
 Nothing here has a public equivalent in all of torch 2.11 to 2.16. `make test-torch` tests it on both.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -173,12 +174,13 @@ def hide_fsdp_mark(module: nn.Module) -> None:
 def set_gather_dtype(unit: Any, dtype: torch.dtype | None) -> None:
     """Change the `param_dtype` that a module was sharded with. It must not be gathered at the time."""
     state = unit._get_fsdp_state()
-    object.__setattr__(state._mp_policy, "param_dtype", dtype)
-    if (group := state._fsdp_param_group) is not None:
-        group._init_mp_dtypes()
-        for parameter in group.fsdp_params:
-            parameter.all_gather_outputs = []
-            vars(parameter).pop("_unsharded_param", None)
+    if (group := state._fsdp_param_group) is None:
+        return
+    group.mp_policy = dataclasses.replace(state._mp_policy, param_dtype=dtype)
+    for parameter in group.fsdp_params:
+        parameter.mp_policy, parameter.all_gather_outputs = group.mp_policy, []  # torch 2.16 reads each one's own
+        vars(parameter).pop("_unsharded_param", None)
+    group._init_mp_dtypes()
 
 
 def reset_fsdp(root: Any) -> None:

@@ -108,8 +108,9 @@ class Sharded(DataParallel):
 
         Under bf16 so do vectors, which are small: a norm's weights would lose their updates to the rounding.
         """
-        fewest_axes = 2 if self._may_gather_in_bf16 else 1
-        able = [each for each in parameters if each.ndim >= fewest_axes and each not in self._sparse]
+        able = [each for each in parameters if each.ndim and each not in self._sparse]
+        if self._may_gather_in_bf16:  # only FSDP can sum the gradient of a tensor-parallel vector
+            able = [each for each in able if each.ndim > 1 or shards.is_sharded(each)]
         sizes: Counter[torch.dtype] = Counter()
         for parameter in able:
             sizes[parameter.dtype] += parameter.numel()
@@ -221,7 +222,8 @@ class Sharded(DataParallel):
             gathered = slot[name]
             if gathered.requires_grad and gathered is not sharded and not torch_compat.has_gradient_hooks(gathered):
                 gathered.register_post_accumulate_grad_hook(lambda _, sharded=sharded: self._reached.add(sharded))
-                refuse_gradients(sharded, OUTSIDE_ITS_BLOCK)  # it would hold only this rank's share
+                if not torch_compat.has_gradient_hooks(sharded):
+                    refuse_gradients(sharded, OUTSIDE_ITS_BLOCK)  # it would hold only this rank's share
 
 
 class _Unit(nn.Module):
@@ -242,7 +244,7 @@ def _fill_in_gradients(unit: _Unit) -> None:
     """FSDP reduces only the gradients that exist, and every rank must reduce the same ones."""
     for slot, name in unit.slots:
         if (parameter := slot[name]).requires_grad and parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
 def _like(forward: Callable[..., Any], replacement: Callable[..., Any], *leading: Any) -> Callable[..., Any]:

@@ -165,11 +165,8 @@ class Experiment:
         with suppress(ConfigError):
             saved = dict(read_saved_config(folder.config).get("runtime", {})) if folder.config.exists() else {}
         in_use = {"deterministic": executor.deterministic, "mixed_precision": executor.precision}
-        return {
-            key: now
-            for key, now in in_use.items()
-            if self.config.runtime[key] == "auto" and saved.get(key, "auto") == now
-        }
+        is_auto = {key for key in in_use if self.config.runtime[key] == "auto"}
+        return {key: in_use[key] for key in is_auto if saved.get(key, "auto") == in_use[key]}
 
 
 @dataclasses.dataclass

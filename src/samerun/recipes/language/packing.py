@@ -65,9 +65,8 @@ def once_for_a_row(build: Callable[[list[list[int]], torch.device], T]) -> Calla
 
     @functools.lru_cache(maxsize=1)
     def cached(pairs: tuple[tuple[int, int], ...], device: torch.device) -> T:
-        return build(
-            [[length for _, length in own] for _, own in itertools.groupby(pairs, lambda pair: pair[0])], device
-        )
+        by_example = itertools.groupby(pairs, lambda pair: pair[0])
+        return build([[length for _, length in own] for _, own in by_example], device)
 
     return lambda parts, device: cached(tuple(map(tuple, parts.tolist())), device)
 
@@ -102,7 +101,8 @@ class Packer:
                 if not rows or self._is_full(rows[-1], len(prompt) + len(context) + sum(map(len, group))):
                     rows.append(_Draft())
                 rows[-1].add(number, prompt, context, group)
-                rows[-1].targets += 0 if own_ends else len(targets[-1])
+                if not own_ends:  # the true reply comes first
+                    rows[-1].targets += len(targets[-1])
                 place = fork = place + len(context)
                 for each in group:
                     place += len(each)

@@ -35,8 +35,8 @@ def run(
             tokens = {"input_ids": row.prompts.tokens[None], "decoder_input_ids": row.tokens[None]}
         states, output = _with_last_states(model, tokens, with_logits=True)
         all_states.append(states)
-        logits.append(output.logits[0, batch.sources[first : (first := first + row.targets)] - start])
-        start += len(row.tokens)
+        logits.append(output.logits[0, batch.sources[first : first + row.targets] - start])
+        start, first = start + len(row.tokens), first + row.targets
     return torch.cat(all_states), loss.of_logits(torch.cat(logits), batch.targets, smoothing)
 
 
