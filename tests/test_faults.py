@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tagging import in_order, sentences
 
 import samerun as sr
 from samerun.parallel.devices import refuse_shared_gpus
+from samerun.parallel.watchdog import Watchdog
 from samerun.parallel.world import join
 
 
@@ -327,3 +329,12 @@ def test_ranks_that_have_all_begun_the_same_collectives_hang_only_if_a_gpu_does_
     outcomes = Ranks(2, work).wait()
     assert [each.code for each in outcomes] == [int(is_stuck)] * 2
     assert ("The GPU of rank 1 has been stuck" in outcomes[0].err) == is_stuck
+
+
+def test_the_watchdog_has_ended_when_fit_returns_even_if_the_store_is_slow():
+    def work():
+        Watchdog._answer_roll_call = lambda self: time.sleep(0.6)
+        toys.at_step(tagging.trainer(runtime("ddp2"), steps=1), 1, lambda: time.sleep(0.3)).fit(sentences(22))
+        return [each.name for each in threading.enumerate() if each.name == "samerun-watchdog"]
+
+    assert on_ranks(2, work) == [[], []]

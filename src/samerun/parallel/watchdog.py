@@ -65,7 +65,8 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        threading.Thread(target=self._watch, name="samerun-watchdog", daemon=True).start()
+        thread = threading.Thread(target=self._watch, name="samerun-watchdog", daemon=True)
+        thread.start()
         try:
             yield
         except Exception as error:
@@ -78,6 +79,7 @@ class Watchdog:
             raise SystemExit(1) from None  # this rank's traceback would only bury the one that matters
         finally:
             self._is_over.set()
+            thread.join(_GRACE)  # a process aborts if Python exits while a thread is in a call to the store
 
     def blame(self, error: BaseException) -> Alarm | None:
         """What went wrong elsewhere, if `error` only says that another rank is gone."""
