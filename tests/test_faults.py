@@ -334,7 +334,7 @@ def test_ranks_that_have_all_begun_the_same_collectives_hang_only_if_a_gpu_does_
 def test_the_watchdog_has_ended_when_fit_returns_even_if_the_store_is_slow():
     def work():
         Watchdog._answer_roll_call = lambda self: time.sleep(0.6)
-        toys.at_step(tagging.trainer(runtime("ddp2"), steps=1), 1, lambda: time.sleep(0.3)).fit(sentences(22))
+        toys.at_step(tagging.trainer(runtime("ddp2"), epochs=1), 4, lambda: time.sleep(0.3)).fit(sentences(22))
         return [each.name for each in threading.enumerate() if each.name == "samerun-watchdog"]
 
     assert on_ranks(2, work) == [[], []]
