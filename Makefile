@@ -33,7 +33,7 @@ test-long: $(READY)
 	$(BIN)/pytest -n 2 -m long
 
 gauntlet: $(READY)
-	FULL_GAUNTLET=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/test_gauntlet.py tests/test_any_input.py
+	FULL_GAUNTLET=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/project/test_gauntlet.py tests/readers/test_any_input.py
 
 test-torch: .venv-torch-$(OLDEST_TORCH)/.ready .venv-torch-$(NEWEST_TORCH)/.ready
 	.venv-torch-$(OLDEST_TORCH)/bin/pytest -n 2

@@ -17,7 +17,16 @@ needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(),
 def python(script, *words, launcher=()):
     """In a new interpreter, since a process that has used CUDA cannot fork."""
     Path("script.py").write_text(script)
-    paths = os.pathsep.join(map(str, [*Path(__file__).parents[:2], *filter(None, [os.environ.get("PYTHONPATH")])]))
+    paths = os.pathsep.join(
+        map(
+            str,
+            [
+                Path(__file__).parent,
+                Path(__file__).parents[1] / "support",
+                *filter(None, [os.environ.get("PYTHONPATH")]),
+            ],
+        )
+    )
     settings = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}
     del settings["USE_HUB_KERNELS"]  # as for a user. Offline, a download would be an error.
     command = [sys.executable, *launcher, "script.py", *map(str, words)]

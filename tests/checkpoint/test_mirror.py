@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("mirror")
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     controls = tmp_path_factory.mktemp("s3")
-    words = [sys.executable, Path(__file__).with_name("s3.py"), controls]
+    words = [sys.executable, Path(__file__).parents[1] / "support" / "s3.py", controls]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         yield f"http://127.0.0.1:{int(process.stdout.readline())}", controls
         process.kill()

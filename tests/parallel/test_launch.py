@@ -20,7 +20,7 @@ import samerun as sr
 from samerun.parallel.devices import gpu_for
 from samerun.parallel.place import Place, first_host
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 RECIPE = """
 import os, signal, time
@@ -56,7 +56,7 @@ LINGER = "Path('lingering').write_text(str(os.getpid()))\nwhile not trainer.shou
 @pytest.fixture(autouse=True)
 def _recipe(_in_scratch_folder, monkeypatch):
     Path("recipe.py").write_text(RECIPE)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"))
 
 
 def order(rank, step, action):

@@ -75,7 +75,7 @@ def torchrun(host, number, undo):
 
 def test_the_run_finishes_with_the_same_result_when_one_of_two_hosts_is_cut_off(hosts, monkeypatch):
     Path("script.py").write_text(SCRIPT)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"))
     subprocess.run([sys.executable, "script.py", "whole"], check=True)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "wire")
     with ExitStack() as undo:

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 import samerun as sr
 from samerun.data.batches import Position
-from samerun.data.feed import Feed
-from samerun.data.source import describe, for_training
+from samerun.data.loader import BatchLoader
+from samerun.data.spec import describe, for_training
 from samerun.parallel.layout import Layout
 
 
@@ -265,7 +265,9 @@ def test_workers_are_real_and_their_setup_sees_the_users_dataset():
 )
 def test_the_ranks_of_any_layout_share_out_the_same_micro_batches(count, batch_size, micro, ranks):
     def first_batch(rank, size, micro):
-        feed = Feed(for_training(Numbers(count), batch_size), Layout(torch.device("cpu"), rank, size), 0, True, micro)
+        feed = BatchLoader(
+            for_training(Numbers(count), batch_size), Layout(torch.device("cpu"), rank, size), 0, True, micro
+        )
         return [(part.key, part.data.tolist()) for part in next(feed.batches(Position())).micro_batches]
 
     dealt = sorted(part for rank in range(ranks) for part in first_batch(rank, ranks, micro))

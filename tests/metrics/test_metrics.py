@@ -21,7 +21,7 @@ from sklearn import metrics as sk
 import samerun as sr
 from samerun import metrics as m
 from samerun.checkpoint.codec import Snapshot
-from samerun.engine.measures import Seen
+from samerun.engine.metric_collection import StepOutput
 from samerun.parallel.layout import Layout
 from samerun.parallel.world import join
 
@@ -346,7 +346,7 @@ def test_ranks_with_5_2_and_0_samples_merge_to_the_single_process_value():
         metrics = [m.RocAuc(), m.F1(threshold=0), Extremes(), m.EpochMetric(lambda y_pred, y: y_pred.tolist())]
         for metric in metrics:
             for row in rows:
-                metric.observe(Seen((BINARY_SCORES[[row]], BINARY_LABELS[[row]]), position=row))
+                metric.observe(StepOutput((BINARY_SCORES[[row]], BINARY_LABELS[[row]]), position=row))
             if layout:
                 metric.synchronize(layout)
         return [metric.compute() for metric in metrics if layout is None or layout.rank == 2]

@@ -1,4 +1,4 @@
-"""The run behind the folders in tests/formats/. `python tests/old_runs.py` adds that of a new format version."""
+"""The run behind the folders in tests/formats/. Run this file to add that of a new format version."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import toys
 import samerun as sr
 from samerun.base.files import FORMAT_VERSION
 
-HOME = Path(__file__).with_name("formats")
+HOME = Path(__file__).parents[1] / "formats"
 TRAIN, VALID, PAUSED_AT = toys.Noisy(40), toys.Noisy(11, seed=1), 7
 
 

@@ -18,7 +18,7 @@ import samerun as sr
 import samerun.cli.train  # isort: skip
 import samerun.recipes.classify.recipe  # isort: skip
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "own_recipe"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "own_recipe"
 TABLE = ["classify", "data.train=flowers.csv", "data.target=kind", "train.epochs=2"]
 
 

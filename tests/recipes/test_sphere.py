@@ -16,7 +16,7 @@ from samerun.recipes.segment import icosahedron, signals
 from samerun.recipes.segment.config import Model
 from samerun.recipes.segment.unet import ChebyshevConvolution, SphereUNet, Stencil
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "storms.yaml"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "storms.yaml"
 
 
 def laplacian_from_scipy(level):
