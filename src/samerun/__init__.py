@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         SpikeError,
         StorageError,
     )
-    from samerun.base.notes import log, timer
+    from samerun.base.log_buffer import log, timer
     from samerun.base.seeds import rng, seed
     from samerun.diagnostics.check import check
     from samerun.engine.engine import Engine
@@ -70,8 +70,8 @@ __all__ = [
 _HOMES = {
     **{name: "base.errors" for name in __all__ if name.endswith("Error")},
     "check": "diagnostics.check",
-    "log": "base.notes",
-    "timer": "base.notes",
+    "log": "base.log_buffer",
+    "timer": "base.log_buffer",
     "rng": "base.seeds",
     "seed": "base.seeds",
     "Engine": "engine.engine",

@@ -15,11 +15,11 @@ from samerun.base.errors import ConfigError
 from samerun.base.pictures import Picture
 from samerun.base.scalars import to_floats
 
-_current: ContextVar["Notes | None"] = ContextVar("notes", default=None)
+_current: ContextVar["LogBuffer | None"] = ContextVar("log_buffer", default=None)
 
 _OURS = ("step", "epoch", "train/loss", "valid/loss")
 
-Unaveraged = tuple[dict[str, tuple[float, int]], dict[str, str | Picture]]
+LoggedSums = tuple[dict[str, tuple[float, int]], dict[str, str | Picture]]
 
 
 class Timers:
@@ -72,7 +72,7 @@ class _Span:
         self._seconds[self._name] += perf_counter() - self._started
 
 
-class Notes:
+class LogBuffer:
     """What has been logged since the last `take`. Numbers under one name are averaged, each with `weight`."""
 
     def __init__(self, timers: Timers) -> None:
@@ -115,14 +115,14 @@ class Notes:
             self._sums[name] = total, weight
         return values[: len(others)]
 
-    def hand_over(self) -> Unaveraged:
+    def hand_over(self) -> LoggedSums:
         """What `take` would average, for `take_over` to add to the notes of other ranks."""
         if self._sums:
             self.fetch([])
         sums, media, self._sums, self._media = self._sums, self._media, {}, {}
         return sums, media
 
-    def take_over(self, share: Unaveraged) -> None:
+    def take_over(self, share: LoggedSums) -> None:
         sums, media = share
         self._media |= media
         for name, (total, weight) in sums.items():

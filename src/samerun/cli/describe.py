@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from samerun.base.errors import listing
 from samerun.cli.output import rows
-from samerun.data.source import describe
+from samerun.data.spec import describe
 from samerun.recipes.experiment import Experiment
 from samerun.recipes.keys import keys_of
 from samerun.recipes.loading import find_recipe, load_config

@@ -13,11 +13,11 @@ Bookmark = tuple[int, Any]  # an offset in a stream, and the stream's state_dict
 class Position(NamedTuple):
     """A place between two batches. It is global, so it means the same on any layout."""
 
-    sweep: int = 0  # passes over the data before this one
+    pass_number: int = 0  # passes over the data before this one
     offset: int = 0  # samples consumed in this pass, or batches where the data makes its own
-    ends_sweep: bool = False
+    ends_pass: bool = False
     bookmark: Bookmark | None = None
-    needs_earlier_sweeps: bool = False  # a stream without state has been seen to change itself in a pass
+    needs_earlier_passes: bool = False  # a stream without state has been seen to change itself in a pass
 
 
 class Order(NamedTuple):
@@ -25,8 +25,8 @@ class Order(NamedTuple):
 
     step: int
     items: Sequence[Any]
-    sweep: int
-    start: int  # the position of the first item in its sweep
+    pass_number: int
+    start: int  # the position of the first item in its pass
     after: Position
     micro_batch_size: int | None
 

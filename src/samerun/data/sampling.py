@@ -1,4 +1,4 @@
-"""Which indices make each batch of a sweep over an indexable dataset. No sample is read here."""
+"""Which indices make each batch of a pass over an indexable dataset. No sample is read here."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,20 +9,20 @@ import torch
 
 from samerun.base import seeds
 from samerun.base.iterables import chunks
-from samerun.data.source import Source
+from samerun.data.spec import DataSpec
 
 # A custom sampler may be endless, so it is drawn from lazily, this many items to a seed.
 _DRAWS_PER_SEED = 1024
 
 
-def index_batches(source: Source, seed: int, sweep: int, offset: int) -> Iterator[Sequence[Any]]:
-    """The batches of a sweep from `offset` on, the short last one included."""
+def index_batches(source: DataSpec, seed: int, pass_number: int, offset: int) -> Iterator[Sequence[Any]]:
+    """The batches of a pass from `offset` on, the short last one included."""
     size = source.batch_size or 1
-    key = (seed, "order", sweep)
+    key = (seed, "order", pass_number)
     if source.batch_sampler is not None:
-        return itertools.islice(_draw(source.batch_sampler, key, sweep), offset, None)
+        return itertools.islice(_draw(source.batch_sampler, key, pass_number), offset, None)
     if source.sampler is not None:
-        return chunks(itertools.islice(_draw(source.sampler, key, sweep), offset, None), size)
+        return chunks(itertools.islice(_draw(source.sampler, key, pass_number), offset, None), size)
     length = len(source.dataset)
     starts = range(offset, length, size)
     if not source.shuffle:
@@ -32,16 +32,16 @@ def index_batches(source: Source, seed: int, sweep: int, offset: int) -> Iterato
     return (order[start : start + size].tolist() for start in starts)
 
 
-def may_have_memory(source: Source) -> bool:
-    """Whether a sweep's order may depend on the sweeps before it. That of torch's own samplers never does."""
+def may_have_memory(source: DataSpec) -> bool:
+    """Whether a pass's order may depend on the passes before it. That of torch's own samplers never does."""
     layers = _layers(source.sampler if source.batch_sampler is None else source.batch_sampler)
     return any(not type(layer).__module__.startswith(("torch.", "builtins")) for layer in layers)
 
 
-def announce_sweep(holder: Any, sweep: int) -> None:
+def announce_epoch(holder: Any, pass_number: int) -> None:
     """Samplers and datasets that reshuffle themselves expect to be told the epoch, counted from 0."""
     if callable(getattr(holder, "set_epoch", None)):
-        holder.set_epoch(sweep)
+        holder.set_epoch(pass_number)
 
 
 def _layers(sampler: Any) -> Iterator[Any]:
@@ -51,9 +51,9 @@ def _layers(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None)
 
 
-def _draw(sampler: Iterable[Any], key: seeds.Key, sweep: int) -> Iterator[Any]:
+def _draw(sampler: Iterable[Any], key: seeds.Key, pass_number: int) -> Iterator[Any]:
     for layer in _layers(sampler):
-        announce_sweep(layer, sweep)
+        announce_epoch(layer, pass_number)
         if isinstance(getattr(layer, "generator", None), torch.Generator):
             layer.generator.manual_seed(seeds.derive((*key, "generator"))[0])
     seeds.reseed(key)

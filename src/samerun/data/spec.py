@@ -36,7 +36,7 @@ _LOADER_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSpec:
     dataset: Any
     is_stream: bool
     shuffle: bool = False
@@ -48,7 +48,7 @@ class Source:
     drop_last: bool = False
     collate_fn: Callable[[Any], Any] | None = None
     loader_options: dict[str, Any] = field(default_factory=dict)
-    max_batches: int | None = None  # per sweep
+    max_batches: int | None = None  # per pass
 
     @property
     def length(self) -> int | None:
@@ -66,7 +66,7 @@ class Source:
             return type(custom).__name__
         return "shuffled" if self.shuffle else "in order"
 
-    def batches_per_sweep(self, skipped: int = 0) -> int | None:
+    def batches_per_pass(self, skipped: int = 0) -> int | None:
         """How many batches one pass over the data has left after `skipped` samples, if that can be known."""
         drawn_from = next(part for part in (self.batch_sampler, self.sampler, self.dataset) if part is not None)
         items = length_of(drawn_from)
@@ -77,8 +77,8 @@ class Source:
         return min(batches, self.max_batches or batches)
 
 
-def describe(data: Any) -> Source:
-    if isinstance(data, Source):
+def describe(data: Any) -> DataSpec:
+    if isinstance(data, DataSpec):
         return data
     if isinstance(data, DataLoader):
         return _describe_loader(data)
@@ -91,10 +91,10 @@ def describe(data: Any) -> Source:
     if dataset is None and isinstance(data, dict):
         raise DataError("A dict given as data must hold tensors or arrays with one row per sample.")
     is_stream = _is_stream(data)
-    return Source(data if dataset is None else dataset, is_stream, shuffle=not is_stream)
+    return DataSpec(data if dataset is None else dataset, is_stream, shuffle=not is_stream)
 
 
-def for_training(data: Any, batch_size: int | None) -> Source:
+def for_training(data: Any, batch_size: int | None) -> DataSpec:
     source = describe(data)
     if source.makes_own_batches:
         if batch_size is not None:
@@ -117,7 +117,7 @@ def for_training(data: Any, batch_size: int | None) -> Source:
     return replace(source, batch_size=int(batch_size or source.batch_size or 1))
 
 
-def for_evaluation(data: Any, exactly: int | None, at_most: int | None, otherwise: int | None) -> Source:
+def for_evaluation(data: Any, exactly: int | None, at_most: int | None, otherwise: int | None) -> DataSpec:
     """Every sample once, in dataset order, in batches of `exactly`, or else of the size that fits."""
     source = replace(describe(data), shuffle=False, drop_last=False)
     if source.items_are_batches:
@@ -158,10 +158,10 @@ def outline_of(dataset: Any) -> str:
     return digest.hexdigest()[:8]
 
 
-def _describe_loader(loader: DataLoader[Any]) -> Source:
+def _describe_loader(loader: DataLoader[Any]) -> DataSpec:
     collate_fn = None if loader.collate_fn is default_collate else loader.collate_fn
     columns = Columns.of(loader.dataset) if collate_fn is None and not isinstance(loader.dataset, tuple) else None
-    source = Source(
+    source = DataSpec(
         loader.dataset if columns is None else columns,
         is_stream=isinstance(loader.dataset, IterableDataset),
         items_are_batches=loader.batch_sampler is None,

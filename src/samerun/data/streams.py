@@ -44,7 +44,7 @@ def outline(stream: Any) -> dict[str, Any]:
 def sample_batches(
     stream: Any, size: int, key: seeds.Key, start: Position, *, with_state: bool
 ) -> Iterator[tuple[list[Any], Bookmark | None]]:
-    """The rest of a sweep: each batch of samples, with a bookmark from which to find its end again."""
+    """The rest of a pass: each batch of samples, with a bookmark from which to find its end again."""
 
     def mark(offset: int) -> Bookmark | None:
         return (offset, copy.deepcopy(stream.state_dict())) if with_state else None
@@ -58,7 +58,7 @@ def sample_batches(
 
 
 def run_out(stream: Any, key: seeds.Key, position: Position) -> None:
-    """Read from `position` to the end of its sweep, which is where a stream prepares for the next."""
+    """Read from `position` to the end of its pass, which is where a stream prepares for the next."""
     for _ in _open(stream, key, position):
         pass
 
@@ -70,7 +70,7 @@ def _open(stream: Any, key: seeds.Key, position: Position) -> Iterator[Any]:
         stream.load_state_dict(copy.deepcopy(state))
     samples = _read(stream, key, restored)
     reached = restored + sum(1 for _ in itertools.islice(samples, position.offset - restored))
-    if reached < position.offset and not position.ends_sweep:
+    if reached < position.offset and not position.ends_pass:
         raise DataError(
             f"The checkpoint is {position.offset} samples into the stream, but the stream now ends after "
             f"{reached}. Resume with the data that the run started with."

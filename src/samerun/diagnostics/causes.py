@@ -4,7 +4,7 @@ import math
 
 from samerun.base.errors import listing
 from samerun.diagnostics.hidden import GENERATOR
-from samerun.diagnostics.trial import Record, Seen
+from samerun.diagnostics.trial import Record, StepRecord
 
 # Rounding is a few times the precision of the weights. A ReLU that flips by it moves a gradient by far more.
 _LOSS_ROUNDINGS, _GRADIENT_ROUNDINGS, _COARSEST = 1e3, 2e4, 0.1
@@ -107,7 +107,7 @@ def is_a_sum(whole: Record, split: Record) -> bool:
     return math.isclose(sum(parts), value, rel_tol=0.1) and abs(value) > 1.25 * max(map(abs, parts))
 
 
-def _parts(seen: Seen, name: str) -> list[float]:
+def _parts(seen: StepRecord, name: str) -> list[float]:
     term = name.removeprefix("loss").removeprefix("/")
     return [each[term] for each in seen.parts if math.isfinite(each.get(term, math.nan))]
 
@@ -127,7 +127,7 @@ def batch_norm(record: Record) -> str:
     )
 
 
-def _hidden_cause(one: Seen, other: Seen) -> str | None:
+def _hidden_cause(one: StepRecord, other: StepRecord) -> str | None:
     changed = [path for path, digest in one.hidden.items() if digest != other.hidden.get(path)]
     if generators := [path for path in changed if one.hidden[path].startswith(GENERATOR)]:
         return f"{listing(generators, most=3)} is a private generator. {_USE_OURS}"

@@ -12,7 +12,7 @@ import torch
 from samerun.base import nested
 from samerun.base.errors import ConfigError
 from samerun.base.modules import own_name, own_parameters
-from samerun.data.feed import Feed
+from samerun.data.loader import BatchLoader
 from samerun.engine.events import Events
 from samerun.training import losses, modes
 from samerun.training.handler import Handler
@@ -118,7 +118,7 @@ class _Witness(Handler):
     def _each_sample(self) -> list[tuple[Any, float | None]]:
         """By itself and without dropout, under the weights from before the update."""
         setup, counter = self._job.setup, losses.Counter(self._job.setup.step)
-        feed = Feed(self._job.train, setup.executor.layout, setup.plan.seed, training=True, micro_batch_size=1)
+        feed = BatchLoader(self._job.train, setup.executor.layout, setup.plan.seed, training=True, micro_batch_size=1)
         with closing(feed.batches(self._position, self._step)) as batches:
             singles, found = next(batches).micro_batches, []
         for micro in singles:

@@ -24,7 +24,7 @@ from samerun.base.denominators import IGNORED_LABEL
 from samerun.base.errors import ConfigError, SamerunError
 from samerun.base.modules import own_parameters
 from samerun.checkpoint.weights import model_state
-from samerun.data.source import describe
+from samerun.data.spec import describe
 from samerun.diagnostics import hidden
 from samerun.engine.events import Events
 from samerun.parallel import shards
@@ -62,7 +62,7 @@ class Trial:
 
 
 @dataclass
-class Seen:
+class StepRecord:
     """Of one update."""
 
     data: str
@@ -76,7 +76,7 @@ class Seen:
 @dataclass
 class Record:
     start: dict[str, str] = field(default_factory=dict)
-    steps: dict[int, Seen] = field(default_factory=dict)
+    steps: dict[int, StepRecord] = field(default_factory=dict)
     trainable: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # trainable, and not in the optimizer
     batch_norms: list[str] = field(default_factory=list)
@@ -229,7 +229,7 @@ class _Observer(Handler):
         held = {each for group in checked_optimizer(trainer._setup).param_groups for each in group["params"]}
         gradients = {name: _spread(p.grad) for name, p in parameters.items() if p in held and p.grad is not None}
         data = hidden.digest_of([micro.data for micro in micro_batches])
-        record.steps[state.iteration] = Seen(
+        record.steps[state.iteration] = StepRecord(
             data, state.output, _digests(trainer.model), gradients, self._hidden, self._parts
         )
         record.trainable = [name for name, each in parameters.items() if each.requires_grad]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from samerun.base.errors import ConfigError
-from samerun.engine.events import COUNTED_IN, Events, Phase, Sweep, Trigger
+from samerun.engine.events import COUNTED_IN, DataPass, Events, Phase, Trigger
 from samerun.engine.state import State
 from samerun.engine.subscriptions import Handle, Subscription, takes_engine
 
@@ -15,7 +15,7 @@ class Dispatcher:
     def __init__(self) -> None:
         self.state = State()
         # Tuples, so that a handler may add or remove handlers while an event is firing.
-        self._subscriptions: dict[Hashable, tuple[Subscription, ...]] = dict.fromkeys([*Events, *Sweep], ())
+        self._subscriptions: dict[Hashable, tuple[Subscription, ...]] = dict.fromkeys([*Events, *DataPass], ())
         self._counted_in = dict(COUNTED_IN)
 
     def add_event_handler(self, event: Hashable, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle:
@@ -72,7 +72,7 @@ class Dispatcher:
         added = []
         for name, event_filter in Trigger.of(event).entries:
             self._require_known(name)
-            from_event = (None,) if name in (Events.EXCEPTION_RAISED, Sweep.STARTED) else ()
+            from_event = (None,) if name in (Events.EXCEPTION_RAISED, DataPass.STARTED) else ()
             with_engine = takes_engine(handler, from_event + args, kwargs)
             added.append((name, Subscription(handler, event_filter, with_engine, args, kwargs, phase)))
         for name, subscription in added:

@@ -9,10 +9,10 @@ from typing import Any
 from samerun.base import nested
 from samerun.base.errors import ConfigError, DataError, require_count
 from samerun.base.iterables import length_of
-from samerun.base.notes import Notes, Timers
+from samerun.base.log_buffer import LogBuffer, Timers
 from samerun.engine.dispatcher import Dispatcher
-from samerun.engine.events import Events, Sweep
-from samerun.engine.measures import Measures, Seen
+from samerun.engine.events import DataPass, Events
+from samerun.engine.metric_collection import MetricCollection, StepOutput
 from samerun.engine.registry import Registry
 from samerun.engine.state import State
 
@@ -33,9 +33,9 @@ class Engine(Dispatcher):
         super().__init__()
         self.should_terminate = False
         self.should_interrupt = False
-        self.attached_metrics = Measures()
+        self.attached_metrics = MetricCollection()
         self.parts = Registry()
-        self.notes = Notes(Timers())
+        self.log_buffer = LogBuffer(Timers())
         self.scope = ExitStack()  # what handlers enter here is left when the run ends, however it ends
         self._unsent: dict[str, Any] = {}
         self._should_end_epoch = False
@@ -52,9 +52,9 @@ class Engine(Dispatcher):
             )
         self.parts.add(name, obj)
 
-    def take_notes(self) -> dict[str, Any]:
+    def take_logged(self) -> dict[str, Any]:
         """What `sr.log` was given since the last call."""
-        self._collect_notes()
+        self._collect_logged()
         unsent, self._unsent = self._unsent, {}
         return unsent
 
@@ -83,7 +83,7 @@ class Engine(Dispatcher):
         self.should_terminate = self.should_interrupt = self._should_end_epoch = False
         self.state.status, self.state.is_spoiled = "running", False
         try:
-            with self.scope, self.notes.listening():
+            with self.scope, self.log_buffer.listening():
                 self._fire_all()
         except BaseException as error:
             self.state.status, self._loop = "failed", None
@@ -135,7 +135,7 @@ class Engine(Dispatcher):
         while event is not None:
             self.fire_event(event)
             self.state.is_starting_again = False
-            self._collect_notes()
+            self._collect_logged()
             if self.should_terminate:
                 self.fire_event(Events.TERMINATE)
                 break
@@ -177,16 +177,16 @@ class Engine(Dispatcher):
             state.metrics.update(self.attached_metrics.report())
             yield Events.EPOCH_COMPLETED
 
-    def _collect_notes(self) -> None:
-        if notes := self.notes.take():
+    def _collect_logged(self) -> None:
+        if notes := self.log_buffer.take():
             self._unsent |= notes
             self.state.metrics.update(notes)
 
     def _measure(self) -> None:
-        self._collect_notes()
+        self._collect_logged()
         if metrics := self.attached_metrics:
             state = self.state
-            metrics.observe([Seen(state.output, state.batch, nested.count_samples(state.batch), state.iteration)])
+            metrics.observe([StepOutput(state.output, state.batch, nested.count_samples(state.batch), state.iteration)])
             state.metrics.update(metrics.report(only_running=True, if_computable=True))
 
     def _batches(self) -> Iterator[Any]:
@@ -195,10 +195,10 @@ class Engine(Dispatcher):
         if self._batches_read == length_of(data):
             self._batches_read = 0
         while True:
-            self.fire_event(Sweep.STARTED, self._batches_read > 0)
+            self.fire_event(DataPass.STARTED, self._batches_read > 0)
             rest = iter(data)
             next(itertools.islice(rest, self._batches_read, self._batches_read), None)
-            self.fire_event(Sweep.CAUGHT_UP)
+            self.fire_event(DataPass.CAUGHT_UP)
             for batch in rest:
                 self._batches_read += 1
                 yield batch

@@ -79,7 +79,7 @@ class Events(EventEnum):
     EXCEPTION_RAISED = "exception_raised"
 
 
-class Sweep(EventEnum):
+class DataPass(EventEnum):
     """Around the start of each pass over the data. A checkpoint needs them to repeat a shuffle."""
 
     STARTED = "sweep_started"
@@ -108,5 +108,5 @@ COUNTED_IN: dict[Hashable, str] = {
     Events.ITERATION_COMPLETED: "iteration",
     Events.EPOCH_COMPLETED: "epoch",
     Events.COMPLETED: "epoch",
-    **dict.fromkeys(Sweep, "iteration"),
+    **dict.fromkeys(DataPass, "iteration"),
 }

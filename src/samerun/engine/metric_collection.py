@@ -10,7 +10,7 @@ from samerun.base.errors import NotComputableError
 from samerun.parallel.layout import Layout
 
 
-class Seen(NamedTuple):
+class StepOutput(NamedTuple):
     """One batch, as a metric is shown it."""
 
     output: Any
@@ -20,23 +20,23 @@ class Seen(NamedTuple):
     device: torch.device | None = None  # where the step saw the batch
 
 
-class Measure(Protocol):
+class MetricLike(Protocol):
     is_running: bool
 
     def reset(self) -> None: ...
-    def observe(self, seen: Seen) -> None: ...
+    def observe(self, seen: StepOutput) -> None: ...
     def finish_iteration(self) -> None: ...
     def synchronize(self, layout: Layout) -> None: ...
     def load_merged(self, states: Sequence[dict[str, Any]]) -> None: ...
     def prepare_to_merge(self) -> None: ...
     def report(self, name: str) -> dict[str, Any]: ...
-    def sources(self) -> Sequence["Measure"]: ...
+    def sources(self) -> Sequence["MetricLike"]: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
 
 
-class Measures(dict[str, Measure]):
-    def sources(self) -> list[Measure]:
+class MetricCollection(dict[str, MetricLike]):
+    def sources(self) -> list[MetricLike]:
         """The metrics that hold state, each once, however many others are computed from it."""
         return list({id(source): source for metric in self.values() for source in metric.sources()}.values())
 
@@ -45,7 +45,7 @@ class Measures(dict[str, Measure]):
             if running_too or not source.is_running:
                 source.reset()
 
-    def observe(self, iteration: Sequence[Seen], layout: Layout | None = None) -> None:
+    def observe(self, iteration: Sequence[StepOutput], layout: Layout | None = None) -> None:
         """Take in the batch of one iteration, in as many parts as it was run in, and on as many ranks."""
         for source in self.sources():
             for seen in iteration:

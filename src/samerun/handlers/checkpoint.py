@@ -16,7 +16,7 @@ from samerun.checkpoint.codec import Snapshot, is_saveable
 from samerun.checkpoint.format import Checkpoint as Saved
 from samerun.checkpoint.format import Needs
 from samerun.engine.engine import Engine
-from samerun.engine.events import Events, Phase, Sweep
+from samerun.engine.events import DataPass, Events, Phase
 from samerun.tracking.engine_log import EngineLog
 from samerun.tracking.folder import RunFolder
 from samerun.training import modes
@@ -58,8 +58,8 @@ class Checkpoint:
         engine.run_dir = self._folder.path
         engine.parts.add_handler(self)
         engine.add_phase(Events.STARTED, Phase.RESTORE, self._resume)
-        engine.add_phase(Sweep.STARTED, Phase.RESTORE, self._start_sweep)
-        engine.add_phase(Sweep.CAUGHT_UP, Phase.RESTORE, self._catch_up)
+        engine.add_phase(DataPass.STARTED, Phase.RESTORE, self._start_sweep)
+        engine.add_phase(DataPass.CAUGHT_UP, Phase.RESTORE, self._catch_up)
         engine.add_phase(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, Phase.CHECKPOINT, self._save_if_due)
         engine.add_phase(Events.STARTED, Phase.CHECKPOINT, self._save_and_wait)
         # Before the user's handlers, which run again when a finished run is started again.

@@ -44,7 +44,7 @@ class Ema(Handler):
                 self._averages[name] = parameter.detach().to(precise, copy=True)
 
     def after_update(self, engine: Engine) -> None:
-        with engine.notes.timers.on_device("ema"):
+        with engine.log_buffer.timers.on_device("ema"):
             if live := self._live_parts():
                 averages = [shards.local(each) for each in self._averages.values()]
                 torch_compat.foreach_lerp_(averages, live, 1 - self._decay)

@@ -58,4 +58,4 @@ class LearningRate:
     def _apply(self, engine: Engine) -> None:
         self._rates.apply(engine.state.iteration)
         for name, rate in self._rates.current().items():
-            engine.notes.add(name.replace("lr", f"lr{self._suffix}"), rate)
+            engine.log_buffer.add(name.replace("lr", f"lr{self._suffix}"), rate)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from samerun.base.errors import ConfigError, require_count
-from samerun.base.notes import log
+from samerun.base.log_buffer import log
 from samerun.engine.engine import Engine
 from samerun.training.handler import Handler
 from samerun.training.setup import Job

@@ -6,7 +6,7 @@ from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
 from samerun.tracking import logs
 from samerun.tracking.engine_log import output_values
-from samerun.tracking.progress import Progress
+from samerun.tracking.progress import ProgressDisplay
 
 
 class ProgressBar:
@@ -19,7 +19,7 @@ class ProgressBar:
 
     def _start(self, engine: Engine) -> None:
         state = engine.state
-        progress = Progress(state.iteration, state.planned_steps(), enabled=True)
+        progress = ProgressDisplay(state.iteration, state.planned_steps(), enabled=True)
 
         def advance() -> None:
             def line() -> dict[str, object]:

@@ -6,8 +6,8 @@ import statistics
 from typing import Any
 
 from samerun.base.errors import ConfigError, SpikeError, listing, require_count
-from samerun.base.notes import log
-from samerun.data.source import is_plain_iterator
+from samerun.base.log_buffer import log
+from samerun.data.spec import is_plain_iterator
 from samerun.parallel.peers import on_every_rank
 from samerun.training.handler import Handler
 from samerun.training.setup import Job

@@ -9,7 +9,7 @@ import torch
 from samerun.base import nested
 from samerun.base.errors import ConfigError
 from samerun.base.scalars import to_floats
-from samerun.engine.measures import Measures, Seen
+from samerun.engine.metric_collection import MetricCollection, StepOutput
 from samerun.metrics.merging import Rule
 from samerun.metrics.metric import Metric, Transform
 from samerun.metrics.torch_metric import TorchMetric
@@ -29,12 +29,12 @@ def as_metric(metric: Any, output_transform: Transform = None) -> Metric:
     )
 
 
-def as_measures(metrics: Any) -> Measures:
+def as_collection(metrics: Any) -> MetricCollection:
     """From a dict by name, or from one function or collection whose own names are then used."""
     if isinstance(metrics, Metric | list | tuple):
         raise ConfigError('metrics must be a dict by name, such as {"accuracy": sr.metrics.Accuracy()}.')
     named = metrics if isinstance(metrics, Mapping) else {} if metrics is None else {"": metrics}
-    return Measures({name: as_metric(metric) for name, metric in named.items()})
+    return MetricCollection({name: as_metric(metric) for name, metric in named.items()})
 
 
 class _Function(Metric):
@@ -58,7 +58,7 @@ class _Function(Metric):
 
     def update(self, output: Any) -> None:
         """Takes `(batch, output)`."""
-        self._take(Seen(output[1], output[0], nested.count_samples(output[0])))
+        self._take(StepOutput(output[1], output[0], nested.count_samples(output[0])))
 
     def compute(self) -> Any:
         if not self._sums:
@@ -67,7 +67,7 @@ class _Function(Metric):
         means = {name: total / self._sums[name][1] for name, total in zip(self._sums, totals, strict=True)}
         return means.get(None, means)
 
-    def _take(self, seen: Seen) -> None:
+    def _take(self, seen: StepOutput) -> None:
         batch = seen.batch if seen.device is None else nested.to_device(seen.batch, seen.device)
         result, size = self._function(batch, self._chosen(seen)), seen.size or 1
         sums = {}

@@ -13,7 +13,7 @@ from samerun.base import nested
 from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError, NotComputableError
 from samerun.base.scalars import widest
-from samerun.engine.measures import Seen
+from samerun.engine.metric_collection import StepOutput
 from samerun.metrics.adapters import as_metric
 from samerun.metrics.merging import Rule
 from samerun.metrics.metric import Device, Metric, Transform, pair_if_any
@@ -55,7 +55,7 @@ class Average(Mean):
         else:
             self._add(_total=values * samples, _count=samples)
 
-    def _take(self, seen: Seen) -> None:
+    def _take(self, seen: StepOutput) -> None:
         self.update(self._chosen(seen), seen.size or 1)
 
 
@@ -162,7 +162,7 @@ class RunningAverage(Metric):
         self._src.update(output)
         self.finish_iteration()
 
-    def observe(self, seen: Seen) -> None:
+    def observe(self, seen: StepOutput) -> None:
         for source in self._src.sources():
             source.observe(seen)
 

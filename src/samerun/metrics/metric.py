@@ -13,7 +13,7 @@ from samerun.base import nested
 from samerun.base.errors import ConfigError, NotComputableError, require_choice
 from samerun.checkpoint.codec import is_saveable
 from samerun.engine.engine import Engine
-from samerun.engine.measures import Seen
+from samerun.engine.metric_collection import StepOutput
 from samerun.metrics.merging import POSITIONS, Rule, merge_states
 from samerun.parallel.layout import Layout
 
@@ -99,7 +99,7 @@ class Metric(ABC):
             else:
                 vars(self)[name] = value
 
-    def observe(self, seen: Seen) -> None:
+    def observe(self, seen: StepOutput) -> None:
         """`update` with the part of a step's output that this metric reads."""
         earlier = {name: len(getattr(self, name)) for name, rule in self.merge.items() if rule == "cat"}
         with torch.no_grad():
@@ -159,10 +159,10 @@ class Metric(ABC):
         derived.higher_is_better = self.higher_is_better
         return derived
 
-    def _take(self, seen: Seen) -> None:
+    def _take(self, seen: StepOutput) -> None:
         self.update(nested.detach(pair_if_any(self._chosen(seen))))
 
-    def _chosen(self, seen: Seen) -> Any:
+    def _chosen(self, seen: StepOutput) -> Any:
         return seen.output if self.output_transform is None else self.output_transform(seen.output)
 
     def _pair(self, output: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samerun.base import nested
-from samerun.engine.measures import Seen
+from samerun.engine.metric_collection import StepOutput
 from samerun.metrics.merging import in_order
 from samerun.metrics.metric import Metric, Transform, pair_if_any
 
@@ -33,7 +33,7 @@ class TorchMetric(Metric):
             self._metric.update(*(arguments if isinstance(arguments, tuple | list) else [arguments]))
         self._is_placed = self._has_samples = True
 
-    def observe(self, seen: Seen) -> None:
+    def observe(self, seen: StepOutput) -> None:
         super().observe(seen)
         for name, part in self._parts().items():
             for key, value in part.metric_state.items():

@@ -66,12 +66,12 @@ class Layout:
     def mesh(self) -> Any:
         return self.world.mesh(self.device, self.size // self.shard_size, self.shard_size, self.tensor_size)
 
-    def cut(self, batch_size: int, micro_batch_size: int | None) -> list[slice]:
+    def split(self, batch_size: int, micro_batch_size: int | None) -> list[slice]:
         """The micro-batches of a global batch."""
         width = micro_batch_size or -(-batch_size // self.size)
         return [slice(start, min(start + width, batch_size)) for start in range(0, batch_size, width)]
 
-    def deal(self, count: int, first_to: int = 0) -> range:
+    def assign(self, count: int, first_to: int = 0) -> range:
         """Which of `count` micro-batches fall to this rank."""
         return range((self.rank - first_to) % self.size, count, self.size)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, model_validator
 
-from samerun.data.source import Source, describe
+from samerun.data.spec import DataSpec, describe
 from samerun.recipes.handler_keys import Handlers, Trackers
 from samerun.recipes.section import Count, InputPath, Names, Section, Share, Span, duration, open_section
 
@@ -156,7 +156,7 @@ def automatic_precision(frozen_dtype: str = "float32") -> dict[str, Any]:
     return {} if frozen_dtype == "float16" else {"runtime": {"mixed_precision": "auto"}}
 
 
-def with_workers(data: Any, config: Config) -> Source:
+def with_workers(data: Any, config: Config) -> DataSpec:
     source, workers = describe(data), config.runtime.workers
     options: dict[str, Any] = {"num_workers": workers} if workers else {}
     if config.runtime.device != "cpu" and torch.cuda.device_count():

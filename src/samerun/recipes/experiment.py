@@ -17,7 +17,7 @@ from samerun.base import nested, seeds
 from samerun.base.errors import ConfigError
 from samerun.base.files import set_aside, write_text
 from samerun.checkpoint.sealed import sha256
-from samerun.data.source import Source
+from samerun.data.spec import DataSpec
 from samerun.engine.events import Events
 from samerun.parallel.place import rank
 from samerun.recipes import keys
@@ -201,7 +201,7 @@ def _optimizer_options(config: Config) -> dict[str, Any]:
     return {"lr": config.train.lr, **options}
 
 
-def _changed_sets(train: Any, valid: Any, change: Callable[[Any], Source]) -> Any:
+def _changed_sets(train: Any, valid: Any, change: Callable[[Any], DataSpec]) -> Any:
     sets = {prefix: change(data) for prefix, data in named_sets(train, valid).items()}
     return sets.get("valid/") or {prefix.removeprefix("valid/")[:-1]: each for prefix, each in sets.items()} or None
 

@@ -23,7 +23,7 @@ class EngineLog:
         engine.add_phase(Events.STARTED, Phase.PREPARE, self._open)
         engine.add_phase(Events.ITERATION_COMPLETED, Phase.LOG, self._log_iteration)
         engine.add_phase(Events.EPOCH_COMPLETED, Phase.LOG, self._log_epoch)
-        engine.add_phase(Events.STARTED | Events.COMPLETED, Phase.LOG, lambda: self._write(engine.take_notes()))
+        engine.add_phase(Events.STARTED | Events.COMPLETED, Phase.LOG, lambda: self._write(engine.take_logged()))
 
     @classmethod
     def of(cls, engine: Engine) -> "EngineLog":
@@ -67,7 +67,7 @@ class EngineLog:
             journal.close(is_finished=state.status == "finished")
 
     def _log_iteration(self) -> None:
-        self._write(output_values(self._engine) | self._engine.take_notes() | self._engine.notes.timers.take())
+        self._write(output_values(self._engine) | self._engine.take_logged() | self._engine.log_buffer.timers.take())
 
     def _log_epoch(self) -> None:
         engine = self._engine
@@ -75,7 +75,7 @@ class EngineLog:
         values = {
             f"train/{name}": value for name, value in engine.state.metrics.items() if f"{name}/".startswith(by_epoch)
         }
-        self._write(values | engine.take_notes())
+        self._write(values | engine.take_logged())
 
     def _write(self, values: dict[str, Any]) -> None:
         state = self._engine.state

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_FRAMES = 0.25  # drawing one takes 2 ms
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-class Progress:
+class ProgressDisplay:
     def __init__(self, first_step: int, total_steps: int | None, *, enabled: bool, names: Sequence[str] = ()) -> None:
         """It shows the values under `names`, or else all that start with `train/`."""
         self._names = names

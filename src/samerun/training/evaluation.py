@@ -10,13 +10,13 @@ import torch
 
 from samerun.base import nested, seeds
 from samerun.base.errors import DataError
-from samerun.base.notes import Notes, Unaveraged, current_timers
+from samerun.base.log_buffer import LogBuffer, LoggedSums, current_timers
 from samerun.base.scalars import to_floats, widest
 from samerun.data.batches import MicroBatch, Position
-from samerun.data.feed import Feed
-from samerun.data.source import Source, for_evaluation, is_plain_iterator
+from samerun.data.loader import BatchLoader
+from samerun.data.spec import DataSpec, for_evaluation, is_plain_iterator
 from samerun.engine.engine import Engine
-from samerun.engine.measures import Measures, Seen
+from samerun.engine.metric_collection import MetricCollection, StepOutput
 from samerun.parallel.peers import on_every_rank
 from samerun.training import losses, memory, modes
 from samerun.training.executor import Executor
@@ -33,12 +33,12 @@ class _Measured(NamedTuple):
 
     sums: dict[str, float]
     totals: losses.Counts
-    notes: Unaveraged
+    notes: LoggedSums
 
 
 class Evaluator:
     def __init__(
-        self, engine: Engine, executor: Executor, step: Step, metrics: Measures, seed: int, standing: Standing
+        self, engine: Engine, executor: Executor, step: Step, metrics: MetricCollection, seed: int, standing: Standing
     ) -> None:
         self._engine = engine
         self._executor = executor
@@ -48,14 +48,14 @@ class Evaluator:
         self._seed = seed
         self._standing = standing
 
-    def source(self, data: Any, batch_size: int | None) -> Source:
+    def source(self, data: Any, batch_size: int | None) -> DataSpec:
         runtime = self._executor.runtime
         with seeds.preserved():
             seeds.reseed((self._seed, "evaluation order"))
             return for_evaluation(data, runtime.eval_batch_size, runtime.fixed_micro_batch_size, batch_size)
 
-    def evaluate(self, source: Source) -> dict[str, Any]:
-        layout, notes = self._executor.layout, Notes(current_timers())
+    def evaluate(self, source: DataSpec) -> dict[str, Any]:
+        layout, notes = self._executor.layout, LogBuffer(current_timers())
         with self._executor.watched():
             shares = layout.gather("the end of evaluate", self._over(source, self._measure))
             self._metrics.synchronize(layout)
@@ -74,7 +74,7 @@ class Evaluator:
         results = losses.summarise(means) | self._metrics.report()
         return results | {name: value for name, value in logged.items() if name not in results}
 
-    def predict(self, source: Source, step_fn: Callable[[Any, Any], Any] | None, first: int | None = None) -> Any:
+    def predict(self, source: DataSpec, step_fn: Callable[[Any, Any], Any] | None, first: int | None = None) -> Any:
         """The outputs for all samples, or for as many batches as it takes to have the `first`."""
         step_fn, layout = step_fn or self._step.predict, self._executor.layout
 
@@ -92,7 +92,7 @@ class Evaluator:
         return nested.concatenate(outputs, sizes)
 
     def _measure(self, micro_batches: MicroBatches) -> _Measured:
-        layout, notes = self._executor.layout, Notes(current_timers())
+        layout, notes = self._executor.layout, LogBuffer(current_timers())
         self._metrics.reset()
         sums: dict[str, torch.Tensor] = {}
         totals: losses.Counts = {}
@@ -106,10 +106,10 @@ class Evaluator:
                     term = term.to(widest(term.device))
                     sums[name] = sums.get(name, 0) + (term if self._step.is_sum else term * counts[counted])
                 totals = losses.add_up([totals, counts])
-            self._metrics.observe([Seen(output, micro.data, micro.size, micro.position, layout.device)])
+            self._metrics.observe([StepOutput(output, micro.data, micro.size, micro.position, layout.device)])
         return _Measured(dict(zip(sums, to_floats(list(sums.values())), strict=True)), totals, notes.hand_over())
 
-    def _over(self, source: Source, consume: Callable[[MicroBatches], T]) -> T:
+    def _over(self, source: DataSpec, consume: Callable[[MicroBatches], T]) -> T:
         runtime, fitted, sizes = self._executor.runtime, self._standing.fitted_sizes, [1]
 
         def noting_sizes(micro_batches: MicroBatches) -> MicroBatches:
@@ -132,13 +132,13 @@ class Evaluator:
         )
 
     @contextmanager
-    def _micro_batches(self, source: Source, most: int | None) -> Iterator[MicroBatches]:
+    def _micro_batches(self, source: DataSpec, most: int | None) -> Iterator[MicroBatches]:
         layout, runtime = self._executor.layout, self._executor.runtime
         if source.items_are_batches:
             most = most or runtime.eval_batch_size or runtime.fixed_micro_batch_size
         elif most is not None:
             source = dataclasses.replace(source, batch_size=min(most, source.batch_size or most))
-        feed = Feed(source, layout, self._seed, training=False, micro_batch_size=most)
+        feed = BatchLoader(source, layout, self._seed, training=False, micro_batch_size=most)
         with (
             self._executor.activated(),
             seeds.preserved(),
@@ -148,7 +148,7 @@ class Evaluator:
         ):
             try:
                 yield (
-                    (micro, batch.parts > 1 or number > 0 or not batch.after.ends_sweep)
+                    (micro, batch.parts > 1 or number > 0 or not batch.after.ends_pass)
                     for number, batch in enumerate(batches)
                     for micro in batch.micro_batches
                 )

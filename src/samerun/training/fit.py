@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from samerun.base import seeds
 from samerun.base.errors import DataError, NonFiniteError, StorageError
-from samerun.base.notes import Notes, Timers
+from samerun.base.log_buffer import LogBuffer, Timers
 from samerun.base.signals import pausing_on_signals
 from samerun.checkpoint.format import Checkpoint
 from samerun.engine.engine import Engine
@@ -44,7 +44,7 @@ class Fit:
         setup, engine, layout = self._job.setup, self._engine, self._layout
         runtime = setup.executor.runtime
         engine.should_terminate = engine.should_interrupt = False
-        engine.notes = Notes(Timers(layout.device))
+        engine.log_buffer = LogBuffer(Timers(layout.device))
         modes.enter_training(setup.executor.model)
         with engine.scope as scope:
             signals = scope.enter_context(pausing_on_signals(engine.interrupt))
@@ -57,7 +57,7 @@ class Fit:
                 )
             scope.enter_context(layout.activated())
             scope.enter_context(seeds.preserved())
-            scope.enter_context(engine.notes.listening())
+            scope.enter_context(engine.log_buffer.listening())
             scope.callback(setup.note_what_is_left, self._job.optimizer)
             self._take_up_and_train(start)
         return [each for received in layout.peers.gather("the end of fit", signals) for each in received]
@@ -133,7 +133,7 @@ class Fit:
         assert archive is not None
         archive.background.wait()
         self._recorder.close()
-        self._engine.take_notes()
+        self._engine.take_logged()
         self._layout.peers.from_first("a rollback", lambda: archive.roll_back_to(step))
         loop, _ = self._taken_up(resume.Start(None, None, accept_changes=True))
         self._standing.conditions = conditions

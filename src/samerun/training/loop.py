@@ -41,7 +41,7 @@ class Loop:
         self._stepper = stepper
         self._rates = rates
         self._recorder = recorder
-        self._timers = engine.notes.timers
+        self._timers = engine.log_buffer.timers
         self._handlers = engine.parts.of_kind(Handler)
         self._evaluation = Cadence(self._plan.evaluate_every, state.epoch_length, self._standing.total_steps)
         self._reported_skips: set[str] = set()
@@ -85,7 +85,7 @@ class Loop:
     def announce(self, event: Events) -> None:
         """Fire an event that belongs to no step. What its handlers log gets a line of its own."""
         self._fire(event)
-        if (notes := self._engine.take_notes()) and not self._state.is_starting_again:
+        if (notes := self._engine.take_logged()) and not self._state.is_starting_again:
             self._recorder.log({"step": self._state.iteration, "epoch": self._state.epoch, **notes})
 
     @property
@@ -118,11 +118,11 @@ class Loop:
             if self._handlers:
                 self._after_update(update, line)
             epoch_length = self._plan.epoch_length
-            epoch_ended = batch.after.ends_sweep if epoch_length is None else state.epoch_iteration >= epoch_length
+            epoch_ended = batch.after.ends_pass if epoch_length is None else state.epoch_iteration >= epoch_length
             line |= self._measure(update, epoch_ended)
             seconds = time.perf_counter() - started
             self._fire(Events.ITERATION_COMPLETED)
-            line |= engine.take_notes() | self._timers.take()
+            line |= engine.take_logged() | self._timers.take()
             line["speed/samples_per_second"] = 10 * batch.size // seconds / 10
             evaluation = None
             if self._job.valid and self._evaluation.is_due(state.iteration, state.epoch if epoch_ended else None):
@@ -133,7 +133,7 @@ class Loop:
                 self._require_learning()
                 state.in_epoch = False
                 self._fire(Events.EPOCH_COMPLETED)
-                line |= engine.take_notes()
+                line |= engine.take_logged()
         finally:
             self._rates.release()
         self._rates.after_step(state.iteration)
@@ -159,16 +159,18 @@ class Loop:
                 modes.enter_training(model)
             for handler in self._handlers:
                 handler.before_update(engine)
-            line = {"step": state.iteration, "epoch": state.epoch, **self._rates.current(), **engine.take_notes()}
+            line = {"step": state.iteration, "epoch": state.epoch, **self._rates.current(), **engine.take_logged()}
             if self._handlers and any(handler.skips_batch(engine) for handler in self._handlers):
                 update = Update("to blame for a spike", {}, {}, {}, None, [], [])
             else:
-                update = self._stepper.update(state.iteration, engine.notes, keep_outputs=bool(engine.attached_metrics))
+                update = self._stepper.update(
+                    state.iteration, engine.log_buffer, keep_outputs=bool(engine.attached_metrics)
+                )
             measured: Line = {"train/loss": None}
             for name, value in update.losses.items():
                 measured["train/" + name] = value
             measured["train/grad_norm"] = update.grad_norm
-            line |= measured | engine.take_notes()
+            line |= measured | engine.take_logged()
             if update.verdict == "non-finite" and not any(handler.skips_non_finite() for handler in self._handlers):
                 raise self._recorder.report_non_finite(update, line)
         except BaseException:
@@ -234,7 +236,7 @@ class Loop:
         state.metrics.update(results)
         standing.evaluated_at = state.iteration
         self._fire(Events.EVALUATION_COMPLETED)
-        notes = engine.take_notes()
+        notes = engine.take_logged()
         state.metrics.update((f"valid/{name}", value) for name, value in notes.items() if "/" not in name)
         # A handler may have added a score on rank 0 only, and every rank decides by it.
         scores = {name: value for name, value in state.metrics.items() if isinstance(value, Real)}

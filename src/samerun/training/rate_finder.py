@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 
 from samerun.base import seeds
 from samerun.base.errors import ConfigError, DataError, require_count
-from samerun.base.notes import Notes, Timers
+from samerun.base.log_buffer import LogBuffer, Timers
 from samerun.checkpoint import weights
 from samerun.checkpoint.codec import Snapshot
 from samerun.data.batches import Position
-from samerun.data.source import for_training, is_plain_iterator
+from samerun.data.spec import for_training, is_plain_iterator
 from samerun.data.streams import why_replayed
 from samerun.parallel import shards
 from samerun.training import modes
@@ -50,7 +50,10 @@ def find_rate(setup: Setup, data: Any, start: float, end: float, steps: int) -> 
         raise ConfigError("The sweep would use up this iterator. Pass something that can be iterated again.")
     updater = Updater(executor, optimizer, setup.step, setup.plan.max_grad_norm, LossScale(setup.scale.is_enabled))
     stepper = Stepper(executor, updater, source, setup.plan.seed, {})
-    own_rates, notes = [float(group["lr"]) for group in optimizer.param_groups], Notes(Timers(executor.layout.device))
+    own_rates, notes = (
+        [float(group["lr"]) for group in optimizer.param_groups],
+        LogBuffer(Timers(executor.layout.device)),
+    )
     rates: list[float] = []
     losses: list[float] = []
     average = 0.0

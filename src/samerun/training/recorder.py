@@ -13,7 +13,7 @@ from samerun.parallel.peers import on_every_rank
 from samerun.tracking.board import TensorBoard
 from samerun.tracking.history import Line
 from samerun.tracking.journal import Journal
-from samerun.tracking.progress import Progress
+from samerun.tracking.progress import ProgressDisplay
 from samerun.tracking.provenance import this_start
 from samerun.tracking.report.page import write_report
 from samerun.tracking.timing import summarise_time
@@ -39,9 +39,11 @@ class Recorder:
         state, layout = engine.state, contents.layout
         enabled = job.setup.executor.runtime.progress and layout.is_first
         running = [f"train/{name}" for name, metric in engine.attached_metrics.items() if metric.is_running]
-        self.progress = Progress(state.iteration, standing.total_steps, enabled=enabled, names=["train/loss", *running])
+        self.progress = ProgressDisplay(
+            state.iteration, standing.total_steps, enabled=enabled, names=["train/loss", *running]
+        )
         self._state = state
-        self._timers = engine.notes.timers
+        self._timers = engine.log_buffer.timers
         self._standing = standing
         self._best = job.best
         self._contents = contents

@@ -90,10 +90,10 @@ def announce(job: Job, contents: Contents, checkpoint: Checkpoint | None, start:
     if not job.train.is_stream:
         return
     if reason := why_replayed(job.train.dataset):
-        read_again = 0 if standing.position.ends_sweep else standing.position.offset
+        read_again = 0 if standing.position.ends_pass else standing.position.offset
         now = f": {read_again:,} samples now" if read_again else ""
         logger.info("The training stream resumes by replay from its start, since %s%s.", reason, now)
-        if standing.position.needs_earlier_sweeps:
+        if standing.position.needs_earlier_passes:
             logger.info("Each pass changes the stream's own attributes, so the earlier passes are replayed too.")
     else:
         logger.info("The training stream resumes through its state_dict.")
@@ -137,7 +137,7 @@ def _plan(job: Job, contents: Contents, changes: settings.Changes) -> Rates:
     before, is_new = (state.epoch_length, standing.total_steps), state.iteration == 0
     if is_new or length != standing.length or any(name in changes for name in _SHAPES_EPOCHS):
         seeds.reseed((plan.seed, "length"))  # a batch sampler may draw to find its length
-        state.epoch_length = plan.epoch_length or job.train.batches_per_sweep()
+        state.epoch_length = plan.epoch_length or job.train.batches_per_pass()
         standing.length, standing.total_steps = length, _total_steps(job, contents)
     state.max_epochs = plan.epochs
     if is_new or "schedule" in changes:
@@ -171,5 +171,5 @@ def _total_steps(job: Job, contents: Contents) -> int | None:
     elif plan.epoch_length is not None:
         left_in_epoch = max(plan.epoch_length - state.epoch_iteration, 1)
     else:
-        left_in_epoch = job.train.batches_per_sweep(0 if position.ends_sweep else position.offset) or state.epoch_length
+        left_in_epoch = job.train.batches_per_pass(0 if position.ends_pass else position.offset) or state.epoch_length
     return max(state.iteration + left_in_epoch + (plan.epochs - state.epoch) * state.epoch_length, 0)

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from samerun.base.errors import ConfigError
-from samerun.data.source import Source, for_training, is_plain_iterator, outline_of
+from samerun.data.spec import DataSpec, for_training, is_plain_iterator, outline_of
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events
-from samerun.engine.measures import Measures
+from samerun.engine.metric_collection import MetricCollection
 from samerun.tracking.folder import RunFolder
 from samerun.training import settings
 from samerun.training.evaluation import Evaluator
@@ -37,7 +37,7 @@ class Setup:
     step: Step
     plan: Plan
     checkpoints: Checkpoints
-    metrics: Measures
+    metrics: MetricCollection
     evaluator: Evaluator
     scale: LossScale
     folder: RunFolder | None
@@ -67,7 +67,7 @@ class Job:
         self._engine = engine
         self.optimizer = checked_optimizer(setup)
         self.train = for_training(train, plan.batch_size)
-        self.valid: dict[str, Source] = {}
+        self.valid: dict[str, DataSpec] = {}
         for prefix, data in named_sets(train, valid).items() if plan.evaluate_every else ():
             self.valid[prefix] = setup.evaluator.source(data, self.train.batch_size)
         self._refuse_what_runs_out()

@@ -7,6 +7,9 @@ from samerun.base.errors import ConfigError
 from samerun.data.batches import GlobalBatch, Position
 from samerun.engine.state import State
 
+# The names of `Position`'s fields in a checkpoint.
+_SAVED_POSITION = ("sweep", "offset", "ends_sweep", "bookmark", "needs_earlier_sweeps")
+
 
 class Results(dict[str, Any]):
     """Keys are `train/NAME` and `valid/NAME`. A bare name finds the validation value, else the training one."""
@@ -70,7 +73,7 @@ class Standing:
     mid_step: bool = False  # an exception left the phases of a step undone
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "position": self.position._asdict()}
+        return {**vars(self), "position": dict(zip(_SAVED_POSITION, self.position, strict=True))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved, position=Position(**saved["position"]))
+        vars(self).update(saved, position=Position(*(saved["position"][name] for name in _SAVED_POSITION)))

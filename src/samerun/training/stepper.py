@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple, Self
 
-from samerun.base.notes import Notes, Timers, current_timers
+from samerun.base.log_buffer import LogBuffer, Timers, current_timers
 from samerun.data.batches import GlobalBatch, Position
-from samerun.data.feed import Feed
-from samerun.data.source import Source
+from samerun.data.loader import BatchLoader
+from samerun.data.spec import DataSpec
 from samerun.training import losses, memory
 from samerun.training.executor import Executor
 from samerun.training.update import Update, Updater
@@ -35,10 +35,12 @@ class Wish(NamedTuple):
 class Stepper:
     batch: GlobalBatch
 
-    def __init__(self, executor: Executor, updater: Updater, source: Source, seed: int, fitted: dict[str, int]) -> None:
+    def __init__(
+        self, executor: Executor, updater: Updater, source: DataSpec, seed: int, fitted: dict[str, int]
+    ) -> None:
         self._is_auto = executor.runtime.micro_batch_size == "auto"
         size = fitted.get("training") if self._is_auto else executor.runtime.fixed_micro_batch_size
-        self._feed = Feed(source, executor.layout, seed, True, size, keeps_orders=self._is_auto)
+        self._feed = BatchLoader(source, executor.layout, seed, True, size, keeps_orders=self._is_auto)
         self._layout = executor.layout
         self._updater = updater
         self._seed = seed
@@ -65,7 +67,7 @@ class Stepper:
         self._totals = losses.add_up([each for _, counts in self._layout.data_parallel(reports) for each in counts])
         return Wish.of_any([wish for wish, _ in reports])
 
-    def update(self, step: int, notes: Notes, *, keep_outputs: bool) -> Update:
+    def update(self, step: int, notes: LogBuffer, *, keep_outputs: bool) -> Update:
         """With the batch that was read last."""
 
         def attempt() -> Update:
@@ -101,7 +103,7 @@ class Stepper:
 
     def _probe(self) -> None:
         """An update cannot be repeated on one rank while the others wait in it. So the size is settled first."""
-        with Notes(Timers()).listening():
+        with LogBuffer(Timers()).listening():
             while not self._updater.fits_in_memory(micro := self._feed.first_part(self.batch)):
                 self._feed.micro_batch_size = memory.halved(micro.size, "training")
         logger.info("Micro-batches of %d fit on every rank.", micro.size)
@@ -112,5 +114,5 @@ class Stepper:
         self._take(self.batch)
 
     def _take(self, batch: GlobalBatch) -> None:
-        batch = self.batch = self._feed.recut(batch)  # workers may have read ahead with an older size
+        batch = self.batch = self._feed.split_again(batch)  # workers may have read ahead with an older size
         self._counts = [self._updater.counter.count(micro, batch.parts > 1) for micro in batch.micro_batches]

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from samerun.base import nested
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
-from samerun.metrics.adapters import as_measures
+from samerun.metrics.adapters import as_collection
 from samerun.training import modes
 
 Device = str | torch.device | None
@@ -64,6 +64,6 @@ def create_supervised_evaluator(
         return output_transform(x, y, model(x))
 
     engine = Engine(infer)
-    engine.attached_metrics.update(as_measures(metrics))
+    engine.attached_metrics.update(as_collection(metrics))
     engine.add_phase(Events.STARTED, Phase.PREPARE, lambda: engine.scope.enter_context(modes.evaluating(model)))
     return engine

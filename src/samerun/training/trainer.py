@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError, require_count
 from samerun.engine.engine import Engine
-from samerun.engine.measures import Measures
-from samerun.metrics.adapters import as_measures
+from samerun.engine.metric_collection import MetricCollection
+from samerun.metrics.adapters import as_collection
 from samerun.parallel.layout import Layout
 from samerun.parallel.world import join
 from samerun.tracking.folder import RunFolder
@@ -92,7 +92,7 @@ class Trainer(Engine):
             evaluate_every=cadence(evaluate_every, "evaluate_every"),
             evaluate_first=evaluate_first,
         )
-        runtime, measures = runtime or Runtime(), as_measures(metrics)
+        runtime, measures = runtime or Runtime(), as_collection(metrics)
         layout = Layout.of(join(), runtime.device, runtime.shard, runtime.shard_size, runtime.tensor_parallel)
         if layout.peers.size > 1:
             _prepare_for_many_processes(measures)
@@ -181,7 +181,7 @@ class Trainer(Engine):
         self.parts.add_handler(handler)
 
 
-def _prepare_for_many_processes(metrics: Measures) -> None:
+def _prepare_for_many_processes(metrics: MetricCollection) -> None:
     for source in metrics.sources():
         source.prepare_to_merge()
         if source.is_running:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from samerun.base import nested, seeds
 from samerun.base.errors import NonFiniteError, listing
-from samerun.base.notes import Notes, Unaveraged
+from samerun.base.log_buffer import LogBuffer, LoggedSums
 from samerun.data.batches import GlobalBatch, MicroBatch
-from samerun.engine.measures import Seen
+from samerun.engine.metric_collection import StepOutput
 from samerun.parallel.checks import explain
 from samerun.parallel.compiling import compiled
 from samerun.training import gradients, losses, memory, optimizing
@@ -32,7 +32,7 @@ class Update:
     terms: dict[str, float]
     counts: Counts  # what each term is a mean over
     grad_norm: float | None
-    seen: list[Seen]  # the output of each of this rank's micro-batches, if they were asked for
+    seen: list[StepOutput]  # the output of each of this rank's micro-batches, if they were asked for
     suspects: list[Any]  # if it is not finite: the samples that may be the cause
 
     def error(self, step: int, way_on: str) -> NonFiniteError:
@@ -53,7 +53,7 @@ class _Report(NamedTuple):
     norm: float
     unreached: set[int]
     buffer_shapes: int
-    notes: Unaveraged
+    notes: LoggedSums
 
 
 @dataclass
@@ -62,7 +62,7 @@ class _Kept:
 
     terms: list[torch.Tensor] = field(default_factory=list)
     shares: list[tuple[int, str, float]] = field(default_factory=list)
-    seen: list[Seen] = field(default_factory=list)
+    seen: list[StepOutput] = field(default_factory=list)
 
 
 class Updater:
@@ -91,7 +91,7 @@ class Updater:
         counts: list[Counts],
         totals: Counts,
         key: seeds.Key,
-        notes: Notes,
+        notes: LogBuffer,
         keep_outputs: bool,
         meanwhile: Callable[[], None],
     ) -> Update:
@@ -113,7 +113,9 @@ class Updater:
                 kept.terms.append(term.detach())
                 kept.shares.append((micro.position, name, share))
             if keep_outputs:
-                kept.seen.append(Seen(nested.detach(output), micro.data, micro.size, micro.position, layout.device))
+                kept.seen.append(
+                    StepOutput(nested.detach(output), micro.data, micro.size, micro.position, layout.device)
+                )
             return None if loss is None else self._scale.scaled(loss)
 
         # Forward and backward. A rank that was dealt fewer micro-batches takes its last turn with no loss.
@@ -178,7 +180,7 @@ class Updater:
         return all(self._executor.layout.peers.gather("the trial of a micro-batch size", trial.has_fitted))
 
     def _with_other_ranks(
-        self, terms: list[_Term], norm: float, unreached: set[int], parameters: list[torch.Tensor], notes: Notes
+        self, terms: list[_Term], norm: float, unreached: set[int], parameters: list[torch.Tensor], notes: LogBuffer
     ) -> tuple[list[_Term], float]:
         """The terms of all micro-batches in order, and the norm of the whole gradient."""
         layout, runner = self._executor.layout, self._executor.runner

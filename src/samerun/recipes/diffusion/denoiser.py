@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from samerun.base.errors import ConfigError
-from samerun.base.notes import timer
+from samerun.base.log_buffer import timer
 from samerun.recipes.diffusion.config import DiffusionConfig, Sampling
 from samerun.recipes.diffusion.pipeline import Pipeline, takes_images_apart
 from samerun.recipes.frozen import add_lora

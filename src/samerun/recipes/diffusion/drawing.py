@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from samerun.base.errors import ConfigError, DataError
-from samerun.base.notes import log
+from samerun.base.log_buffer import log
 from samerun.base.pictures import Picture
 from samerun.engine.engine import Engine
 from samerun.parallel.place import rank

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samerun.base.notes import log
+from samerun.base.log_buffer import log
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events
 from samerun.training.executor import HALF_TYPES
