@@ -17,8 +17,10 @@ if TYPE_CHECKING:
         SpikeError,
         StorageError,
     )
+    from samerun.base.freezing import frozen
     from samerun.base.log_buffer import log, timer
     from samerun.base.seeds import rng, seed
+    from samerun.checkpoint.manager import Checkpoints
     from samerun.diagnostics.check import check
     from samerun.engine.engine import Engine
     from samerun.engine.events import EventEnum, Events
@@ -28,12 +30,16 @@ if TYPE_CHECKING:
     from samerun.recipes.config import Config
     from samerun.recipes.parts import Parts
     from samerun.recipes.section import Section
-    from samerun.training.options import Checkpoints, Runtime
+    from samerun.training.batch_loss import BatchLoss
+    from samerun.training.handler import Handler
+    from samerun.training.options import Runtime
     from samerun.training.schedule import Schedule
     from samerun.training.supervised import create_supervised_evaluator, create_supervised_trainer
     from samerun.training.trainer import Trainer
+    from samerun.training.update import Update
 
 __all__ = [
+    "BatchLoss",
     "CheckpointError",
     "Checkpoints",
     "Config",
@@ -42,6 +48,7 @@ __all__ = [
     "Engine",
     "EventEnum",
     "Events",
+    "Handler",
     "NonFiniteError",
     "Parts",
     "ResumeError",
@@ -53,9 +60,11 @@ __all__ = [
     "State",
     "StorageError",
     "Trainer",
+    "Update",
     "check",
     "create_supervised_evaluator",
     "create_supervised_trainer",
+    "frozen",
     "handlers",
     "log",
     "metrics",
@@ -83,7 +92,11 @@ _HOMES = {
     "Config": "recipes.config",
     "Section": "recipes.section",
     "Parts": "recipes.parts",
-    "Checkpoints": "training.options",
+    "frozen": "base.freezing",
+    "Checkpoints": "checkpoint.manager",
+    "BatchLoss": "training.batch_loss",
+    "Handler": "training.handler",
+    "Update": "training.update",
     "Runtime": "training.options",
     "Schedule": "training.schedule",
     "create_supervised_evaluator": "training.supervised",

@@ -22,32 +22,30 @@ from processes import KILLED, Child, forked, kill_self, survivors, wait_until
 
 import samerun as sr
 from samerun.checkpoint import pieces, sealed
+from samerun.checkpoint.manager import CheckpointManager
+from samerun.checkpoint.state import CheckpointState
 from samerun.parallel.launcher import launch
 from samerun.tracking.journal import Journal
 from samerun.training import resume
-from samerun.training.archive import Archive
-from samerun.training.contents import Contents
-from samerun.training.loop import Loop
 from samerun.training.recorder import Recorder
-from samerun.training.update import Updater
 
 IS_FULL = bool(os.environ.get("FULL_GAUNTLET"))
 TRAIN, VALID = toys.Noisy(45), toys.Noisy(11, seed=1)
 
 # Where a kill can land. If it is within several, it counts for the last.
 PLACES = {
-    "resuming": (resume, "take_up"),
-    "an update": (Updater, "update"),
-    "an evaluation": (Loop, "_evaluate"),
+    "resuming": (resume, "restore_and_plan"),
+    "an update": (sr.Update, "run"),
+    "an evaluation": (sr.Trainer, "_evaluate"),
     "writing the log": (Journal, "flush"),
     "writing the report": (Recorder, "write_report"),
-    "a save: the snapshot": (Contents, "snapshot"),
+    "a save: the snapshot": (CheckpointState, "snapshot"),
     "a save: the tensors": (pieces, "write"),
     "a save: the manifest": (sealed, "_seal"),
     "a save: the rename": (Path, "rename"),
     "pruning": (sealed, "remove"),
-    "exporting the best": (Archive, "_publish"),
-    "the final export": (Archive, "_publish"),
+    "exporting the best": (CheckpointManager, "_publish"),
+    "the final export": (CheckpointManager, "_publish"),
 }
 
 

@@ -18,7 +18,7 @@ from test_classify_inputs import predicted, two_targets
 from samerun.recipes.splits import fold_split
 from samerun.recipes.tables import reading
 from samerun.training.recorder import Recorder
-from samerun.training.update import Updater
+from samerun.training.update import Update
 
 TRAIN = ["train", "classify", "data.train=table.csv", "train.steps=6", "train.lr=0.02"]
 
@@ -66,8 +66,8 @@ def test_all_folds_train_in_turn_resume_and_give_the_out_of_fold_score(monkeypat
 def test_the_folds_share_a_time_limit(monkeypatch):
     two_targets()
     words = [*TRAIN, "data.target=root", "data.folds=3", "run_dir=cv", "handlers.time_limit.limit=8.5 hours"]
-    steps_done, clock, update = [], time.monotonic, Updater.update
-    monkeypatch.setattr(Updater, "update", lambda *each, **named: steps_done.append(1) or update(*each, **named))
+    steps_done, clock, update = [], time.monotonic, Update.run
+    monkeypatch.setattr(Update, "run", lambda *each, **named: steps_done.append(1) or update(*each, **named))
     monkeypatch.setattr(time, "monotonic", lambda: clock() + 3600 * len(steps_done))
     assert succeed(*words).err.count("The time limit is reached") == 1
     stopped = [(each["status"], each["step"]) for each in succeed("status", "cv", "--json").json()["folds"]]

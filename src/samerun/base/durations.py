@@ -72,6 +72,11 @@ class Duration:
         return f"{amount} {self.unit[:-1] if amount == 1 else self.unit}"
 
 
+def interval(value: str | int | None, setting: str, *, clock: bool = False) -> Duration | None:
+    """How often something recurs, or `None` for "never"."""
+    return None if value in (None, "never") else Duration.parse(value, setting, clock=clock)
+
+
 def seconds_in(value: str | float, setting: str) -> float:
     """A time on the clock. A bare number is seconds."""
     duration = Duration.parse(f"{value:.12f} seconds" if isinstance(value, Real) else value, setting, clock=True)

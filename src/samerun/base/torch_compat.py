@@ -22,6 +22,11 @@ def was_written_to(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def uncoalesced_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
     return [sparse._indices(), sparse._values()]
 

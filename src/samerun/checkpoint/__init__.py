@@ -1,1 +1,1 @@
-"""The checkpoint format, the folder that holds checkpoints, and what is kept."""
+"""Checkpoints: what is saved and in which format, retention and exports, the run folder's lock, and the mirror."""

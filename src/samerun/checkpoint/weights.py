@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from samerun.base.errors import CheckpointError, listing
+from samerun.base.freezing import frozen_modules, without_frozen
 from samerun.base.modules import is_expanded, is_pretrained, own_name, quiet_transformers, tied_names, unwrap
 from samerun.checkpoint import sealed
 from samerun.checkpoint.format import STATE, Checkpoint
@@ -38,15 +40,16 @@ def use_format(model: nn.Module, own: Format) -> None:
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    """With the parameters themselves in it, not views of them."""
-    return {own_name(name): value for name, value in unwrap(model).state_dict(keep_vars=True).items()}
+    """With the parameters themselves in it, not views of them, and without the parts that `frozen` has marked."""
+    state = {own_name(name): value for name, value in unwrap(model).state_dict(keep_vars=True).items()}
+    return without_frozen(model, state)
 
 
 def mismatches(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """For each entry that does not fit: what was saved, and what the model has."""
     live = model_state(model)
     found = {name: ("absent", _shape(live[name])) for name in live if name not in saved}
-    for name, value in saved.items():
+    for name, value in without_frozen(model, saved).items():
         if name not in live:
             found[name] = (_shape(value), "absent")
         # Only parameters: a buffer may grow during training, and a lazy parameter has no shape yet.
@@ -57,15 +60,24 @@ def mismatches(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[st
 
 def load_model_state(model: nn.Module, saved: Mapping[str, Any]) -> None:
     """Load every entry that fits."""
-    module, unfit = unwrap(model), mismatches(model, saved)
+    module, wanted = unwrap(model), model_state(model).keys() - mismatches(model, saved).keys()
     fitting = module.state_dict(keep_vars=True)  # a new dict would lack the versions of the modules
     for name, value in list(fitting.items()):
         is_dense = type(value) is torch.Tensor and value.layout == torch.strided
-        if own_name(name) not in unfit and not (is_dense and is_expanded(value)):
+        if own_name(name) in wanted and not (is_dense and is_expanded(value)):
             fitting[name] = saved[own_name(name)]
         else:
             del fitting[name]
     module.load_state_dict(fitting, strict=False)
+
+
+def leaving_out_frozen(part: Any) -> Any:
+    """What to register in the place of `part`, so that its `frozen` modules are not saved."""
+    if not (isinstance(part, nn.Module) and frozen_modules(part)):
+        return part
+    return SimpleNamespace(
+        state_dict=lambda: model_state(part), load_state_dict=lambda saved: load_model_state(part, saved)
+    )
 
 
 def export(model: nn.Module, state: Mapping[str, Any], folder: Path, *, stands_alone: bool = False) -> None:

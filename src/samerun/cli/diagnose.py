@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from samerun.base.errors import CheckpointError, ConfigError
+from samerun.checkpoint.finding import store_of
 from samerun.cli.output import number, rows, show
 from samerun.diagnostics import check
 from samerun.diagnostics.replay import Replayed, replay
@@ -22,7 +23,6 @@ from samerun.recipes.loading import load_config
 from samerun.recipes.trained import saved_config
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, read_lines
-from samerun.training.archive import store_of
 
 _ONE_PROCESS = {"shard": False, "shard_size": None, "tensor_parallel": 1}
 _MOST_SAMPLES, _MOST_LAYERS, _LONGEST_TEXT = 20, 20, 160

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from samerun.base.errors import ConfigError
 from samerun.base.files import unused_path, writing
+from samerun.checkpoint.finding import open_checkpoint
+from samerun.checkpoint.mirror import Mirror
 from samerun.cli.output import reporting_errors, rows, show
 from samerun.cli.predict import Runs, out_of_fold
 from samerun.cli.status import scores, status_of
@@ -26,8 +28,6 @@ from samerun.recipes.recipe import BUILT_IN, Recipe
 from samerun.recipes.tables.writing import write_table
 from samerun.tracking import folds, logs
 from samerun.tracking.folder import RunFolder
-from samerun.training.archive import open_checkpoint
-from samerun.training.mirror import Mirror
 
 logger = logging.getLogger(__name__)
 

@@ -42,11 +42,12 @@ class MicroBatch:
 
 @dataclass
 class GlobalBatch:
-    micro_batches: list[MicroBatch]  # those dealt to this rank
+    micro_batches: list[MicroBatch]  # those assigned to this rank
     size: int  # on all ranks together
     parts: int  # the micro-batches of all ranks together
     after: Position
-    order: Order | None = None  # kept only if the batch may have to be cut again
+    largest_part: int
+    order: Order | None = None  # kept only if the batch may have to be read again
 
     def joined(self) -> Any:
         """This rank's samples as one batch."""

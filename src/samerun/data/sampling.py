@@ -15,26 +15,26 @@ from samerun.data.spec import DataSpec
 _DRAWS_PER_SEED = 1024
 
 
-def index_batches(source: DataSpec, seed: int, pass_number: int, offset: int) -> Iterator[Sequence[Any]]:
+def index_batches(spec: DataSpec, seed: int, pass_number: int, offset: int) -> Iterator[Sequence[Any]]:
     """The batches of a pass from `offset` on, the short last one included."""
-    size = source.batch_size or 1
+    size = spec.batch_size or 1
     key = (seed, "order", pass_number)
-    if source.batch_sampler is not None:
-        return itertools.islice(_draw(source.batch_sampler, key, pass_number), offset, None)
-    if source.sampler is not None:
-        return chunks(itertools.islice(_draw(source.sampler, key, pass_number), offset, None), size)
-    length = len(source.dataset)
+    if spec.batch_sampler is not None:
+        return itertools.islice(_draw(spec.batch_sampler, key, pass_number), offset, None)
+    if spec.sampler is not None:
+        return chunks(itertools.islice(_draw(spec.sampler, key, pass_number), offset, None), size)
+    length = len(spec.dataset)
     starts = range(offset, length, size)
-    if not source.shuffle:
+    if not spec.shuffle:
         return (range(start, min(start + size, length)) for start in starts)
     # RandomState, because NumPy promises that its draws never change from one version to the next.
     order = np.random.RandomState(seeds.derive(key)).permutation(length)
     return (order[start : start + size].tolist() for start in starts)
 
 
-def may_have_memory(source: DataSpec) -> bool:
+def may_have_memory(spec: DataSpec) -> bool:
     """Whether a pass's order may depend on the passes before it. That of torch's own samplers never does."""
-    layers = _layers(source.sampler if source.batch_sampler is None else source.batch_sampler)
+    layers = _layers(spec.sampler if spec.batch_sampler is None else spec.batch_sampler)
     return any(not type(layer).__module__.startswith(("torch.", "builtins")) for layer in layers)
 
 

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -95,50 +96,62 @@ def describe(data: Any) -> DataSpec:
 
 
 def for_training(data: Any, batch_size: int | None) -> DataSpec:
-    source = describe(data)
-    if source.makes_own_batches:
+    spec = describe(data)
+    if spec.makes_own_batches:
         if batch_size is not None:
             raise ConfigError(
                 f"The trainer has batch_size={batch_size}, but the DataLoader makes its own batches (it has a "
                 "batch_sampler, or batch_size=None). Leave the trainer's batch_size out."
             )
-        return source
-    if batch_size is None and source.batch_size is None:
+        return spec
+    if batch_size is None and spec.batch_size is None:
         raise ConfigError(
             "No batch size was given. Pass batch_size to the Trainer or, if the items of your data are "
             "batches already, wrap it as DataLoader(data, batch_size=None)."
         )
-    if batch_size is not None and source.batch_size not in (None, 1, batch_size):
+    if batch_size is not None and spec.batch_size not in (None, 1, batch_size):
         raise ConfigError(
-            f"The trainer has batch_size={batch_size} and the DataLoader has batch_size={source.batch_size}. "
+            f"The trainer has batch_size={batch_size} and the DataLoader has batch_size={spec.batch_size}. "
             "Both mean the samples in one update, so give just one. To save memory, "
             "use Runtime(micro_batch_size=...)."
         )
-    return replace(source, batch_size=int(batch_size or source.batch_size or 1))
+    return replace(spec, batch_size=int(batch_size or spec.batch_size or 1))
 
 
 def for_evaluation(data: Any, exactly: int | None, at_most: int | None, otherwise: int | None) -> DataSpec:
     """Every sample once, in dataset order, in batches of `exactly`, or else of the size that fits."""
-    source = replace(describe(data), shuffle=False, drop_last=False)
-    if source.items_are_batches:
-        return source
-    own = None if source.batch_size == 1 else source.batch_size
-    picked = None if isinstance(source.sampler, WeightedRandomSampler | RandomSampler) else source.sampler
-    if source.batch_sampler is not None:
-        picked = source.batch_sampler
+    spec = replace(describe(data), shuffle=False, drop_last=False)
+    if spec.items_are_batches:
+        return spec
+    own = None if spec.batch_size == 1 else spec.batch_size
+    picked = None if isinstance(spec.sampler, WeightedRandomSampler | RandomSampler) else spec.sampler
+    if spec.batch_sampler is not None:
+        picked = spec.batch_sampler
     if picked is not None and length_of(picked) is None:
-        raise DataError(f"Cannot evaluate with a {source.order}, which has no length and so may never end.")
-    if source.batch_sampler is not None:
-        batches = list(source.batch_sampler)
+        raise DataError(f"Cannot evaluate with a {spec.order}, which has no length and so may never end.")
+    if spec.batch_sampler is not None:
+        batches = list(spec.batch_sampler)
         own = min(map(len, batches), default=1)  # the smallest is the one known to fit whatever it holds
         picked = [index for batch in batches for index in batch]
-    size = own or otherwise or source.batch_size or at_most or 32
+    size = own or otherwise or spec.batch_size or at_most or 32
     return replace(
-        source,
+        spec,
         sampler=None if picked is None else sorted(set(picked)),
         batch_sampler=None,
         batch_size=int(exactly or min(size, at_most or size)),
     )
+
+
+def named_sets(train: Any, valid: Any) -> dict[str, Any]:
+    """Each validation set under the prefix of its metrics."""
+    if valid is None:
+        return {}
+    arrays = (torch.Tensor, np.ndarray)
+    # A dict of bare tensors is one set's columns, unless the training data is a bare tensor too.
+    are_sets = isinstance(valid, Mapping) and (
+        isinstance(train, arrays) or not any(isinstance(each, arrays) for each in valid.values())
+    )
+    return {f"valid/{name}/": data for name, data in valid.items()} if are_sets else {"valid/": valid}
 
 
 def is_plain_iterator(data: Any) -> bool:
@@ -161,7 +174,7 @@ def outline_of(dataset: Any) -> str:
 def _describe_loader(loader: DataLoader[Any]) -> DataSpec:
     collate_fn = None if loader.collate_fn is default_collate else loader.collate_fn
     columns = Columns.of(loader.dataset) if collate_fn is None and not isinstance(loader.dataset, tuple) else None
-    source = DataSpec(
+    spec = DataSpec(
         loader.dataset if columns is None else columns,
         is_stream=isinstance(loader.dataset, IterableDataset),
         items_are_batches=loader.batch_sampler is None,
@@ -171,19 +184,19 @@ def _describe_loader(loader: DataLoader[Any]) -> DataSpec:
     sampler: Any = loader.sampler
     if type(loader.batch_sampler) is BatchSampler:
         sampler = loader.batch_sampler.sampler
-        source = replace(source, batch_size=loader.batch_sampler.batch_size, drop_last=loader.batch_sampler.drop_last)
+        spec = replace(spec, batch_size=loader.batch_sampler.batch_size, drop_last=loader.batch_sampler.drop_last)
     elif loader.batch_sampler is not None:
-        return replace(source, batch_sampler=loader.batch_sampler)
-    if source.is_stream:
-        return source
-    if type(sampler) is DistributedSampler and length_of(sampler.dataset) == source.length:
-        return replace(source, shuffle=sampler.shuffle)
-    covers_dataset = length_of(sampler) == source.length
+        return replace(spec, batch_sampler=loader.batch_sampler)
+    if spec.is_stream:
+        return spec
+    if type(sampler) is DistributedSampler and length_of(sampler.dataset) == spec.length:
+        return replace(spec, shuffle=sampler.shuffle)
+    covers_dataset = length_of(sampler) == spec.length
     if type(sampler) is RandomSampler and covers_dataset and not sampler.replacement:
-        return replace(source, shuffle=True)
+        return replace(spec, shuffle=True)
     if type(sampler) is SequentialSampler and covers_dataset:
-        return source
-    return replace(source, sampler=sampler)
+        return spec
+    return replace(spec, sampler=sampler)
 
 
 def _is_stream(data: Any) -> bool:

@@ -93,9 +93,13 @@ def of_splitting(whole: Record, split: Record) -> str | None:
         example = "(labels != -100).sum()" if whole.has_ignored_labels else "its targets, or the sum of their weights"
         return (
             f"{where} If it is a mean, count_fn must give the number that it is a mean over, such as {example}. "
-            "A loss that is none, such as RMSE or Dice over a batch, has to be computed for each sample."
+            "A loss that is none, such as RMSE or Dice over a batch, has to be computed for each sample, "
+            "or in an sr.BatchLoss."
         )
-    return f"{where} The step mixes the samples of a micro-batch, as a contrastive loss or attention to padding does."
+    return (
+        f"{where} The step mixes the samples of a micro-batch, as a contrastive loss or attention to padding does. "
+        "If the loss is meant to see the whole batch, make the step an sr.BatchLoss."
+    )
 
 
 def is_a_sum(whole: Record, split: Record) -> bool:

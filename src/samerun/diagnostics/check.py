@@ -133,7 +133,11 @@ class _Trials:
                 "Give them to it or, if that is meant, set requires_grad to False.",
             )
         reached = {name for seen in self.usual.steps.values() for name in seen.gradients}
-        if not (idle := [name for name in self.usual.trainable if name not in reached]):
+        idle = [name for name in self.usual.trainable if name not in reached and name not in self.usual.unstepped]
+        if not idle and self.usual.unstepped:
+            names = listing(self.usual.unstepped, most=3)
+            return Verdict("skipped", f"In {self._steps} updates, the optimizer of {names} never stepped. Raise steps.")
+        if not idle:
             return Verdict("passed")
         return Verdict(
             "failed",

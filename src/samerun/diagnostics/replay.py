@@ -15,8 +15,8 @@ from samerun.base.modules import own_name, own_parameters
 from samerun.data.loader import BatchLoader
 from samerun.engine.events import Events
 from samerun.training import losses, modes
+from samerun.training.batch_loss import BatchLoss
 from samerun.training.handler import Handler
-from samerun.training.setup import Job
 from samerun.training.trainer import Trainer
 
 
@@ -62,28 +62,36 @@ class _Witness(Handler):
         self._is_now = False
         self._first_gradient: str | None = None
 
-    def attach(self, engine: Any) -> None:
-        super().attach(engine)
-        engine.add_event_handler(Events.ITERATION_COMPLETED(once=self._step), self._report)
+    def attach(self, trainer: Trainer) -> None:
+        super().attach(trainer)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=self._step), self._report)
 
-    def prepare(self, job: Job) -> None:
-        self._job = job
+    def skips_batch(self, trainer: Trainer) -> bool:
+        return trainer.state.iteration in self._skipped and not self._is_now
 
-    def skips_batch(self, engine: Any) -> bool:
-        return engine.state.iteration in self._skipped and not self._is_now
-
-    def skips_non_finite(self) -> bool:
+    def skips_non_finite(self, trainer: Trainer) -> bool:
         return self._is_now
 
-    def before_update(self, engine: Any) -> None:
-        self._is_now = engine.state.iteration == self._step
+    def before_step(self, trainer: Trainer, names: list[str]) -> None:
         if self._is_now:
-            self._position = self._job.setup.standing.position
-            self._weights = {each: each.detach().clone() for each in engine.model.parameters() if each.requires_grad}
-            self._buffers = modes.Buffers(engine.model)
+            self.found.norms |= _norms_by_layer(trainer.model, set(trainer.optimizers.parameters(names)))
+
+    def before_update(self, trainer: Trainer) -> None:
+        self._is_now = trainer.state.iteration == self._step
+        if self._is_now:
+            self._position, self._backward = trainer._progress.position, trainer._update.backward
+            self._first_step: tuple[Any, Any] | None = None
+            vars(trainer._update)["backward"] = self._watched_backward
+            self._weights = {each: each.detach().clone() for each in trainer.model.parameters() if each.requires_grad}
+            self._buffers = modes.Buffers(trainer.model)
             self._buffers.remember()
-            for name, module in engine.model.named_modules():
+            for name, module in trainer.model.named_modules():
                 self._watch(f"{own_name(name) or 'the model'} ({type(module).__name__})", module)
+
+    def _watched_backward(self, step_fn: Any, *, count_fn: Any = None, batch: Any = None) -> Any:
+        if self._first_step is None and batch is None:
+            self._first_step = step_fn, count_fn
+        return self._backward(step_fn, count_fn=count_fn, batch=batch)
 
     def _watch(self, name: str, module: torch.nn.Module) -> None:
         def on_gradient(gradient: torch.Tensor) -> None:
@@ -103,7 +111,6 @@ class _Witness(Handler):
         found, state = self.found, trainer.state
         self._hooks.close()
         found.loss, found.grad_norm = state.output.get("loss"), state.metrics.get("train/grad_norm")
-        found.norms = _norms_by_layer(trainer.model, found.grad_norm)
         if found.non_finite is None and not math.isfinite(found.loss or 0):
             found.non_finite = "the loss, although the output of every module is finite"
         elif found.non_finite is None and not math.isfinite(found.grad_norm or 0):
@@ -112,31 +119,34 @@ class _Witness(Handler):
             found.non_finite = None  # such as the infinities in a mask
         self._buffers.restore()
         with modes.with_weights(self._weights), modes.evaluating(trainer.model):
-            found.samples = self._each_sample()
+            found.samples = self._each_sample(trainer)
         raise _Witnessed
 
-    def _each_sample(self) -> list[tuple[Any, float | None]]:
-        """By itself and without dropout, under the weights from before the update."""
-        setup, counter = self._job.setup, losses.Counter(self._job.setup.step)
-        feed = BatchLoader(self._job.train, setup.executor.layout, setup.plan.seed, training=True, micro_batch_size=1)
-        with closing(feed.batches(self._position, self._step)) as batches:
-            singles, found = next(batches).micro_batches, []
+    def _each_sample(self, trainer: Trainer) -> list[tuple[Any, float | None]]:
+        """The loss of the update's first step function on each sample alone, without dropout, before the update."""
+        executor, step = trainer._executor, trainer._step
+        loader = BatchLoader(trainer._train_data, executor.layout, executor.seed, training=True, micro_batch_size=1)
+        with closing(loader.batches(self._position, self._step)) as batches:
+            singles = next(batches).micro_batches
+        step_fn, count_fn = self._first_step or (None if step.update_fn else step.train, None)
+        if step_fn is None or isinstance(step_fn, BatchLoss):  # no sample has a loss of its own
+            return [(micro.samples[0], None) for micro in singles]
+        count_fn, found = count_fn or (step.given_count_fn if step.update_fn else step.count_fn), []
         for micro in singles:
-            counts = counter.count(micro, is_split=False)
-            terms = losses.counted_terms(setup.executor.run(setup.step.train, micro), counts, counts)
-            found.append((micro.samples[0], sum(float(term) for term, _ in terms.values()) if terms else None))
+            counts = losses.Counter().count(count_fn, micro, is_split=False)
+            with torch.enable_grad():  # for a gradient penalty
+                terms = losses.counted_terms(executor.run(step_fn, micro), counts, counts).values()
+            found.append((micro.samples[0], sum(float(term.detach()) for term, _ in terms) if terms else None))
         return found
 
 
-def _norms_by_layer(model: torch.nn.Module, total: float | None) -> dict[str, float]:
+def _norms_by_layer(model: torch.nn.Module, stepping: Collection[torch.Tensor]) -> dict[str, float]:
     norms: dict[str, float] = {}
     for name, parameter in own_parameters(model).items():
-        if parameter.grad is not None:
+        if parameter.grad is not None and parameter in stepping:
             layer = name.rpartition(".")[0] or name
             norms[layer] = math.hypot(norms.get(layer, 0), float(parameter.grad.to_dense().norm()))
-    clipped = math.hypot(*norms.values())
-    scale = total / clipped if total and 0 < clipped < math.inf else 1
-    return {layer: norm * scale for layer, norm in norms.items()}
+    return norms
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

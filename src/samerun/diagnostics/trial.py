@@ -24,18 +24,17 @@ from samerun.base.denominators import IGNORED_LABEL
 from samerun.base.errors import ConfigError, SamerunError
 from samerun.base.modules import own_parameters
 from samerun.checkpoint.weights import model_state
-from samerun.data.spec import describe
+from samerun.data.spec import describe, named_sets
 from samerun.diagnostics import hidden
-from samerun.engine.events import Events
+from samerun.engine.events import Events, Phase
 from samerun.parallel import shards
 from samerun.parallel.launcher import launch
 from samerun.parallel.place import rank
 from samerun.tracking.board import TensorBoard
-from samerun.tracking.folder import RunFolder
 from samerun.tracking.tracker import Tracker
 from samerun.training import losses
+from samerun.training.batch_loss import BatchLoss
 from samerun.training.handler import Handler
-from samerun.training.setup import checked_optimizer, named_sets
 from samerun.training.trainer import Trainer
 
 Build = Callable[[], Sequence[Any]]
@@ -57,7 +56,9 @@ class Trial:
     processes: int = 1
     micro_batch_size: int | None = None  # instead of the user's own
     evaluates: bool = False  # after every update
-    is_at_rest: bool = False  # at a rate of 0 and in full precision, so that every update starts from the same weights
+    is_at_rest: bool = (
+        False  # at a learning rate of 0 and in full precision, so that every update starts from the same weights
+    )
     has_dropout: bool = True
 
 
@@ -79,6 +80,7 @@ class Record:
     steps: dict[int, StepRecord] = field(default_factory=dict)
     trainable: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # trainable, and not in the optimizer
+    unstepped: list[str] = field(default_factory=list)  # trainable, and only in optimizers that have not stepped
     batch_norms: list[str] = field(default_factory=list)
     largest_micro_batch: int = 0
     rounding: float = 0.0
@@ -168,17 +170,16 @@ class _Work:
 
 def _redirect(trainer: Trainer, trial: Trial, folder: Path) -> None:
     """Away from the user's run folder, mirror and trackers."""
-    setup, runtime = trainer._setup, trainer._setup.executor.runtime
-    setup.folder, trainer.run_dir = RunFolder(folder), folder
-    setup.checkpoints = dataclasses.replace(setup.checkpoints, mirror=None)
+    executor, runtime = trainer._executor, trainer._executor.runtime
+    trainer.run_dir = folder
+    trainer._checkpoint_options = dataclasses.replace(trainer._checkpoint_options, mirror=None)
     for name in [name for name, part in trainer.parts.items() if isinstance(part, Tracker)]:
         del trainer.parts[name]
     TensorBoard(enabled=False).attach(trainer)
     runtime = dataclasses.replace(runtime, micro_batch_size=trial.micro_batch_size or runtime.micro_batch_size)
     if trial.is_at_rest:
-        runtime, setup.executor.precision = dataclasses.replace(runtime, mixed_precision=None), None
-        setup.plan = dataclasses.replace(setup.plan, max_grad_norm=None)
-    setup.executor.runtime = runtime
+        runtime, executor.precision = dataclasses.replace(runtime, mixed_precision=None), None
+    executor.runtime = runtime
 
 
 class _Enough(BaseException):
@@ -187,53 +188,68 @@ class _Enough(BaseException):
 
 class _Observer(Handler):
     def __init__(self, record: Record, trial: Trial, train: Any, valid: Any) -> None:
-        self.rate_factor = 0.0 if trial.is_at_rest else 1.0
+        self.lr_factor = 0.0 if trial.is_at_rest else 1.0
         self._record, self._trial, self._train, self._valid = record, trial, describe(train), valid
         self._parts: list[dict[str, float]] = []
+        self._stepped: set[torch.Tensor] = set()
 
-    def attach(self, engine: Any) -> None:
-        super().attach(engine)
-        setup, model, record = engine._setup, engine.model, self._record
-        handlers = {name: part for name, part in engine.parts.items() if part is not self}
+    def attach(self, trainer: Trainer) -> None:
+        super().attach(trainer)
+        step, model, record = trainer._step, trainer.model, self._record
+        handlers = {name: part for name, part in trainer.parts.items() if part is not self}
+        steps = vars(step.train) if isinstance(step.train, BatchLoss) else {"step_fn": step.train}
         self._roots = {"model": model, "dataset": self._train.dataset, "collate_fn": self._train.collate_fn}
-        self._roots |= {"sampler": self._train.sampler, "step_fn": setup.step.train, **handlers}
-        subscribed = (each.handler for subscriptions in engine._subscriptions.values() for each in subscriptions)
+        self._roots |= {"sampler": self._train.sampler, **steps, "update_fn": step.update_fn, **handlers}
+        subscribed = (each.handler for subscriptions in trainer._subscriptions.values() for each in subscriptions)
         self._roots |= {f"handler {number}": handler for number, handler in enumerate(subscribed, 1)}
-        self._step_fn = setup.step.train
-        setup.step = dataclasses.replace(setup.step, train=self._watched_step)
+        self._is_updating, self._run = False, trainer._executor.run
+        vars(trainer._executor)["run"] = self._watched_run
         record.start = _digests(model)
         record.rounding = max(
             (torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point()), default=0
         )
-        record.has_a_gpu_for_each = setup.executor.layout.device.type == "cpu" or torch.cuda.device_count() > 1
-        engine.add_event_handler(Events.ITERATION_COMPLETED, self._note)
+        record.has_a_gpu_for_each = trainer._layout.device.type == "cpu" or torch.cuda.device_count() > 1
+        trainer.add_phase(Events.ITERATION_COMPLETED, Phase.PREPARE, lambda: vars(self).update(_is_updating=False))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._note)
 
-    def before_update(self, engine: Any) -> None:
-        saved = engine.model.state_dict(keep_vars=True).values()
-        self._hidden, self._parts = hidden.digests(self._roots, but=saved), []
-        for group in engine.optimizer.param_groups if self._trial.is_at_rest else ():
-            if group.get("lr"):  # a handler has set a rate of its own
-                group["lr"] = 0.0
+    def before_update(self, trainer: Trainer) -> None:
+        saved = trainer.model.state_dict(keep_vars=True).values()
+        self._hidden, self._parts, self._is_updating = hidden.digests(self._roots, but=saved), [], True
+        self._gradients: dict[str, torch.Tensor] = {}
+        for optimizer in trainer.optimizers.values() if self._trial.is_at_rest else ():
+            for group in optimizer.param_groups:
+                if group.get("lr"):  # a handler has set a learning rate of its own
+                    group["lr"] = 0.0
 
-    def _watched_step(self, model: Any, batch: Any) -> Any:
-        before = hidden.digest_of(seeds.capture())
-        output = self._step_fn(model, batch)
-        self._record.step_draws |= hidden.digest_of(seeds.capture()) != before
-        self._parts.append({name: float(term.detach()) for name, term in losses.terms_of(output).items()})
-        return output
+    def before_step(self, trainer: Trainer, names: list[str]) -> None:
+        held = set(trainer.optimizers.parameters(names))
+        self._stepped |= held
+        for name, parameter in own_parameters(trainer.model).items():
+            if parameter in held and parameter.grad is not None:
+                self._gradients[name] = _spread(parameter.grad) + self._gradients.get(name, 0)
+
+    def _watched_run(self, step_fn: Any, *arguments: Any) -> Any:
+        def watched(model: Any, batch: Any) -> Any:
+            before = hidden.digest_of(seeds.capture())
+            output = step_fn(model, batch)
+            self._record.step_draws |= hidden.digest_of(seeds.capture()) != before
+            with suppress(ConfigError):  # what u.map and a BatchLoss's forward_fn return is no loss
+                self._parts.append({name: float(term.detach()) for name, term in losses.terms_of(output).items()})
+            return output
+
+        return self._run(watched if self._is_updating else step_fn, *arguments)
 
     def _note(self, trainer: Trainer) -> None:
         record, state, parameters = self._record, trainer.state, own_parameters(trainer.model)
         assert state.global_batch is not None
-        micro_batches = state.global_batch.micro_batches
-        held = {each for group in checked_optimizer(trainer._setup).param_groups for each in group["params"]}
-        gradients = {name: _spread(p.grad) for name, p in parameters.items() if p in held and p.grad is not None}
+        micro_batches, held = state.global_batch.micro_batches, set(trainer.optimizers.parameters())
         data = hidden.digest_of([micro.data for micro in micro_batches])
         record.steps[state.iteration] = StepRecord(
-            data, state.output, _digests(trainer.model), gradients, self._hidden, self._parts
+            data, state.output, _digests(trainer.model), self._gradients, self._hidden, self._parts
         )
         record.trainable = [name for name, each in parameters.items() if each.requires_grad]
         record.left_out = [name for name in record.trainable if parameters[name] not in held]
+        record.unstepped = [name for name in record.trainable if parameters[name] not in self._stepped]
         norms = (pair for pair in trainer.model.named_modules() if torch_compat.is_batch_norm(pair[1]))
         record.batch_norms = [name for name, module in norms if module.training]
         record.largest_micro_batch = max([record.largest_micro_batch, *(micro.size for micro in micro_batches)])
@@ -245,7 +261,7 @@ class _Observer(Handler):
             trainer.evaluate(self._valid)
         if state.iteration >= self._trial.steps:
             if self._trial.folder is None:
-                trainer._setup.executor.layout.peers.gather("the end of a trial", None)
+                trainer._layout.peers.gather("the end of a trial", None)
                 raise _Enough
             trainer.interrupt()
 

@@ -10,17 +10,18 @@ from torch import nn
 from samerun.base import seeds
 from samerun.base.durations import Cadence, Duration
 from samerun.base.errors import ConfigError, ResumeError, listing, require_count
+from samerun.base.freezing import freeze_exactly, frozen_parts
 from samerun.checkpoint import weights
 from samerun.checkpoint.background import Background
 from samerun.checkpoint.codec import Snapshot, is_saveable
+from samerun.checkpoint.finding import store_of
 from samerun.checkpoint.format import Checkpoint as Saved
 from samerun.checkpoint.format import Needs
 from samerun.engine.engine import Engine
 from samerun.engine.events import DataPass, Events, Phase
 from samerun.tracking.engine_log import EngineLog
 from samerun.tracking.folder import RunFolder
-from samerun.training import modes
-from samerun.training.archive import store_of
+from samerun.training.weight_checks import non_finite_parameters
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Checkpoint:
         self._every = Duration.parse(every, "Checkpoint's every", clock=True)
         self._keep = keep
         self._background = Background()
-        self._at_sweep: dict[str, Any] | None = None  # the generators when this pass over the data began
+        self._at_pass_start: dict[str, Any] | None = None  # the generators when this pass over the data began
         self._restored_generators: dict[str, Any] | None = None
         self._set_aside: dict[str, Any] | None = None
         self._saved_at: tuple[Any, ...] | None = None
@@ -58,7 +59,7 @@ class Checkpoint:
         engine.run_dir = self._folder.path
         engine.parts.add_handler(self)
         engine.add_phase(Events.STARTED, Phase.RESTORE, self._resume)
-        engine.add_phase(DataPass.STARTED, Phase.RESTORE, self._start_sweep)
+        engine.add_phase(DataPass.STARTED, Phase.RESTORE, self._start_pass)
         engine.add_phase(DataPass.CAUGHT_UP, Phase.RESTORE, self._catch_up)
         engine.add_phase(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, Phase.CHECKPOINT, self._save_if_due)
         engine.add_phase(Events.STARTED, Phase.CHECKPOINT, self._save_and_wait)
@@ -103,18 +104,18 @@ class Checkpoint:
         engine.attached_metrics.load_state_dict(checkpoint.section("metrics"))
         engine.parts.load_state_dict(checkpoint.section("parts"))
         generators = checkpoint.section("generators")
-        self._at_sweep = generators["at_sweep"]
+        self._at_pass_start = generators["at_sweep"]
         self._restored_generators = generators["now"]
         if checkpoint.section("terminated"):
             engine.terminate()
         self._saved_at = self._moment(engine)
 
-    def _start_sweep(self, is_resumed: bool) -> None:
-        if is_resumed and self._at_sweep is not None:  # draw the same shuffle again, then go on as saved
+    def _start_pass(self, is_resumed: bool) -> None:
+        if is_resumed and self._at_pass_start is not None:  # draw the same shuffle again, then go on as saved
             self._set_aside = seeds.capture()
-            seeds.restore(self._at_sweep)
+            seeds.restore(self._at_pass_start)
         else:
-            self._at_sweep = seeds.capture()
+            self._at_pass_start = seeds.capture()
 
     def _catch_up(self) -> None:
         if self._set_aside is not None:
@@ -156,7 +157,7 @@ class Checkpoint:
                 "results": {name: value for name, value in sorted(engine.state.metrics.items()) if is_saveable(value)},
                 "metrics": engine.attached_metrics.state_dict(),
                 "parts": engine.parts.state_dict(),
-                "generators": {"now": seeds.capture(), "at_sweep": self._at_sweep},
+                "generators": {"now": seeds.capture(), "at_sweep": self._at_pass_start},
             }
         )
         confirmations = [history.settle() for history in engine.parts.of_kind(EngineLog)]
@@ -174,7 +175,7 @@ class Checkpoint:
 
     def _non_finite(self) -> set[str]:
         modules = {name: each for name, each in self._objects.items() if isinstance(each, nn.Module)}
-        return {f"{name}.{part}" for name, each in modules.items() for part in modes.non_finite_parameters(each)}
+        return {f"{name}.{part}" for name, each in modules.items() for part in non_finite_parameters(each)}
 
     def _moment(self, engine: Engine) -> tuple[Any, ...]:
         return engine.state.iteration, engine.state.epoch, engine.state.in_epoch, engine.should_terminate
@@ -184,11 +185,11 @@ def _state_of(each: Any) -> Any:
     if not isinstance(each, nn.Module):
         return each.state_dict()
     gradients = [parameter.grad for parameter in each.parameters()]  # the script may be accumulating them
-    return {"weights": weights.model_state(each), "frozen": modes.frozen_parts(each), "gradients": gradients}
+    return {"weights": weights.model_state(each), "frozen": frozen_parts(each), "gradients": gradients}
 
 
 def _load_module(module: nn.Module, saved: dict[str, Any]) -> None:
     weights.load_model_state(module, saved["weights"])
-    modes.freeze_exactly(module, **saved["frozen"])
+    freeze_exactly(module, **saved["frozen"])
     for parameter, gradient in zip(module.parameters(), saved["gradients"], strict=True):
         parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)

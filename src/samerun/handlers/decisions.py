@@ -9,14 +9,14 @@ from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
 from samerun.handlers.learning_rate import LearningRate
 from samerun.training.handler import Handler
-from samerun.training.setup import Job
+from samerun.training.trainer import Trainer
 from samerun.training.watch import Mode, Watch, Watched, label
 
 logger = logging.getLogger(__name__)
 
 
 class Patient(Handler):
-    """Counts the evaluations since `metric` last gained."""
+    """Counts the evaluations since `metric` last improved."""
 
     _watch: Watch
     _reads_by_itself = False  # from an engine's metrics, rather than in a Trainer's phase
@@ -34,8 +34,8 @@ class Patient(Handler):
     def attach(self, engine: Engine, evaluator: Engine | None = None) -> None:
         """On a plain engine it reads `evaluator`'s metrics after each of its runs, or else its own at each epoch."""
         # Another metric or direction is another handler, whose count starts anew.
-        self._key = label(self._metric).removeprefix("valid/") + (f", {self._mode}" if self._mode else "")
-        engine.parts.add_handler(self, self._key)
+        self.key = label(self._metric).removeprefix("valid/") + (f", {self._mode}" if self._mode else "")
+        engine.parts.add_handler(self, self.key)
         if engine.keeps_history and evaluator is None:
             return
         source = evaluator or engine
@@ -49,22 +49,22 @@ class Patient(Handler):
         self._reads_by_itself = True
         source.add_phase(Events.COMPLETED if evaluator else Events.EPOCH_COMPLETED, Phase.DECIDE, decide)
 
-    def prepare(self, job: Job) -> None:
+    def before_fit(self, trainer: Trainer) -> None:
         if not self._reads_by_itself:
-            self._watch = job.watch(self._metric, self._mode, type(self).__name__)
+            self._watch = trainer.watch(self._metric, self._mode, type(self).__name__)
 
     def decide(self, engine: Engine, metrics: Mapping[str, Any]) -> None:
         if not self._reads_by_itself:
             self._count(engine, self._watch.read(metrics))
 
     def resume_settings(self) -> dict[str, Any]:
-        return {f"{type(self).__name__}.{name} ({self._key})": value for name, value in self._options.items()}
+        return {f"{type(self).__name__}.{name} ({self.key})": value for name, value in self._options.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "misses": self.misses, "rate_factor": self.rate_factor}
+        return {"best": self.best, "misses": self.misses, "rate_factor": self.lr_factor}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved)
+        self.best, self.misses, self.lr_factor = saved["best"], saved["misses"], saved["rate_factor"]
 
     def _count(self, engine: Engine, value: float) -> None:
         if self._watch.improves(value, self.best, self._margin()):
@@ -96,14 +96,14 @@ class EarlyStopping(Patient):
 
     def _act(self, engine: Engine) -> None:
         if self.misses >= self._options["patience"]:
-            logger.info("Stopping early: %s has not gained in %d evaluations.", self._watch.name, self.misses)
+            logger.info("Stopping early: %s has not improved in %d evaluations.", self._watch.name, self.misses)
             engine.terminate()
 
 
 class ReduceOnPlateau(Patient):
-    """Multiplies the rate by `factor` once more than `patience` evaluations have not gained, as torch counts them.
+    """Multiplies the learning rate by `factor` after more than `patience` evaluations without improvement.
 
-    A gain must beat the best by the share `threshold`. The product of all reductions stays above `min_factor`.
+    An improvement beats the best by the fraction `threshold`. The product of all reductions stays above `min_factor`.
     """
 
     def __init__(
@@ -134,6 +134,10 @@ class ReduceOnPlateau(Patient):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"cooling": self.cooling}
 
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        self.cooling = saved["cooling"]
+
     def _margin(self) -> float:
         return abs(self.best or 0.0) * float(self._options["threshold"])
 
@@ -142,10 +146,12 @@ class ReduceOnPlateau(Patient):
         if self.cooling:
             self.cooling, self.misses = self.cooling - 1, 0
         if self.misses > options["patience"]:
-            self.rate_factor = max(self.rate_factor * options["factor"], options["min_factor"])
+            self.lr_factor = max(self.lr_factor * options["factor"], options["min_factor"])
             self.cooling, self.misses = options["cooldown"], 0
             logger.info(
-                "%s is on a plateau. The rate is now %.3g times its schedule.", self._watch.name, self.rate_factor
+                "%s is on a plateau. The learning rate is now %.3g times its schedule.",
+                self._watch.name,
+                self.lr_factor,
             )
 
 

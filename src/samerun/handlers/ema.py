@@ -8,12 +8,12 @@ from torch.nn.parameter import is_lazy
 
 from samerun.base import torch_compat
 from samerun.base.errors import ConfigError
+from samerun.base.log_buffer import timer
 from samerun.base.modules import own_parameters
 from samerun.base.scalars import to_floats
-from samerun.engine.engine import Engine
-from samerun.engine.events import Events, Phase
 from samerun.parallel import shards
 from samerun.training.handler import Handler
+from samerun.training.trainer import Trainer
 
 
 class Ema(Handler):
@@ -27,30 +27,35 @@ class Ema(Handler):
             raise ConfigError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self._decay = decay
         self._averages: dict[str, torch.Tensor] = {}
-        self._sums_when_left: list[float] | None = None
+        self._sums_after_fit: list[float] | None = None
 
-    def attach(self, engine: Any) -> None:
-        if engine.parts.of_kind(Ema) not in ([], [self]):
+    def attach(self, trainer: Trainer) -> None:
+        super().attach(trainer)
+        if any(isinstance(each, Ema) and each is not self for each in trainer.handlers):
             raise ConfigError("This Trainer has an Ema already, and can evaluate only one average.")
-        super().attach(engine)
-        self._parameters = own_parameters(engine.model)
-        engine.add_phase(Events.STARTED | Events.INTERRUPT | Events.COMPLETED, Phase.PREPARE, self._note_weights)
+        self._parameters = own_parameters(trainer.model)
 
-    def before_update(self, engine: Engine) -> None:
+    def before_fit(self, trainer: Trainer) -> None:
+        self._sums_after_fit = None
+
+    def after_fit(self, trainer: Trainer) -> None:
+        self._sums_after_fit = self._sums()
+
+    def before_update(self, trainer: Trainer) -> None:
         # A frozen parameter is its own average, and gets a copy only when it starts to train.
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and name not in self._averages and not is_lazy(parameter):
                 precise = torch.promote_types(parameter.dtype, torch.float32)  # small steps would vanish in half
                 self._averages[name] = parameter.detach().to(precise, copy=True)
 
-    def after_update(self, engine: Engine) -> None:
-        with engine.log_buffer.timers.on_device("ema"):
+    def after_update(self, trainer: Trainer) -> None:
+        with timer("ema"):
             if live := self._live_parts():
                 averages = [shards.local(each) for each in self._averages.values()]
                 torch_compat.foreach_lerp_(averages, live, 1 - self._decay)
 
     def evaluation_weights(self) -> dict[nn.Parameter, torch.Tensor]:
-        if self._sums_when_left is not None and self._sums_when_left != self._sums():
+        if self._sums_after_fit is not None and self._sums_after_fit != self._sums():
             return {}  # the user has loaded other weights since training, such as the best, and means those
         return {self._parameters[name]: average for name, average in self._averages.items()}
 
@@ -69,9 +74,6 @@ class Ema(Handler):
             for name, parameter in self._parameters.items()
             if name in saved and saved[name].shape == parameter.shape
         }
-
-    def _note_weights(self, engine: Engine) -> None:
-        self._sums_when_left = None if engine.state.status == "running" else self._sums()
 
     def _sums(self) -> list[float]:
         return to_floats([part.abs().sum(dtype=part.real.dtype) for part in self._live_parts()])

@@ -1,4 +1,4 @@
-"""Freezing parts of the model for a stretch of the run."""
+"""Freezing parts of the model for a part of the run."""
 
 import logging
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from torch import nn
 
 from samerun.base.durations import Duration
 from samerun.base.errors import ConfigError, listing, suggestion
+from samerun.base.freezing import frozen_modules
 from samerun.base.modules import own_name, unwrap
 from samerun.engine.state import State
 from samerun.training.handler import Handler
-from samerun.training.setup import Job
+from samerun.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +32,10 @@ class Freeze(Handler):
         self._until = None if until is None else Duration.parse(until, "Freeze's until")
         self._is_frozen = False
 
-    def attach(self, engine: Any) -> None:
-        if not engine.keeps_history:
-            super().attach(engine)
-        named = {own_name(name): module for name, module in unwrap(engine.model).named_modules()}
+    def attach(self, trainer: Trainer) -> None:
+        if not isinstance(trainer, Trainer):
+            super().attach(trainer)  # which refuses it
+        named = {own_name(name): module for name, module in unwrap(trainer.model).named_modules()}
         self._modules: dict[str, nn.Module] = {}
         for wanted in self._wanted:
             is_name = isinstance(wanted, str)
@@ -51,11 +52,13 @@ class Freeze(Handler):
                 )
                 raise ConfigError(f"Freeze names {wanted!r}, which is not in the model. {hint}")
             self._modules |= found
-        self._key = listing(self._modules, most=3)
-        engine.parts.add_handler(self, self._key)
+        self.key = listing(self._modules, most=3)
+        super().attach(trainer)
 
-    def prepare(self, job: Job) -> None:
-        held = {id(parameter) for group in job.optimizer.param_groups for parameter in group["params"]}
+    def before_fit(self, trainer: Trainer) -> None:
+        held = {
+            id(each) for one in trainer.optimizers.values() for group in one.param_groups for each in group["params"]
+        }
         outside = [
             name for name, module in self._modules.items() if any(id(p) not in held for p in module.parameters())
         ]
@@ -65,26 +68,31 @@ class Freeze(Handler):
                 "Build the optimizer from all of model.parameters()."
             )
 
-    def before_update(self, engine: Any) -> None:
-        state = engine.state
+    def before_update(self, trainer: Trainer) -> None:
+        state = trainer.state
         should_be = _has_passed(self._at, state) and not (self._until and _has_passed(self._until, state))
         if should_be != self._is_frozen:
             self._is_frozen = should_be
-            logger.info("%s %s from step %d on.", self._key, "is frozen" if should_be else "trains", state.iteration)
+            logger.info("%s %s from step %d on.", self.key, "is frozen" if should_be else "trains", state.iteration)
             self._set_trainable(not should_be)
         # At every update: another Freeze may have thawed a larger part, or a handler called model.train().
-        for each in engine.parts.of_kind(Freeze):
-            if each._is_frozen and any(module.training for module in each._modules.values()):
+        for each in trainer.handlers:
+            if (
+                isinstance(each, Freeze)
+                and each._is_frozen
+                and any(module.training for module in each._modules.values())
+            ):
                 each._set_trainable(False)
 
     def _set_trainable(self, trainable: bool) -> None:
         for module in self._modules.values():
             module.train(trainable)
-            for parameter in module.parameters():
+            marked = {each for part in frozen_modules(module).values() for each in part.parameters()}
+            for parameter in (each for each in module.parameters() if each not in marked):
                 parameter.requires_grad = trainable and (parameter.is_floating_point() or parameter.is_complex())
 
     def resume_settings(self) -> dict[str, Any]:
-        return {f"Freeze.span ({self._key})": f"from {self._at} until {self._until or 'the end'}"}
+        return {f"Freeze.span ({self.key})": f"from {self._at} until {self._until or 'the end'}"}
 
     def state_dict(self) -> dict[str, Any]:
         return {"is_frozen": self._is_frozen}

@@ -14,33 +14,37 @@ from samerun.base.errors import ConfigError, require_count
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
 from samerun.training.handler import Handler
+from samerun.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
 class SkipNonFinite(Handler):
-    """Passes over up to `limit` updates in a row whose loss or gradient is not finite. One more is an error."""
+    """Skips up to `limit` updates in a row whose loss or gradient is not finite. One more is an error."""
 
     def __init__(self, limit: int = 3) -> None:
         require_count("limit", limit)
         self._limit = limit
+        self._skipped_at: int | None = None
         self._in_a_row = 0
 
-    def skips_non_finite(self) -> bool:
+    def skips_non_finite(self, trainer: Trainer) -> bool:
         if self._in_a_row >= self._limit:
             logger.warning("SkipNonFinite has skipped %d updates in a row, which is its limit.", self._in_a_row)
             return False
         self._in_a_row += 1
+        self._skipped_at = trainer.state.iteration
         return True
 
-    def after_update(self, engine: Engine) -> None:
-        self._in_a_row = 0
+    def after_update(self, trainer: Trainer) -> None:
+        if self._skipped_at != trainer.state.iteration:  # or else only another optimizer has stepped
+            self._in_a_row = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self._in_a_row}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._in_a_row = saved["in_a_row"]
+        self._in_a_row, self._skipped_at = saved["in_a_row"], None
 
 
 class TerminateOnNan:

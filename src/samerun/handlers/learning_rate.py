@@ -8,12 +8,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from samerun.base.errors import ConfigError
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
-from samerun.training.rates import Rates
+from samerun.training.handler import Handler
+from samerun.training.learning_rates import LearningRates
 from samerun.training.schedule import Schedule
 
 
 class LearningRate:
-    """Gives `optimizer` the rate of `schedule`, times that of any `ReduceOnPlateau`, and logs it as `lr`."""
+    """Sets `optimizer`'s learning rate by `schedule` and any `ReduceOnPlateau`, and logs it as `lr`."""
 
     def __init__(self, optimizer: Optimizer, schedule: Schedule | LRScheduler | None = None) -> None:
         self._optimizer = optimizer
@@ -34,7 +35,7 @@ class LearningRate:
         engine.add_phase(
             Events.ITERATION_COMPLETED, Phase.SCHEDULE, lambda: self._rates.after_step(engine.state.iteration)
         )
-        # Again, so that a handler which prints the rate at the end of an epoch sees the one in use.
+        # Again, so that a handler which prints the learning rate at the end of an epoch sees the one in use.
         engine.add_phase(Events.EPOCH_COMPLETED, Phase.PREPARE, lambda: self._rates.apply(engine.state.iteration))
         engine.add_phase(Events.EPOCH_COMPLETED, Phase.SCHEDULE, lambda: self._rates.after_epoch())
 
@@ -51,8 +52,8 @@ class LearningRate:
         state, schedule = engine.state, self._schedule
         if self._warmup_steps is None or state.iteration == 0:
             self._warmup_steps = schedule.warmup.in_steps(state.epoch_length, state.planned_steps())
-        factor = schedule.factors(self._warmup_steps, state.epoch_length, state.planned_steps())
-        self._rates = Rates(engine, self._optimizer, schedule, self._warmup_steps, factor)
+        length, handlers = (state.epoch_length, state.planned_steps()), engine.parts.of_kind(Handler)
+        self._rates = LearningRates({"": self._optimizer}, {"": schedule}, {"": self._warmup_steps}, length, handlers)
         engine.scope.callback(self._rates.release)
 
     def _apply(self, engine: Engine) -> None:

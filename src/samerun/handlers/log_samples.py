@@ -1,14 +1,12 @@
 """Showing what the model makes of a few fixed samples."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from samerun.base.errors import ConfigError, require_count
 from samerun.base.log_buffer import log
-from samerun.engine.engine import Engine
 from samerun.training.handler import Handler
-from samerun.training.setup import Job
+from samerun.training.trainer import Trainer
 
 
 class LogSamples(Handler):
@@ -28,19 +26,13 @@ class LogSamples(Handler):
         self._data = data
         self._name = name
 
-    def prepare(self, job: Job) -> None:
-        if not job.valid:
+    def before_fit(self, trainer: Trainer) -> None:
+        if not trainer.valid_data:
             raise ConfigError("LogSamples runs at each evaluation, and this run has none. Give fit() validation data.")
-        self._evaluator = job.setup.evaluator
-        source = (
-            next(iter(job.valid.values())) if self._data is None else self._evaluator.source(self._data, self._count)
-        )
-        size = source.batch_size and min(source.batch_size, self._count)
-        needed = -(-self._count // (size or 1))  # or every rank would render a batch of its own
-        self._source = replace(source, batch_size=size, loader_options={}, max_batches=needed)
 
-    def after_evaluation(self, engine: Engine) -> None:
-        rendered = self._evaluator.predict(self._source, self._render, first=self._count)
+    def after_evaluation(self, trainer: Trainer) -> None:
+        data = next(iter(trainer.valid_data.values())) if self._data is None else self._data
+        rendered = trainer.predict(data, self._render, limit=self._count)
         groups = rendered.items() if isinstance(rendered, Mapping) else [("", rendered)]
         for group, samples in groups:
             if samples is None:

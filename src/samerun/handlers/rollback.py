@@ -7,10 +7,8 @@ from typing import Any
 
 from samerun.base.errors import ConfigError, SpikeError, listing, require_count
 from samerun.base.log_buffer import log
-from samerun.data.spec import is_plain_iterator
-from samerun.parallel.peers import on_every_rank
 from samerun.training.handler import Handler
-from samerun.training.setup import Job
+from samerun.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -38,41 +36,31 @@ class RollBackOnSpike(Handler):
             raise ConfigError(f"threshold is a number of standard deviations, and must be above 0, not {threshold!r}.")
         self._every, self._window, self._threshold, self._tries = every, window, threshold, tries
         self._losses: list[float] = []
-        self._high: list[float] = []  # the latest, which stay out of the mean until it is known what they are
+        self._high: list[float] = []  # the latest high losses, kept out of the mean until they prove to be no spike
         self._highest_mean, self._full_size = -math.inf, 1
         # These outlast a rollback.
-        self._anchors: list[int] = [0]
+        self._anchors: list[int] = [0]  # the steps whose checkpoints the run may go back to
         self._spikes: list[dict[str, Any]] = []  # each with its step, its loss, its try and the first step to blame
         self._is_going_back = self._has_begun = False
 
-    def prepare(self, job: Job) -> None:
-        if job.setup.folder is None:
-            raise ConfigError("RollBackOnSpike goes back to a checkpoint, so the Trainer needs a run_dir.")
-        if is_plain_iterator(job.train.dataset):
-            raise ConfigError("RollBackOnSpike reads data again, which an iterator cannot. Pass a list or an iterable.")
-        self._layout = job.setup.executor.layout
-
-    def anchors(self) -> list[int]:
+    def checkpoint_steps(self) -> list[int]:
         return self._anchors
 
-    def skips_non_finite(self) -> bool:
+    def skips_non_finite(self, trainer: Trainer) -> bool:
         return True
 
-    def skips_batch(self, engine: Any) -> bool:
-        step = engine.state.iteration
+    def skips_batch(self, trainer: Trainer) -> bool:
+        step = trainer.state.iteration
         if not (spikes := [each for each in self._spikes if each["first"] <= step <= each["step"]]):
             return False
-        own = [sample for micro in engine.state.global_batch.micro_batches for sample in micro.samples]
-        samples = sorted(
-            (each for share in self._layout.gather("a skipped batch", own) for each in share), key=_in_order
-        )
+        samples = sorted((each for own in trainer.gather(trainer.state.samples) for each in own), key=_in_order)
         log("rollback/spike_step", spikes[-1]["step"])
         log("rollback/samples", ", ".join(map(str, samples)))
         return True
 
-    def goes_back_to(self, engine: Any, loss: float | None) -> int | None:
-        step = engine.state.iteration
-        if loss is not None and self._is_spike(loss, engine.state.global_batch.size):
+    def rolls_back_to(self, trainer: Trainer, loss: float | None) -> int | None:
+        step = trainer.state.iteration
+        if loss is not None and self._is_spike(loss, trainer.state.batch_size):
             return self._blame(step, loss)
         if step % self._every == 0:
             self._anchors = [*self._anchors[-1:], step]
@@ -93,13 +81,15 @@ class RollBackOnSpike(Handler):
             self._anchors, self._spikes = saved["anchors"], saved["spikes"]
         self._is_going_back, self._has_begun = False, True
 
-    def before_update(self, engine: Any) -> None:
-        if not self._has_begun and engine.state.iteration > 1:  # it was added to a run that has no step 0 to go back to
+    def before_update(self, trainer: Trainer) -> None:
+        if (
+            not self._has_begun and trainer.state.iteration > 1
+        ):  # it was added to a run that has no step 0 to go back to
             self._anchors = []
         self._has_begun = True
 
     def _is_spike(self, loss: float, size: int) -> bool:
-        """A loss that is none joins the recent ones."""
+        """A loss that is no spike is added to the recent ones."""
         if not math.isfinite(loss):
             return True
         self._full_size = max(self._full_size, size)
@@ -127,7 +117,7 @@ class RollBackOnSpike(Handler):
                 if self._anchors
                 else "too early to go back"
             )
-            raise on_every_rank(
+            raise (
                 SpikeError(
                     f"The loss spikes to {loss:.4g} at step {step}, {why}. The checkpoints are intact. "
                     f"`samerun replay RUN --step {step}` shows its samples. If they are sound, lower the learning rate "

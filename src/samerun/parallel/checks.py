@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from samerun.base import torch_compat
+from samerun.base import nested, torch_compat
 from samerun.base.errors import ConfigError, listing
 from samerun.base.scalars import to_floats
 from samerun.parallel import shards
@@ -76,7 +76,12 @@ def require_placeable(model: nn.Module, layout: Layout) -> None:
         )
 
 
-def require_fit_optimizer(optimizer: Optimizer | None, layout: Layout) -> None:
+def require_splittable(optimizer: Optimizer, layout: Layout) -> None:
+    if layout.splits_weights and any(isinstance(each, Optimizer) for each in nested.leaves(vars(optimizer))):
+        raise ConfigError(
+            f"{type(optimizer).__name__} wraps other optimizers, which would lose their parameters when the model "
+            "is split. Pass those as a list instead: Trainer(model, [muon, adamw])."
+        )
     if layout.splits_weights and isinstance(optimizer, torch.optim.Adafactor | torch.optim.Rprop):
         raise ConfigError(
             f"torch's {type(optimizer).__name__} cannot update parameters that are split. "

@@ -1,4 +1,4 @@
-"""Putting the user's model and optimizer on a layout. Both stay the objects that they were."""
+"""Putting the user's model and optimizers on a layout, in place: they stay the same Python objects."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from samerun.parallel.replicated import Replicated
 from samerun.parallel.rounded import keep_float32_results
 from samerun.parallel.runner import Forwards, Runner
 
-# Attributes for the sake of the next Trainer: on a model that was split, and on a parameter that was replaced.
+# Attributes that a later Trainer reads: one on a model that was split, and one on each parameter that was replaced.
 _SPLIT, _SUCCESSOR = "_samerun_split", "_samerun_successor"
 
 
@@ -43,30 +43,31 @@ class Placement:
     gathers_in_bf16: bool
     seed: int
 
-    def place(self, model: nn.Module, modules: nn.Module, optimizer: Optimizer | None) -> Runner:
+    def place(self, model: nn.Module, modules: nn.Module, optimizers: list[Optimizer]) -> Runner:
         """`modules` are all that a step runs: the model, and the loss if it is a module."""
         layout, earlier = self.layout, vars(model).get(_SPLIT)
         if layout.peers.size > 1:
             if earlier is None:
                 checks.require_placeable(model, layout)
-            checks.require_fit_optimizer(optimizer, layout)
-        runner = self._again(model, earlier) if earlier else self._first_time(model, modules, optimizer)
-        if optimizer is not None:
+            for optimizer in optimizers:
+                checks.require_splittable(optimizer, layout)
+        runner = self._again(model, earlier) if earlier else self._first_time(model, modules, optimizers)
+        for optimizer in optimizers:
             _point_at_successors(optimizer)
             if layout.splits_weights and not isinstance(optimizer, torch.optim.Adam):
                 for group in (group for group in optimizer.param_groups if group.get("fused")):
                     group["fused"] = False  # only Adam's takes DTensors, and it is only a choice of kernel
         if earlier and layout.peers.size > 1:  # a loss or an optimizer may bring parameters of its own
-            _start_from_rank_zero(modules, optimizer, layout)
+            _start_from_rank_zero(modules, optimizers, layout)
         torch_compat.convert_tensors(modules, lambda each: each if shards.is_sharded(each) else each.to(layout.device))
-        if optimizer is not None:
+        for optimizer in optimizers:
             _move_state_to_its_parameters(optimizer)
         return runner
 
-    def _first_time(self, model: nn.Module, modules: nn.Module, optimizer: Optimizer | None) -> Runner:
+    def _first_time(self, model: nn.Module, modules: nn.Module, optimizers: list[Optimizer]) -> Runner:
         layout, blocks = self.layout, find_blocks(model)
         if layout.peers.size > 1:
-            _start_from_rank_zero(modules, optimizer, layout)
+            _start_from_rank_zero(modules, optimizers, layout)
         if self.gathers_in_bf16:
             keep_float32_results(model)
         own_forwards = {block: block.forward for block in blocks.values()}
@@ -116,7 +117,7 @@ class Placement:
         return earlier.runner
 
     def _forwards(self, model: nn.Module, own: Forwards) -> Forwards:
-        """How the blocks run in training, where that is not as they were written."""
+        """The compiled or recomputing `forward` of each block that has one in training."""
         if self.recompute and not own:
             raise ConfigError(
                 "recompute works block by block, and the model has no layers in a Sequential or a ModuleList. "
@@ -134,9 +135,9 @@ class Placement:
         return forwards | {block: recomputing(block, forwards.get(block, own[block])) for block in left}
 
 
-def _start_from_rank_zero(modules: nn.Module, optimizer: Optimizer | None, layout: Layout) -> None:
+def _start_from_rank_zero(modules: nn.Module, optimizers: list[Optimizer], layout: Layout) -> None:
     named: dict[str, torch.Tensor] = dict(modules.named_parameters()) | dict(modules.named_buffers())
-    held = [p for group in optimizer.param_groups for p in group["params"]] if optimizer else []
+    held = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
     within = set(named.values())
     named |= {f"parameter {at} of the optimizer": p for at, p in enumerate(held) if p not in within}
     forms = {own_name(name): f"{t.dtype} {list(t.shape)}{' on meta' * t.is_meta}" for name, t in named.items()}
@@ -149,7 +150,7 @@ def _start_from_rank_zero(modules: nn.Module, optimizer: Optimizer | None, layou
 
 
 def _point_at_successors(optimizer: Optimizer) -> None:
-    """Groups, their options and any state stay as they are."""
+    """Swap each parameter for the sharded one that has replaced it. Groups, options and state are kept."""
     for group in optimizer.param_groups:
         for at, old in enumerate(group["params"]):
             new = group["params"][at] = vars(old).get(_SUCCESSOR, old)

@@ -15,15 +15,15 @@ ONE_BUCKET = 25 << 20  # DDP's, in bytes
 
 
 class Replicated(DataParallel):
-    """The gradients are exchanged during the last backward pass of an update.
+    """The gradients are all-reduced during the backward pass of the last micro-batch.
 
-    If they fit in one bucket, DDP could overlap nothing. They are then summed afterwards, with one exchange fewer.
+    If they fit in one bucket, DDP could overlap nothing. They are then summed afterwards, which saves a collective.
     """
 
     _wrapper: DistributedDataParallel | None = None
 
-    def begin_update(self, parameters: list[torch.Tensor]) -> None:
-        trainable = [parameter for parameter in parameters if parameter.requires_grad and self._is_for_torch(parameter)]
+    def begin_backward(self, parameters: list[torch.Tensor]) -> None:
+        trainable = [parameter for parameter in parameters if parameter.requires_grad and self._suits_ddp(parameter)]
         if sum(parameter.nbytes for parameter in trainable) < ONE_BUCKET:
             self._wrapper = None
             return
@@ -46,10 +46,10 @@ class Replicated(DataParallel):
             loss: Loss = self._wrapper(lambda: Runner.forward(self, work, is_last))
         return loss
 
-    def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
+    def end_backward(self, parameters: list[torch.Tensor]) -> set[int]:
         trainable = (at for at, each in enumerate(parameters) if each.requires_grad)
-        left = (at for at in trainable if self._wrapper is None or not self._is_for_torch(parameters[at]))
-        return self._sum_by_hand(parameters, left)
+        left = (at for at in trainable if self._wrapper is None or not self._suits_ddp(parameters[at]))
+        return self._all_reduce_directly(parameters, left)
 
     def reset(self) -> None:
         self._wrapper = None
@@ -61,7 +61,8 @@ class _Shell(nn.Module):
     def __init__(self, parameters: list[torch.Tensor], device: torch.device) -> None:
         super().__init__()
         self.ids = list(map(id, parameters))
-        # By the first, a rank that has no loss still joins the exchange. DDP warns unless one is left unused.
+        # Two dummy parameters. Through the first, a rank without a loss still joins the all-reduce.
+        # The second stays unused, since DDP warns if it finds no unused parameter.
         dtype = parameters[0].real.dtype if parameters else None
         own = [nn.Parameter(torch.zeros((), dtype=dtype, device=device)) for _ in range(2)]
         self.held = nn.ParameterList([*own, *parameters])

@@ -23,11 +23,15 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 Loss = torch.Tensor | None
 
 _BYTES_PER_BROADCAST = 250 << 20
-_BYTES_TO_GATHER = 1 << 20  # up to here, every rank has added them all up before gloo has begun
+_BYTES_TO_GATHER = 1 << 20  # up to this size, gathering over our own sockets beats gloo's all-reduce
+
+
+class NeedsAllWeights(BaseException):
+    """Raised on all ranks together, which must then repeat their passes. From now on, no block is resharded in them."""
 
 
 class Runner:
-    """For a rank that has the whole batch. In training, each block runs by its entry in `forwards`."""
+    """For a rank that has the whole batch. In training, a block's entry in `forwards` replaces its own `forward`."""
 
     gathers_weights = False
     _is_plan_checked = False
@@ -40,14 +44,14 @@ class Runner:
     def set_precision(self, *, is_bf16: bool) -> None:
         """Say whether the passes from now on run under bf16 autocast."""
 
-    def begin_update(self, parameters: list[torch.Tensor]) -> None:
-        """`parameters` are the optimizer's."""
+    def begin_backward(self, parameters: list[torch.Tensor]) -> None:
+        """Before the first micro-batch of a global batch. `parameters` are those of the optimizers."""
 
     def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
-        """Returns what to give to `backward`. Each rank calls both equally often, if only with no loss."""
+        """Returns what to give to `backward`. All ranks call both equally often, even those without a micro-batch."""
         if not self.forwards:
             return work()
-        # Only for now, so that the user can still copy and pickle the model.
+        # Swapped in only for this call, so that the user can still copy and pickle the model.
         own = {block: vars(block).get("forward") for block in self.forwards}
         try:
             for block, forward in self.forwards.items():
@@ -63,8 +67,8 @@ class Runner:
         if loss is not None and loss.requires_grad:
             loss.backward()
 
-    def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
-        """Returns the positions of the parameters that have a gradient although this rank did not reach them."""
+    def end_backward(self, parameters: list[torch.Tensor]) -> set[int]:
+        """Finish the reduction. Returns the indices of the parameters that this rank's losses did not reach."""
         if self._layout.tensor_size > 1:
             for parameter in parameters:
                 parameter.grad = shards.summed(parameter.grad)
@@ -76,19 +80,22 @@ class Runner:
         return 0
 
     def share_buffers(self, shapes_by_rank: list[int]) -> None:
-        """Take rank 0's. That is done after every update, since a resume does it too."""
+        """Broadcast rank 0's buffers. A resume gives all ranks those, so every update must too."""
 
-    def step(self, optimizer: Optimizer, work: Callable[[], None]) -> None:
-        """`work` calls the optimizer."""
+    def step(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
+        """Call `step(optimizer)`, in a way that suits how its parameters are split."""
         if not self._layout.splits_weights:
-            work()
+            step(optimizer)
             return
-        # An optimizer's kernels for many tensors at once need all of them on one mesh, or none on any.
         groups = optimizer.param_groups
-        parts = [_by_mesh(group) for group in groups]
-        optimizer.param_groups = [part for each in parts for part in each]
         try:
-            work()
+            if isinstance(optimizer, torch.optim.Muon):
+                _step_on_whole_matrices(optimizer, step)
+                return
+            # An optimizer's foreach kernels need all of a group's tensors on one device mesh, or none on any.
+            parts = [_by_mesh(group) for group in groups]
+            optimizer.param_groups = [part for each in parts for part in each]
+            step(optimizer)
         finally:
             optimizer.param_groups = groups
         for group, each in zip(groups, parts, strict=True):  # some optimizers count their steps in the group
@@ -99,7 +106,7 @@ class Runner:
         return work()
 
     def reset(self) -> None:
-        """Forget passes that did not end in an update."""
+        """Forget passes that were left unfinished."""
 
 
 class DataParallel(Runner):
@@ -127,12 +134,12 @@ class DataParallel(Runner):
         if buffers := self._whole_buffers():
             torch_compat.broadcast_in_buckets(buffers, _BYTES_PER_BROADCAST)
 
-    def _is_for_torch(self, parameter: torch.Tensor) -> bool:
-        """Its wrappers take neither sparse gradients, nor a parameter that the user has left on another device."""
+    def _suits_ddp(self, parameter: torch.Tensor) -> bool:
+        """DDP takes neither sparse gradients, nor a parameter that the user has left on another device."""
         return parameter not in self._sparse and parameter.device == self._layout.device
 
-    def _sum_by_hand(self, parameters: list[torch.Tensor], chosen: Iterable[int]) -> set[int]:
-        """For those that torch's wrapper does not take. Returns those of `chosen` that had no gradient here."""
+    def _all_reduce_directly(self, parameters: list[torch.Tensor], chosen: Iterable[int]) -> set[int]:
+        """Sum the gradients that DDP or FSDP does not. Returns those of the indices `chosen` that had none here."""
         is_copy = self._layout.peers.rank % self._layout.tensor_size > 0
         unreached, dense = set(), dict[Any, list[Any]]()
         for position in chosen:
@@ -171,6 +178,24 @@ def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
     for parameter in group["params"]:
         members.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     return [group | {"params": parameters} for parameters in members.values()]
+
+
+def _step_on_whole_matrices(optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
+    """Muon orthogonalises in bfloat16, where the result on shards would depend on how the matrix is split."""
+
+    def whole(tensor: Any) -> Any:
+        return tensor.detach().full_tensor() if shards.is_sharded(tensor) else tensor.detach()
+
+    for group in list(optimizer.param_groups):
+        for parameter in (each for each in group["params"] if each.grad is not None):
+            matrix = whole(parameter)
+            matrix.grad = whole(parameter.grad)
+            optimizer.state[matrix] = {key: whole(value) for key, value in optimizer.state[parameter].items()}
+            optimizer.param_groups = [group | {"params": [matrix]}]
+            step(optimizer)
+            state = optimizer.state.pop(matrix)
+            optimizer.state[parameter] = {key: shards.placed_like(parameter, value) for key, value in state.items()}
+            shards.local(parameter).detach().copy_(shards.local(shards.placed_like(parameter, matrix)))
 
 
 def _summed_rows(gradient: torch.Tensor) -> torch.Tensor:

@@ -1,32 +1,40 @@
-"""FSDP2, block by block, for ranks whose passes need not be alike.
+"""FSDP2, block by block, for ranks whose forward passes may differ.
 
-FSDP gathers a block's weights in a collective, so it hangs when one rank is idle, skips a block or generates
-one token more. Here every rank takes laps over all the blocks in one order, and passes through empty-handed
-where it has no use for one. A lap follows for as long as any rank needs it.
+FSDP all-gathers a block's weights, so it hangs when one rank is idle, skips a block or generates one token more.
+Here every rank goes through all the blocks in one fixed order, which we call a lap, and joins the all-gather even of
+those that it does not call. The ranks take further laps for as long as any of them needs one.
 
-FSDP sees none of the model's activations, only a token that is handed from block to block. So the backward
-pass too visits every block on every rank, whatever the loss has reached.
+FSDP sees none of the model's activations, only a dummy scalar, the token, that is handed from block to block. So the
+backward pass too visits every block on every rank, whatever the loss has reached.
 """
 
 import functools
+import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from samerun.base import torch_compat
+from samerun.base import nested, torch_compat
 from samerun.base.modules import is_pretrained
 from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
 from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain, refuse_gradients
 from samerun.parallel.layout import Layout
 from samerun.parallel.rounded import may_be_rounded
-from samerun.parallel.runner import DataParallel, Forwards, Loss
+from samerun.parallel.runner import DataParallel, Forwards, Loss, NeedsAllWeights
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class _BackwardWithinForward(RuntimeError):
+    pass
 
 
 class Sharded(DataParallel):
@@ -48,6 +56,7 @@ class Sharded(DataParallel):
         self._token: torch.Tensor | None = None
         self._next = 0
         self._is_in_backward = False
+        self._keeps_weights = False  # gathered, from a block's first call to the end of the backward pass
         self._units: list[Any] = []
         within_blocks: set[nn.Parameter] = set()
         for block, own in own_parameters_by_block(model, blocks).items():
@@ -59,7 +68,7 @@ class Sharded(DataParallel):
         self._root = self._shard(root, [p for p in model.parameters() if p not in within_blocks])
         root.units = nn.ModuleList(self._units)
         for module in filter(is_pretrained, model.modules()):
-            # Or its `generate` would keep the ranks in step too, in a way that an idle one cannot follow.
+            # Otherwise its `generate` adds collectives of its own, which an idle rank would not join.
             torch_compat.hide_fsdp_mark(module)
         vars(model)["forward"] = _like(model.forward, self._call_model, model.forward)
 
@@ -69,11 +78,11 @@ class Sharded(DataParallel):
             for unit in self._rounded_units:
                 torch_compat.set_gather_dtype(unit, torch.bfloat16 if is_bf16 else None)
 
-    def begin_update(self, parameters: list[torch.Tensor]) -> None:
+    def begin_backward(self, parameters: list[torch.Tensor]) -> None:
         self._reached.clear()
 
     def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
-        self._root.set_requires_all_reduce(is_last)  # between the groups, once is enough
+        self._root.set_requires_all_reduce(is_last)  # hybrid sharding all-reduces between replicas only once
         loss, token = self._take_laps(work)
         return token if loss is None else loss + token
 
@@ -86,13 +95,15 @@ class Sharded(DataParallel):
                 super().backward(loss)
         finally:
             self._is_in_backward = False
+        for unit in self._units if self._keeps_weights else ():
+            unit.reshard()
 
-    def end_update(self, parameters: list[torch.Tensor]) -> set[int]:
-        super().end_update(parameters)
+    def end_backward(self, parameters: list[torch.Tensor]) -> set[int]:
+        super().end_backward(parameters)
         trainable = [at for at, parameter in enumerate(parameters) if parameter.requires_grad]
         whole = {at for at in trainable if not shards.is_sharded(parameters[at])}
         unreached = {at for at in trainable if at not in whole and parameters[at] not in self._reached}
-        return unreached | self._sum_by_hand(parameters, sorted(whole))
+        return unreached | self._all_reduce_directly(parameters, sorted(whole))
 
     def without_gradients(self, work: Callable[[], T]) -> T:
         with torch.no_grad():
@@ -139,9 +150,14 @@ class Sharded(DataParallel):
     def _take_laps(self, work: Callable[[], T]) -> tuple[T, torch.Tensor]:
         def laps() -> T:
             self._next = 0
-            result = work()
+            try:
+                result = work()
+            except _BackwardWithinForward:
+                self._pass_through(len(self._units))
+                self._another_lap("all weights")
+                raise
             self._pass_through(len(self._units))
-            while self._units and self._another_lap(is_needed=False):
+            while self._units and self._another_lap(None):
                 self._pass_through(len(self._units))
             return result
 
@@ -163,6 +179,8 @@ class Sharded(DataParallel):
         was_bf16 = self._gathers_in_bf16
         self.set_precision(is_bf16=was_bf16 and torch.is_autocast_enabled(self._layout.device.type))
         try:
+            with suppress(NeedsAllWeights):
+                return self.without_gradients(lambda: forward(*args, **kwargs))
             return self.without_gradients(lambda: forward(*args, **kwargs))
         finally:
             self.set_precision(is_bf16=was_bf16)
@@ -176,36 +194,54 @@ class Sharded(DataParallel):
             return self._call_model(block.forward, *args, **kwargs)
         if number < self._next:
             self._pass_through(len(self._units))
-            self._another_lap(is_needed=True)
+            self._another_lap("a lap")
         self._pass_through(number)
         self._next += 1
         chosen = self.forwards.get(block, forward) if torch.is_grad_enabled() else forward
-        return self._visit(self._units[number], lambda: chosen(*args, **kwargs))
+        output = self._visit(self._units[number], lambda: chosen(*args, **kwargs))
+        if torch.is_grad_enabled() and not self._keeps_weights:
+            for leaf in nested.leaves(output):
+                if isinstance(leaf, torch.Tensor) and (node := torch_compat.base_of(leaf).grad_fn) is not None:
+                    node.register_prehook(self._refuse_backward_within_forward)
+        return output
+
+    def _refuse_backward_within_forward(self, gradients: Any) -> None:
+        """A gradient penalty calls `torch.autograd.grad` in the step, when the blocks have freed their weights."""
+        if not self._is_in_backward:
+            raise _BackwardWithinForward(OUTSIDE_ITS_BLOCK)
 
     def _pass_through(self, end: int) -> None:
         while self._next < end:
             self._next += 1
             self._visit(self._units[self._next - 1], lambda: None)
 
-    def _another_lap(self, is_needed: bool) -> bool:
+    def _another_lap(self, need: Literal["a lap", "all weights"] | None) -> bool:
         self._next = 0
-        return any(self._layout.peers.gather("the end of a pass through the sharded model", is_needed))
+        needs = self._layout.peers.gather("the end of a pass through the sharded model", need)
+        if "all weights" in needs:
+            logger.info("The step calls torch.autograd.grad, so the sharded weights stay gathered during each pass.")
+            self._keeps_weights = True
+            for unit in self._units:
+                unit.set_reshard_after_forward(False)
+                unit.set_reshard_after_backward(False)
+            raise NeedsAllWeights
+        return any(needs)
 
     def _visit(self, unit: Any, work: Callable[[], T]) -> T:
         """Do `work` while the unit has its whole weights."""
         assert self._token is not None
         outcome: list[Any] = []
-        with_gradients, resting = torch.is_grad_enabled(), [slot[name] for slot, name in unit.slots]
+        with_gradients, before_gathering = torch.is_grad_enabled(), [slot[name] for slot, name in unit.slots]
 
         def inside(token: torch.Tensor) -> torch.Tensor:
             self._token = token
-            self._notice_gradients(unit, resting)
+            self._notice_gradients(unit, before_gathering)
             if token.requires_grad:
                 token.register_hook(lambda _: _fill_in_gradients(unit))
             try:
                 with torch.set_grad_enabled(with_gradients):
                     outcome.append(work())
-            except Exception as error:  # FSDP must leave the unit in order, for the sake of the other ranks
+            except Exception as error:  # FSDP's hooks must still run, or the other ranks would wait for them
                 outcome.extend([None, error])
             return self._token.clone()
 
@@ -216,9 +252,9 @@ class Sharded(DataParallel):
         result: T = outcome[0]
         return result
 
-    def _notice_gradients(self, unit: Any, resting: list[Any]) -> None:
-        """A parameter that nothing has reached is given zeros, and weight decay would then move it."""
-        for (slot, name), sharded in zip(unit.slots, resting, strict=True):
+    def _notice_gradients(self, unit: Any, before_gathering: list[Any]) -> None:
+        """Track which parameters the loss reaches. The others get zeros from the reduction, which are dropped later."""
+        for (slot, name), sharded in zip(unit.slots, before_gathering, strict=True):
             gathered = slot[name]
             if gathered.requires_grad and gathered is not sharded and not torch_compat.has_gradient_hooks(gathered):
                 gathered.register_post_accumulate_grad_hook(lambda _, sharded=sharded: self._reached.add(sharded))

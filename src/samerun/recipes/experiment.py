@@ -16,8 +16,10 @@ import torch
 from samerun.base import nested, seeds
 from samerun.base.errors import ConfigError
 from samerun.base.files import set_aside, write_text
+from samerun.checkpoint.finding import locate_weights
+from samerun.checkpoint.manager import Checkpoints
 from samerun.checkpoint.sealed import sha256
-from samerun.data.spec import DataSpec
+from samerun.data.spec import DataSpec, named_sets
 from samerun.engine.events import Events
 from samerun.parallel.place import rank
 from samerun.recipes import keys
@@ -26,10 +28,8 @@ from samerun.recipes.config import Config, with_workers
 from samerun.recipes.loading import read_saved_config, to_yaml
 from samerun.recipes.recipe import Recipe
 from samerun.tracking.folder import RunFolder
-from samerun.training.archive import locate_weights
-from samerun.training.options import Checkpoints, Runtime
+from samerun.training.options import Runtime
 from samerun.training.schedule import Schedule
-from samerun.training.setup import named_sets
 from samerun.training.trainer import Trainer
 
 RUNS = Path("runs")
@@ -161,10 +161,10 @@ class Experiment:
 
     def _kept_settings(self, trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
         """Those that are "auto" now, and that the run goes on with as its saved config has them."""
-        executor, saved = trainer._setup.executor, {}
+        runtime, saved = trainer.runtime, {}
         with suppress(ConfigError):
             saved = dict(read_saved_config(folder.config).get("runtime", {})) if folder.config.exists() else {}
-        in_use = {"deterministic": executor.deterministic, "mixed_precision": executor.precision}
+        in_use = {"deterministic": runtime.deterministic, "mixed_precision": runtime.mixed_precision}
         is_auto = {key for key in in_use if self.config.runtime[key] == "auto"}
         return {key: in_use[key] for key in is_auto if saved.get(key, "auto") == in_use[key]}
 

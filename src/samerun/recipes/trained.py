@@ -10,15 +10,15 @@ from typing import Any
 from samerun.base import nested
 from samerun.base.errors import CheckpointError, ConfigError
 from samerun.checkpoint import sealed, weights
+from samerun.checkpoint.finding import find_weights
 from samerun.checkpoint.format import STATE, Checkpoint
+from samerun.data.spec import named_sets
 from samerun.recipes import loading
 from samerun.recipes.config import Config, with_workers
 from samerun.recipes.experiment import PREPROCESSING, REGISTERED_AS, Experiment, RecipeRecord
 from samerun.recipes.paths import new_folder
 from samerun.recipes.recipe import BUILT_IN, Recipe
 from samerun.tracking.folder import RunFolder
-from samerun.training.archive import find_weights
-from samerun.training.setup import named_sets
 
 logger = logging.getLogger(__name__)
 

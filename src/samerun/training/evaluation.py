@@ -1,31 +1,31 @@
 """Evaluating and predicting: every sample once, in order, and no trace on training."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
 
 from samerun.base import nested, seeds
-from samerun.base.errors import DataError
+from samerun.base.errors import ConfigError, DataError
 from samerun.base.log_buffer import LogBuffer, LoggedSums, current_timers
 from samerun.base.scalars import to_floats, widest
+from samerun.data import rows
 from samerun.data.batches import MicroBatch, Position
 from samerun.data.loader import BatchLoader
 from samerun.data.spec import DataSpec, for_evaluation, is_plain_iterator
-from samerun.engine.engine import Engine
 from samerun.engine.metric_collection import MetricCollection, StepOutput
 from samerun.parallel.peers import on_every_rank
-from samerun.training import losses, memory, modes
+from samerun.parallel.runner import NeedsAllWeights
+from samerun.training import batch_loss, losses, memory, modes
+from samerun.training.batch_loss import BatchLoss
 from samerun.training.executor import Executor
-from samerun.training.handler import evaluation_weights
-from samerun.training.state import Standing
-from samerun.training.steps import Step
+from samerun.training.steps import Step, StepFn
 
 T = TypeVar("T")
-MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether there are others
+MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether the data has others
 
 
 class _Measured(NamedTuple):
@@ -33,31 +33,36 @@ class _Measured(NamedTuple):
 
     sums: dict[str, float]
     totals: losses.Counts
-    notes: LoggedSums
+    logged: LoggedSums
 
 
 class Evaluator:
     def __init__(
-        self, engine: Engine, executor: Executor, step: Step, metrics: MetricCollection, seed: int, standing: Standing
+        self,
+        executor: Executor,
+        step: Step,
+        metrics: MetricCollection,
+        fitted_sizes: dict[str, int],
+        weights: Callable[[], Mapping[nn.Parameter, torch.Tensor]],
     ) -> None:
-        self._engine = engine
-        self._executor = executor
-        self._step = step
-        self._counter = losses.Counter(step)
-        self._metrics = metrics
-        self._seed = seed
-        self._standing = standing
+        """`weights()` gives the values to evaluate in the place of the model's own, such as a moving average."""
+        self._executor, self._step, self._metrics = executor, step, metrics
+        self._fitted_sizes, self._weights = fitted_sizes, weights
+        self._counter = losses.Counter()
 
-    def source(self, data: Any, batch_size: int | None) -> DataSpec:
+    def spec(self, data: Any, batch_size: int | None, *, for_loss: bool = True) -> DataSpec:
         runtime = self._executor.runtime
         with seeds.preserved():
-            seeds.reseed((self._seed, "evaluation order"))
+            seeds.reseed((self._executor.seed, "evaluation order"))
+            if for_loss and isinstance(self._step.evaluate, BatchLoss):  # whose value depends on the batch size
+                return for_evaluation(data, batch_size, None, None)
             return for_evaluation(data, runtime.eval_batch_size, runtime.fixed_micro_batch_size, batch_size)
 
-    def evaluate(self, source: DataSpec) -> dict[str, Any]:
-        layout, notes = self._executor.layout, LogBuffer(current_timers())
+    def evaluate(self, spec: DataSpec) -> dict[str, Any]:
+        layout, log = self._executor.layout, LogBuffer(current_timers())
         with self._executor.watched():
-            shares = layout.gather("the end of evaluate", self._over(source, self._measure))
+            keeps_whole = isinstance(self._step.evaluate, BatchLoss)
+            shares = layout.gather("the end of evaluate", self._over(spec, self._measure, keeps_whole))
             self._metrics.synchronize(layout)
         means, totals = losses.add_up(each.sums for each in shares), losses.add_up(each.totals for each in shares)
         if totals and not means:
@@ -69,82 +74,116 @@ class Evaluator:
         if not self._step.is_sum:
             means = {name: total / totals.get(name, totals[losses.UNNAMED]) for name, total in means.items()}
         for share in shares:
-            notes.take_over(share.notes)
-        logged = {name.removeprefix("train/").removeprefix("valid/"): value for name, value in notes.take().items()}
+            log.take_over(share.logged)
+        logged = {name.removeprefix("train/").removeprefix("valid/"): value for name, value in log.take().items()}
         results = losses.summarise(means) | self._metrics.report()
         return results | {name: value for name, value in logged.items() if name not in results}
 
-    def predict(self, source: DataSpec, step_fn: Callable[[Any, Any], Any] | None, first: int | None = None) -> Any:
-        """The outputs for all samples, or for as many batches as it takes to have the `first`."""
-        step_fn, layout = step_fn or self._step.predict, self._executor.layout
+    def predict(self, data: Any, batch_size: int | None, step_fn: StepFn | None, limit: int | None) -> Any:
+        step_fn, executor = step_fn or self._step.predict, self._executor
+        spec = self.spec(data, batch_size if isinstance(data, DataSpec) else limit or batch_size, for_loss=False)
+        if limit is not None:  # or every rank would run a batch of its own, and start workers for it
+            size = spec.batch_size and min(spec.batch_size, limit)
+            spec = dataclasses.replace(spec, batch_size=size, loader_options={}, max_batches=-(-limit // (size or 1)))
 
-        def outputs_of(micro_batches: MicroBatches) -> Any:
+        def outputs_of(micro_batches: MicroBatches, most: int | None) -> rows.Parts:
             own = []
             for micro, _ in micro_batches:
-                own.append((micro.position, micro.size, nested.map_leaves(_kept, self._executor.run(step_fn, micro))))
-                if first is not None and sum(size for _, size, _ in own) >= first:
+                own.append((micro.position, micro.size, rows.kept(executor.run(step_fn, micro), to_cpu=True)))
+                if limit is not None and sum(size for _, size, _ in own) >= limit:
                     break
             return own
 
-        with self._executor.watched():
-            shares = layout.gather("the end of predict", self._over(source, outputs_of))
-        _, sizes, outputs = zip(*sorted(itertools.chain(*shares), key=lambda each: each[0]), strict=True)
-        return nested.concatenate(outputs, sizes)
+        with executor.watched():
+            shares = executor.layout.gather("the end of predict", self._over(spec, outputs_of, keeps_whole=False))
+        parts = [part for share in shares for part in share]
+        outputs, count = rows.join(parts), sum(size for _, size, _ in parts)
+        return outputs if limit is None else nested.select(outputs, count, slice(limit))
 
-    def _measure(self, micro_batches: MicroBatches) -> _Measured:
-        layout, notes = self._executor.layout, LogBuffer(current_timers())
+    def _measure(self, micro_batches: MicroBatches, most: int | None) -> _Measured:
+        layout, step, log = self._executor.layout, self._step, LogBuffer(current_timers())
         self._metrics.reset()
         sums: dict[str, torch.Tensor] = {}
         totals: losses.Counts = {}
         for micro, is_split in micro_batches:
-            notes.weight = micro.size
-            with notes.listening():
-                output = self._executor.run(self._step.evaluate, micro)
+            log.weight = micro.size
+            with log.listening():
+                if isinstance(step.evaluate, BatchLoss):
+                    output = self._batch_loss(step.evaluate, micro, most, log)
+                else:
+                    output = self._executor.run(step.evaluate, micro)
             if losses.has_loss(output):
-                counts = self._counter.count(micro, is_split)
+                counts = self._counter.count(step.count_fn, micro, is_split)
                 for name, (term, counted) in losses.counted_terms(output, counts, counts | totals).items():
                     term = term.to(widest(term.device))
-                    sums[name] = sums.get(name, 0) + (term if self._step.is_sum else term * counts[counted])
+                    sums[name] = sums.get(name, 0) + (term if step.is_sum else term * counts[counted])
                 totals = losses.add_up([totals, counts])
             self._metrics.observe([StepOutput(output, micro.data, micro.size, micro.position, layout.device)])
-        return _Measured(dict(zip(sums, to_floats(list(sums.values())), strict=True)), totals, notes.hand_over())
+        return _Measured(dict(zip(sums, to_floats(list(sums.values())), strict=True)), totals, log.hand_over())
 
-    def _over(self, source: DataSpec, consume: Callable[[MicroBatches], T]) -> T:
-        runtime, fitted, sizes = self._executor.runtime, self._standing.fitted_sizes, [1]
+    def _batch_loss(self, step: BatchLoss, batch: MicroBatch, most: int | None, log: LogBuffer) -> Any:
+        """One rank has the whole batch, and runs the model on at most `most` of its samples at once."""
+        parts = []
+        for number, part in enumerate(self._executor.layout.split(batch.size, most or batch.size)):
+            size = log.weight = part.stop - part.start
+            micro = dataclasses.replace(batch, data=nested.select(batch.data, batch.size, part), size=size)
+            outputs = batch_loss.checked(self._executor.run(step.forward_fn, micro, 1 + number), size)
+            parts.append((number, size, rows.kept(outputs, to_cpu=False)))
+        log.weight = batch.size
+        return self._executor.run(step.loss_fn, dataclasses.replace(batch, data=batch_loss.joined(parts)))
 
-        def noting_sizes(micro_batches: MicroBatches) -> MicroBatches:
-            for micro, is_split in micro_batches:
-                sizes[0] = micro.size
-                yield micro, is_split
-
-        def attempt() -> T:
-            with self._micro_batches(source, fitted.get(phase)) as micro_batches:
-                return self._executor.runner.without_gradients(lambda: consume(noting_sizes(micro_batches)))
-
+    def _over(self, spec: DataSpec, consume: Callable[[MicroBatches, int | None], T], keeps_whole: bool) -> T:
+        """With `keeps_whole`, `consume` gets whole batches, and splits them itself to the size that it is given."""
+        runtime, size = self._executor.runtime, 1
         # One rank of many cannot start over by itself, so they all go by the size that fits in training.
         is_alone = self._executor.layout.peers.size == 1
         phase = "evaluation" if is_alone or runtime.eval_batch_size else "training"
-        may_retry = runtime.micro_batch_size == "auto" and not runtime.eval_batch_size and is_alone
-        if not may_retry or is_plain_iterator(source.dataset):
-            return attempt()
-        return memory.until_it_fits(
-            attempt, lambda: sizes[0], lambda size: fitted.update(evaluation=size), "evaluation"
-        )
+        may_shrink = runtime.micro_batch_size == "auto" and not runtime.eval_batch_size and is_alone
+
+        def noting_sizes(micro_batches: MicroBatches, most: int | None) -> MicroBatches:
+            nonlocal size
+            for micro, is_split in micro_batches:
+                size = min(micro.size, most or micro.size)
+                yield micro, is_split
+
+        def attempt() -> T:
+            most = self._fitted_sizes.get(phase)
+            if keeps_whole or spec.items_are_batches:
+                most = most or runtime.eval_batch_size or runtime.fixed_micro_batch_size
+            with self._micro_batches(spec, None if keeps_whole else most) as micro_batches:
+                return self._executor.runner.without_gradients(lambda: consume(noting_sizes(micro_batches, most), most))
+
+        while True:
+            try:
+                return attempt()
+            except NeedsAllWeights:
+                if is_plain_iterator(spec.dataset):
+                    raise ConfigError(
+                        "This evaluation has to start over, which an iterator cannot. Pass a list."
+                    ) from None
+                continue
+            except Exception as error:
+                if (
+                    not may_shrink
+                    or is_plain_iterator(spec.dataset)
+                    or not memory.can_shrink(error, size, "evaluation")
+                ):
+                    raise
+            # Outside the `except`, whose traceback keeps the failed attempt's tensors alive.
+            self._fitted_sizes["evaluation"] = memory.halved(size, "evaluation")
 
     @contextmanager
-    def _micro_batches(self, source: DataSpec, most: int | None) -> Iterator[MicroBatches]:
-        layout, runtime = self._executor.layout, self._executor.runtime
-        if source.items_are_batches:
-            most = most or runtime.eval_batch_size or runtime.fixed_micro_batch_size
-        elif most is not None:
-            source = dataclasses.replace(source, batch_size=min(most, source.batch_size or most))
-        feed = BatchLoader(source, layout, self._seed, training=False, micro_batch_size=most)
+    def _micro_batches(self, spec: DataSpec, most: int | None) -> Iterator[MicroBatches]:
+        executor = self._executor
+        if most is not None and not spec.items_are_batches:
+            spec = dataclasses.replace(spec, batch_size=min(most, spec.batch_size or most))
+        loader = BatchLoader(spec, executor.layout, executor.seed, training=False, micro_batch_size=most)
         with (
-            self._executor.activated(),
+            executor.activated(),
             seeds.preserved(),
-            modes.evaluating(self._executor.modules),
-            modes.with_weights(evaluation_weights(self._engine)),
-            closing(feed.batches(Position())) as batches,
+            modes.evaluating(executor.modules),
+            modes.with_weights(self._weights()),
+            closing(loader.batches(Position())) as batches,
         ):
             try:
                 yield (
@@ -155,8 +194,3 @@ class Evaluator:
             except Exception as error:
                 memory.mark_if_repeatable(error)
                 raise
-
-
-def _kept(leaf: Any) -> Any:
-    """On the CPU, and a copy: a view would keep its whole base alive, or change with the next batch."""
-    return leaf.detach().to("cpu", copy=True) if isinstance(leaf, torch.Tensor) else leaf

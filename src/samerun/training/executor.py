@@ -1,8 +1,7 @@
-"""Running a step function on a micro-batch: on the right device, in the right precision, with its own seed."""
+"""The model on its layout, and running a step on it: on the right device, in the right precision, with its own seed."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,45 +11,57 @@ from torch.optim import Optimizer
 from samerun.base import seeds
 from samerun.base.determinism import Deterministic, deterministic_kernels
 from samerun.data.batches import MicroBatch
+from samerun.data.loader import BatchLoader
+from samerun.data.spec import DataSpec
+from samerun.parallel.compiling import compiled
 from samerun.parallel.devices import upload
 from samerun.parallel.layout import Layout
 from samerun.parallel.placement import Placement
-from samerun.parallel.runner import Runner
 from samerun.training.options import Runtime
 
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@dataclass
 class Executor:
-    model: nn.Module
-    layout: Layout
-    runtime: Runtime
-    modules: nn.Module  # all that a step runs, and that has modes and buffers
-    runner: Runner
-    # What the runtime's options come to on this device, and for this run.
-    precision: str | None
-    deterministic: Deterministic
-    _inexact_operations: set[str] = field(default_factory=set)
-
-    @classmethod
-    def placing(
-        cls, model: nn.Module, loss_fn: Any, optimizer: Optimizer | None, layout: Layout, runtime: Runtime, seed: int
-    ) -> "Executor":
-        """Put the model on the layout."""
-        modules = nn.ModuleDict({"model": model, "loss_fn": loss_fn}) if isinstance(loss_fn, nn.Module) else model
-        precision = _best_precision(layout) if runtime.mixed_precision == "auto" else runtime.mixed_precision
-        gathers_in_bf16 = precision == "bf16" and layout.shard_size > 1
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Any,
+        optimizers: Iterable[Optimizer],
+        layout: Layout,
+        runtime: Runtime,
+        seed: int,
+    ) -> None:
+        self.model, self.layout, self.runtime, self.seed = model, layout, runtime, seed
+        # All that a step runs, and that has modes and buffers.
+        self.modules = nn.ModuleDict({"model": model, "loss_fn": loss_fn}) if isinstance(loss_fn, nn.Module) else model
+        # What the runtime's "auto" options come to on this device, and for this run.
+        self.precision: Any = _best_precision(layout) if runtime.mixed_precision == "auto" else runtime.mixed_precision
+        self.deterministic: Deterministic = runtime.deterministic
+        gathers_in_bf16 = self.precision == "bf16" and layout.shard_size > 1
         placement = Placement(layout, runtime.tensor_plan, runtime.recompute, runtime.compile, gathers_in_bf16, seed)
-        runner = placement.place(model, modules, optimizer)
-        return cls(model, layout, runtime, modules, runner, precision, runtime.deterministic)
+        self.runner = placement.place(model, self.modules, list(optimizers))
+        self._frozen_parameters: list[nn.Parameter] = []
+        self._last_compiled: tuple[Any, Any] = None, None
+        self._inexact_operations: set[str] = set()
 
     def keep_settings_of(self, conditions: Mapping[str, Any]) -> None:
-        """An option that is "auto" leaves a run that has begun as it was."""
+        """A resumed run keeps the value that an "auto" option had when it began."""
         if self.runtime.mixed_precision == "auto":
             self.precision = conditions.get("mixed_precision", self.precision)
         if self.runtime.deterministic == "auto" and conditions.get("deterministic") is False:
             self.deterministic = False
+
+    def add_frozen(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            if module not in self.modules.modules():
+                module.to(self.layout.device)
+            self._frozen_parameters += module.parameters()
+
+    def keep_frozen(self) -> None:
+        """`requires_grad_(True)` on a parent reaches the modules that `frozen` has marked, too."""
+        for parameter in self._frozen_parameters:
+            parameter.requires_grad = False
 
     @contextmanager
     def activated(self) -> Iterator[None]:
@@ -65,14 +76,28 @@ class Executor:
     def watched(self) -> AbstractContextManager[None]:
         return self.layout.world.watched(self.runtime.timeout_seconds)
 
-    def run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch) -> Any:
+    def training_loader(self, spec: DataSpec, fitted_sizes: Mapping[str, int], may_read_whole: bool) -> BatchLoader:
+        is_auto = self.runtime.micro_batch_size == "auto"
+        size = fitted_sizes.get("training") if is_auto else self.runtime.fixed_micro_batch_size
+        return BatchLoader(spec, self.layout, self.seed, True, size, keeps_orders=is_auto or may_read_whole)
+
+    def for_training(self, step_fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """Compiled if the runtime says so, unless the model's blocks are compiled one by one instead."""
+        if not self.runtime.compile or self.runner.forwards:
+            return step_fn
+        if self._last_compiled[0] is not step_fn:  # torch keeps the graphs themselves, by the function's code
+            self._last_compiled = step_fn, compiled(step_fn)
+        return self._last_compiled[1]  # type: ignore[no-any-return]
+
+    def run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch, call: int = 0) -> Any:
+        """Each `call` of an update draws its own random numbers."""
         device, precision = self.layout.device, self.precision
         batch = upload(micro.data, device)
-        seeds.reseed(micro.key)
+        seeds.reseed((*micro.key, call) if call else micro.key)
         if precision is None:
             return step_fn(self.model, batch)
-        # The cache would keep a copy of every block that has been gathered.
-        with torch.autocast(device.type, HALF_TYPES[precision], cache_enabled=not self.runner.gathers_weights):
+        # Under sharding, autocast's cache would keep a copy of every block that has been gathered.
+        with torch.autocast(device.type, _HALF_TYPES[precision], cache_enabled=not self.runner.gathers_weights):
             return step_fn(self.model, batch)
 
 

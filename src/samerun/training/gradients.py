@@ -18,7 +18,7 @@ _LOWEST_SCALE = 2.0**-8
 
 @dataclass
 class LossScale:
-    """fp16's, by the rule of torch's GradScaler, which cannot take a model that is only partly tensor-parallel."""
+    """Loss scaling for fp16, by the rule of torch's GradScaler, which cannot take a partly tensor-parallel model."""
 
     is_enabled: bool
     factor: float = 2.0**16
@@ -50,8 +50,16 @@ class LossScale:
         vars(self).update(saved, is_enabled=self.is_enabled)
 
 
+def add(earlier: dict[torch.Tensor, torch.Tensor]) -> None:
+    """Add to each parameter's gradient one that was set aside."""
+    for parameter, gradient in earlier.items():
+        if parameter.grad is not None:
+            gradient = parameter.grad + gradient if gradient.is_sparse else gradient.add_(parameter.grad)
+        parameter.grad = gradient
+
+
 def keep_apart(parameters: Sequence[torch.Tensor]) -> None:
-    """Autograd gives one tensor to both a and b in `a.view(n) + b.view(n)`. It would be added to and clipped twice."""
+    """Copy gradients that share memory, as in `a.view(n) + b.view(n)`, or they would be clipped twice."""
     spans = [
         (gradient.data_ptr(), gradient.nbytes, at)
         for at, parameter in enumerate(parameters)
@@ -66,7 +74,7 @@ def keep_apart(parameters: Sequence[torch.Tensor]) -> None:
 
 
 def own_norm(parameters: Sequence[torch.Tensor], rank: int, *, as_torch_rounds: bool) -> torch.Tensor | float:
-    """The norm of the parts that this rank speaks for. The norm of all ranks' results is that of the whole."""
+    """The norm of this rank's shards, with each replica counted on one rank. The ranks' results combine by `hypot`."""
     parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])
     if {part.is_cpu for part in parts} != {True}:
         return torch.nn.utils.get_total_norm(parts)
@@ -74,12 +82,12 @@ def own_norm(parameters: Sequence[torch.Tensor], rank: int, *, as_torch_rounds: 
     return torch.linalg.vector_norm(torch.stack(norms)) if as_torch_rounds else math.hypot(*map(float, norms))
 
 
-def clip(parameters: Sequence[torch.Tensor], most: float, norm: float) -> None:
+def clip(parameters: Sequence[torch.Tensor], max_norm: float, norm: float) -> None:
     """To the same bits as torch's `clip_grad_norm_`."""
-    if norm + 1e-6 > most:
+    if norm + 1e-6 > max_norm:
         parts = _parts(parameters)
         dtype = functools.reduce(torch.promote_types, {part.dtype.to_real() for part in parts})
-        _multiply(parts, (most / (torch.tensor(norm, dtype=dtype) + 1e-6)).clamp(max=1.0).item())
+        _multiply(parts, (max_norm / (torch.tensor(norm, dtype=dtype) + 1e-6)).clamp(max=1.0).item())
 
 
 def _parts(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:

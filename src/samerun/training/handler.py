@@ -1,64 +1,65 @@
-"""The base of handlers that take part in a trainer's fixed phases."""
+"""The base class of handlers that hold state or take part in a trainer's fixed phases."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from samerun.base.errors import ConfigError
-from samerun.engine.engine import Engine
-
-if TYPE_CHECKING:
-    from samerun.training.setup import Job
 
 
 class Handler:
-    """Each method is one phase, and does nothing here. What `state_dict` returns is in every checkpoint."""
+    """Each method is one phase, which every rank goes through. Override those that you need.
 
-    rate_factor = 1.0
+    A subclass may also have `state_dict` and `load_state_dict`, `resume_settings` and `write_beside_weights`.
+    """
 
-    def attach(self, engine: Engine) -> None:
-        if not engine.keeps_history:
+    key = ""  # tells handlers of one class apart in a checkpoint. Without it, their order does.
+    lr_factor = 1.0  # multiplies every learning rate
+
+    def attach(self, trainer: Any) -> None:
+        if not trainer.keeps_history:
             raise ConfigError(f"{type(self).__name__} works on a Trainer, and this is a plain Engine.")
-        engine.parts.add_handler(self)
+        trainer.parts.add_handler(self, self.key)
 
-    def prepare(self, job: "Job") -> None:
-        """Before anything is read or written: refuse what cannot work."""
+    def before_fit(self, trainer: Any) -> None:
+        """Before a checkpoint is read or anything is written. It is the place to refuse what cannot work."""
 
-    def before_update(self, engine: Engine) -> None:
-        pass
+    def before_update(self, trainer: Any) -> None:
+        """After `ITERATION_STARTED`."""
 
-    def skips_non_finite(self) -> bool:
-        """Whether the run may go on past an update that was not finite."""
+    def skips_batch(self, trainer: Any) -> bool:
+        """Whether this iteration is to pass without an update."""
         return False
 
-    def skips_batch(self, engine: Engine) -> bool:
-        """Whether this step is to pass without an update."""
+    def before_step(self, trainer: Any, names: list[str]) -> None:
+        """The optimizers of these names are about to step. The gradients are whole, and not yet checked or clipped."""
+
+    def skips_non_finite(self, trainer: Any) -> bool:
+        """Whether the run may go on without a step whose loss or gradient is not finite."""
         return False
 
-    def anchors(self) -> list[int]:
-        """The steps that must have a checkpoint, which stays for as long as they are named here."""
+    def checkpoint_steps(self) -> list[int]:
+        """The steps that must have a checkpoint, which is kept for as long as they are named here."""
         return []
 
-    def goes_back_to(self, engine: Engine, loss: float | None) -> int | None:
-        """After every step: one of the `anchors`, if the run is to go on from there instead."""
+    def rolls_back_to(self, trainer: Any, loss: float | None) -> int | None:
+        """After every update: one of the `checkpoint_steps`, if the run is to go on from there instead."""
         return None
 
-    def after_update(self, engine: Engine) -> None:
-        """After an update that was applied."""
+    def after_update(self, trainer: Any) -> None:
+        """After an update in which an optimizer has stepped."""
 
     def evaluation_weights(self) -> dict[nn.Parameter, torch.Tensor]:
-        """What is evaluated and exported in the place of these parameters."""
+        """The values that are evaluated and exported in the place of these parameters."""
         return {}
 
-    def after_evaluation(self, engine: Engine) -> None:
-        pass
+    def after_evaluation(self, trainer: Any) -> None:
+        """Before `EVALUATION_COMPLETED`."""
 
-    def decide(self, engine: Engine, metrics: Mapping[str, Any]) -> None:
+    def decide(self, trainer: Any, metrics: Mapping[str, Any]) -> None:
         """After each evaluation but the one that closes a run."""
 
-
-def evaluation_weights(engine: Engine) -> dict[nn.Parameter, torch.Tensor]:
-    handlers = engine.parts.of_kind(Handler)
-    return {live: value.to(live.dtype) for each in handlers for live, value in each.evaluation_weights().items()}
+    def after_fit(self, trainer: Any) -> None:
+        """Before `COMPLETED` or `INTERRUPT`."""

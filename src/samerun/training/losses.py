@@ -10,8 +10,8 @@ import torch
 from samerun.base import nested
 from samerun.base.denominators import IGNORED_LABEL
 from samerun.base.errors import ConfigError
-from samerun.data.batches import MicroBatch
-from samerun.training.steps import Step
+from samerun.data.batches import GlobalBatch, MicroBatch
+from samerun.training.steps import CountFn
 
 # The name of a loss that is a single tensor, and of the count for terms that have none of their own.
 UNNAMED = ""
@@ -20,13 +20,23 @@ Counts = dict[str, float]
 _MAPPINGS = (dict, Mapping)  # the first is far quicker to test for
 
 
-class Counter:
-    def __init__(self, step: Step) -> None:
-        self._count_fn = step.count_fn
-        self._has_warned = False
+class Losses(dict[str, float]):
+    """`loss` is the sum of the terms, and `loss/NAME` one of them, which its bare name finds too."""
 
-    def count(self, micro: MicroBatch, is_split: bool) -> Counts:
-        counted = None if self._count_fn is None else self._count_fn(micro.data)
+    def __missing__(self, name: str) -> float:
+        if f"loss/{name}" not in self:
+            raise KeyError(name)
+        return self[f"loss/{name}"]
+
+
+class Counter:
+    _has_warned = False
+
+    def count_each(self, count_fn: CountFn | None, batch: GlobalBatch) -> list[Counts]:
+        return [self.count(count_fn, micro, batch.parts > 1) for micro in batch.micro_batches]
+
+    def count(self, count_fn: CountFn | None, micro: MicroBatch, is_split: bool) -> Counts:
+        counted = None if count_fn is None else count_fn(micro.data)
         if type(counted) is int and counted >= 0:
             return {UNNAMED: counted}
         if isinstance(counted, Mapping):
@@ -59,7 +69,10 @@ def counted_terms(output: Any, counts: Counts, named: Counts) -> dict[str, tuple
         if count and name != UNNAMED and name not in terms:
             returned = "a single loss" if UNNAMED in terms else f"the terms {list(terms)}"
             strays = [name for name in counts if name != UNNAMED and name not in terms]
-            raise ConfigError(f"count_fn counts {strays}, but the step returns {returned}. Use the same names in both.")
+            raise ConfigError(
+                f"count_fn counts {strays}, but the step returns {returned}. Use the same names in both. "
+                "In an update_fn, each u.backward can have a count_fn of its own."
+            )
     for name, term in terms.items():
         key = name if name in named else UNNAMED
         if counts.get(key):  # the mean over nothing is NaN, and even 0 times it would poison the gradient

@@ -2,9 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 
@@ -13,15 +12,13 @@ from samerun.parallel import shards
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _SIGNS = ("out of memory", "can't allocate memory", "alloc_failed")
 _ADVICE = 'To use less memory for the same result, set Runtime(micro_batch_size=...) to a smaller number or "auto".'
 _STATES_PER_PARAMETER = 2  # as Adam has
 
 
 class Trial:
-    """Within this, running out of memory is only noted."""
+    """Within this, running out of memory raises nothing, and only clears `has_fitted`."""
 
     has_fitted = True
 
@@ -48,18 +45,12 @@ def mark_if_repeatable(error: BaseException) -> None:
         error.add_note(_ADVICE)
 
 
-def until_it_fits(work: Callable[[], T], size: Callable[[], int], shrink: Callable[[int], None], what: str) -> T:
-    while True:
-        try:
-            return work()
-        except Exception as error:
-            if _ADVICE not in getattr(error, "__notes__", ()):
-                raise
-            if size() == 1:
-                error.__notes__[error.__notes__.index(_ADVICE)] = f"Even one sample does not fit in {what}."
-                raise
-        # Outside the `except`, whose traceback keeps the failed attempt's tensors alive.
-        shrink(halved(size(), what))
+def can_shrink(error: BaseException, size: int, what: str) -> bool:
+    """Whether work that has failed with `size` samples at once may succeed with fewer."""
+    notes = getattr(error, "__notes__", [])
+    if _ADVICE in notes and size == 1:
+        notes[notes.index(_ADVICE)] = f"Even one sample does not fit in {what}."
+    return _ADVICE in notes
 
 
 def halved(size: int, what: str) -> int:

@@ -1,89 +1,70 @@
-"""Which parts of a model are in training mode, and keeping its buffers from a step that does not count."""
+"""Switching a model between training and evaluation, and undoing what a forward pass does to its buffers."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from samerun.base import torch_compat
-from samerun.base.modules import buffer_slots, can_change, is_pretrained, own_name, own_parameters, unwrap
-from samerun.base.scalars import to_floats
+from samerun.base.modules import buffer_slots, can_change, is_pretrained, unwrap
 from samerun.parallel import shards
-from samerun.parallel.peers import ALONE, Peers
 
 
 def enter_training(model: nn.Module) -> None:
     """Train mode, except where the user means otherwise.
 
-    A whole model in eval mode, or a pretrained one inside it, merely arrived that way: only its frozen
-    parts stay so. Any other part in eval mode was put there on purpose.
+    A whole model in eval mode, or a pretrained one inside it, was only loaded that way, so just its parts without
+    trainable parameters stay in eval mode. Any other part in eval mode was put there on purpose.
     """
-    resting: list[nn.Module] = []
+    in_eval_mode: list[nn.Module] = []
 
-    def visit(module: nn.Module, merely_arrived: bool) -> None:
-        merely_arrived = merely_arrived or (not module.training and is_pretrained(module))
+    def visit(module: nn.Module, was_loaded_so: bool) -> None:
+        was_loaded_so = was_loaded_so or (not module.training and is_pretrained(module))
         trainable = [parameter.requires_grad for parameter in module.parameters()]
         if trainable and not any(trainable) and not module.training:
-            resting.extend(part for part in module.modules() if not part.training)
+            in_eval_mode.extend(part for part in module.modules() if not part.training)
             return
-        if not module.training and not merely_arrived:
-            resting.append(module)
+        if not module.training and not was_loaded_so:
+            in_eval_mode.append(module)
         for child in module.children():
-            visit(child, merely_arrived)
+            visit(child, was_loaded_so)
 
-    visit(unwrap(model), merely_arrived=not unwrap(model).training)
+    visit(unwrap(model), was_loaded_so=not unwrap(model).training)
     model.train()
-    for module in resting:
+    for module in in_eval_mode:
         module.training = False
 
 
-def non_finite_parameters(model: nn.Module, peers: Peers = ALONE) -> list[str]:
-    named = {name: shards.local(p).detach() for name, p in own_parameters(model).items() if not is_lazy(p)}
-    # A sum is thirty times quicker to take, but it may overflow, and 8-bit floats have none.
-    are_finite = to_floats([(p.sum() if p.element_size() > 1 else p).isfinite().all() for p in named.values()])
-    suspects = (name for name, is_finite in zip(named, are_finite, strict=True) if not is_finite)
-    own = [name for name in suspects if not named[name].isfinite().all()]
-    return list(dict.fromkeys(name for names in peers.gather("a check of the weights", own) for name in names))
-
-
-def frozen_parts(model: nn.Module) -> dict[str, list[str]]:
-    module = unwrap(model)
-    return {
-        "parameters": sorted(own_name(name) for name, p in module.named_parameters() if not p.requires_grad),
-        "modules": sorted({own_name(name) for name, part in module.named_modules() if not part.training}),
-    }
-
-
-def freeze_exactly(model: nn.Module, parameters: Collection[str], modules: Collection[str]) -> None:
-    frozen, resting = set(parameters), set(modules)
-    for name, parameter in unwrap(model).named_parameters():
-        parameter.requires_grad = own_name(name) not in frozen
-    for name, part in unwrap(model).named_modules():
-        part.training = own_name(name) not in resting
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Leave each module in the mode that it was found in."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        if any(module.training != training for module, training in modes.items()):
+            model.train(modes[model])  # a module may do more in its `train` than set the flag
+            for module, training in modes.items():
+                module.training = training
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
     buffers = Buffers(model)
     buffers.remember()
-    model.eval()
     try:
-        with torch.no_grad():
+        with preserved(model), torch.no_grad():
+            model.eval()
             yield
     finally:
-        model.train(modes[model])
-        for module, training in modes.items():
-            module.training = training
         buffers.restore()
 
 
 @contextmanager
 def with_weights(weights: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]:
-    """For a while, each of these parameters has the given value."""
-    # FSDP gathers from the memory that a shard had at first, so a shard must be overwritten.
+    """Within this, each of these parameters has the given value."""
+    # FSDP keeps a pointer to each shard's memory, so a shard is overwritten in place rather than swapped.
     own = {live: shards.local(live).detach().clone() if shards.is_sharded(live) else live.data for live in weights}
 
     def put(values: Mapping[nn.Parameter, torch.Tensor]) -> None:

@@ -1,6 +1,5 @@
 """The trainer's options. `Runtime` is how a run executes; `Plan` is what it computes."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,7 +8,6 @@ import torch
 
 from samerun.base.durations import Duration, seconds_in
 from samerun.base.errors import ConfigError, require_choice, require_count
-from samerun.training.schedule import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,38 +51,15 @@ class Runtime:
         return None if isinstance(self.micro_batch_size, str) else self.micro_batch_size
 
 
-@dataclass(frozen=True, kw_only=True)
-class Checkpoints:
-    """When to save and what to keep. `best` names a metric, and `mode` says which way is better.
-
-    `mirror` is an fsspec URL, to which the run is copied as it goes, and from which it can resume.
-    """
-
-    every: str | int = "10 minutes"
-    keep: int = 3
-    keep_every: str | int | None = None
-    best: str | None = None
-    mode: Literal["min", "max"] | None = None
-    mirror: str | os.PathLike[str] | None = None
-    interval: Duration | None = field(init=False, repr=False)
-    keep_interval: Duration | None = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        require_count("keep", self.keep or 0)
-        require_choice("mode", self.mode, (None, "min", "max"))
-        object.__setattr__(self, "interval", cadence(self.every, "checkpoints' every", clock=True))
-        object.__setattr__(self, "keep_interval", cadence(self.keep_every, "checkpoints' keep_every"))
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Plan:
+    """The batches, the length and the evaluations of a run."""
+
     batch_size: int | None
     epochs: int | None
     steps: int | None
     epoch_length: int | None
     seed: int
-    max_grad_norm: float | None
-    schedule: Schedule
     evaluate_every: Duration | None
     evaluate_first: bool
 
@@ -93,10 +68,3 @@ class Plan:
             require_count(name, getattr(self, name), least)
         if self.epochs is not None and self.steps is not None:
             raise ConfigError(f"Both epochs={self.epochs} and steps={self.steps} give the run's length. Keep one.")
-        norm = self.max_grad_norm
-        if norm is not None and not (isinstance(norm, int | float) and norm > 0):
-            raise ConfigError(f"max_grad_norm must be above 0, or None for no clipping, not {norm!r}.")
-
-
-def cadence(value: str | int | None, setting: str, *, clock: bool = False) -> Duration | None:
-    return None if value in (None, "never") else Duration.parse(value, setting, clock=clock)

@@ -1,29 +1,38 @@
 """Bringing a run to where it should start: from a checkpoint, from given weights, or from where it stands."""
 
 import logging
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from samerun.base import seeds
 from samerun.base.errors import ConfigError, ResumeError
 from samerun.checkpoint import weights
+from samerun.checkpoint.finding import locate_weights, open_checkpoint
 from samerun.checkpoint.format import Checkpoint
+from samerun.checkpoint.manager import CheckpointManager
+from samerun.checkpoint.state import CheckpointState, qualified, restarts_scheduler
+from samerun.data.spec import DataSpec
 from samerun.data.streams import why_replayed
+from samerun.engine.state import State
 from samerun.training import settings
-from samerun.training.archive import Archive, locate_weights, open_checkpoint
-from samerun.training.contents import Contents, restarts_scheduler
-from samerun.training.rates import Rates
-from samerun.training.setup import Job
+from samerun.training.executor import Executor
+from samerun.training.handler import Handler
+from samerun.training.learning_rates import LearningRates
+from samerun.training.optimizers import Optimizers
+from samerun.training.options import Plan
+from samerun.training.state import Progress
 
 logger = logging.getLogger(__name__)
 
 # After a change to one of these, the number of steps that are left has to be worked out again.
-_SHAPES_EPOCHS = ("batch_size", "data_length", "data_order", "epoch_length")
+_AFFECT_LENGTH = ("batch_size", "data_length", "data_order", "epoch_length")
 # After a change to one of these, new scores cannot be compared with the best so far.
-_SHAPES_SCORES = ("best", "valid_length", "data.")
+_AFFECT_SCORES = ("best", "valid_length", "data.", "model.")
 # After a change to one of these, another micro-batch size may fit.
-_SHAPES_MEMORY = ("processes", "shard_size", "tensor_parallel", "recompute")
+_AFFECT_MEMORY = ("processes", "shard_size", "tensor_parallel", "recompute")
 
 
 @dataclass(frozen=True)
@@ -37,132 +46,147 @@ class Start:
             raise ConfigError("resume_from continues a run and init_from starts a new one. Give only one of them.")
 
 
-def take_up(job: Job, contents: Contents, archive: Archive | None, start: Start) -> tuple[Rates, Checkpoint | None]:
-    """Restore and plan the run. Nothing on disk is rewound before every check has passed."""
-    state, standing, wanted = contents.engine.state, contents.standing, job.settings()
+def restore_and_plan(
+    live: CheckpointState,
+    manager: CheckpointManager | None,
+    start: Start,
+    wanted: dict[str, Any],
+    plan: Plan,
+    train: DataSpec,
+    optimizers: Optimizers,
+) -> tuple[Checkpoint | None, LearningRates]:
+    """`wanted` are the settings that the run has now. Nothing on disk is rewound before every check has passed."""
+    state, progress, peers = live.engine.state, live.progress, live.layout.peers
     settings.require_known(start.accept_changes, wanted)
-    peers = contents.layout.peers
-    checkpoint, goes_back_to = peers.from_first(
-        "the choice of a checkpoint", lambda: _choose(archive, start.resume_from, wanted)
+    checkpoint, rewinds_to = peers.from_first(
+        "the choice of a checkpoint", lambda: _choose(manager, start.resume_from, wanted)
     )
     if checkpoint is None:
-        changes = _stay(contents, wanted, start)
+        changes = _continue_in_memory(live, wanted, start)
     else:
-        saved_model = checkpoint.section("model", like=weights.model_state(contents.model))
-        changes = settings.differences(checkpoint.section("standing")["settings"], wanted)
-        changes |= {f"model.{name}": pair for name, pair in weights.mismatches(contents.model, saved_model).items()}
+        saved_model = checkpoint.section("model", like=weights.model_state(live.model))
+        changes = _differences(checkpoint.section("standing")["settings"], wanted)
+        changes |= {f"model.{name}": pair for name, pair in weights.mismatches(live.model, saved_model).items()}
         settings.require_accepted(changes, start.accept_changes, checkpoint.step)
-        contents.restore(checkpoint, saved_model, changes)
+        live.restore(checkpoint, saved_model, changes)
     for name, (old, new) in changes.items():
         logger.warning("From step %d on, %s.", state.iteration + 1, settings.describe(name, old, new))
-    if any(name.startswith((*_SHAPES_SCORES, "model.")) for name in changes):
-        standing.best_step = standing.best_value = None
-    standing.settings = wanted
+    if any(name.startswith(_AFFECT_SCORES) for name in changes):
+        progress.best_step = progress.best_value = None
+    progress.settings = wanted
 
-    rates = _plan(job, contents, changes)
-    if checkpoint is not None and restarts_scheduler(changes):
-        rates.catch_up(state.iteration, state.epoch - state.in_epoch)
-    if archive is not None and checkpoint is not None and goes_back_to is not None:
+    learning_rates = _plan(live, plan, train, optimizers, changes)
+    for name in optimizers:
+        if checkpoint is not None and restarts_scheduler(name, changes):
+            learning_rates.catch_up(name, state.iteration, state.epoch - state.in_epoch)
+    if manager is not None and checkpoint is not None and rewinds_to is not None:
         peers.gather("the end of loading", None)
-        peers.from_first("going back to a checkpoint", lambda: archive.go_back_to(checkpoint, goes_back_to, wanted))
-    return rates, checkpoint
+        peers.from_first("going back to a checkpoint", lambda: manager.go_back_to(checkpoint, rewinds_to, wanted))
+    return checkpoint, learning_rates
 
 
-def announce(job: Job, contents: Contents, checkpoint: Checkpoint | None, start: Start) -> None:
+def announce(
+    executor: Executor, train: DataSpec, progress: Progress, checkpoint: Checkpoint | None, start: Start
+) -> None:
     """Say where a run that has work to do starts from, and under which changed conditions."""
-    standing, conditions = contents.standing, job.conditions()
+    conditions = settings.conditions(executor)
     if checkpoint is not None:
         logger.info("Resuming from step %d (%s).", checkpoint.step, checkpoint.path)
     if checkpoint is not None and start.init_from:
         logger.info("The weights in %s are not loaded again, since the run has started.", start.init_from)
-    changes = settings.differences(standing.conditions, conditions)
+    changes = settings.differences(progress.conditions, conditions)
     for name, (old, new) in changes.items():
         logger.warning("%s. The run goes on, but its last bits may differ.", settings.describe(name, old, new))
-    standing.conditions = conditions
-    executor = job.setup.executor
+    progress.conditions = conditions
     if executor.runtime.deterministic and not executor.deterministic and executor.layout.device.type != "cpu":
         logger.warning(
             "This run began with deterministic=False and keeps that, so it will match an unbroken run only to "
             "rounding. For exact resumes from here on, set Runtime(deterministic=True)."
         )
-    if conditions["micro_batch_size"] != "auto" or not changes.keys().isdisjoint(_SHAPES_MEMORY):
-        standing.fitted_sizes.clear()
-    if not job.train.is_stream:
+    if conditions["micro_batch_size"] != "auto" or not changes.keys().isdisjoint(_AFFECT_MEMORY):
+        progress.fitted_sizes.clear()
+    if not train.is_stream:
         return
-    if reason := why_replayed(job.train.dataset):
-        read_again = 0 if standing.position.ends_pass else standing.position.offset
+    if reason := why_replayed(train.dataset):
+        read_again = 0 if progress.position.ends_pass else progress.position.offset
         now = f": {read_again:,} samples now" if read_again else ""
         logger.info("The training stream resumes by replay from its start, since %s%s.", reason, now)
-        if standing.position.needs_earlier_passes:
+        if progress.position.needs_earlier_passes:
             logger.info("Each pass changes the stream's own attributes, so the earlier passes are replayed too.")
     else:
         logger.info("The training stream resumes through its state_dict.")
-    if job.train.loader_options.get("num_workers", 0) > 1:
+    if train.loader_options.get("num_workers", 0) > 1:
         logger.info("A stream has one order, so one loader worker reads it.")
 
 
 def _choose(
-    archive: Archive | None, named: Path | None, wanted: dict[str, object]
+    manager: CheckpointManager | None, named: Path | None, wanted: dict[str, Any]
 ) -> tuple[Checkpoint | None, Path | None]:
     """The checkpoint to start from and, if the run has to be rewound to it, the path that named it."""
-    if named is not None and (archive is None or not archive.has_followed(named, wanted)):
+    if named is not None and (manager is None or not manager.has_followed(named, wanted)):
         return open_checkpoint(named), named
-    return (None if archive is None else archive.newest()), None
+    return (None if manager is None else manager.newest()), None
 
 
-def _stay(contents: Contents, wanted: dict[str, object], start: Start) -> settings.Changes:
-    """With no checkpoint, a trainer that has trained before carries on from what it has in memory."""
-    state, standing = contents.engine.state, contents.standing
-    if standing.mid_step:
+def _differences(saved: dict[str, Any], wanted: dict[str, Any]) -> settings.Changes:
+    """A handler may come or go without a word, but an optimizer may not."""
+    absent = {name: "absent" for name in (*saved, *wanted) if re.fullmatch(r"optimizer\.(.+\.)?class", name)}
+    return settings.differences(absent | saved, wanted | {name: wanted.get(name, "absent") for name in absent})
+
+
+def _continue_in_memory(live: CheckpointState, wanted: dict[str, Any], start: Start) -> settings.Changes:
+    """With no checkpoint, a trainer that has trained before carries on from where it is."""
+    step, progress = live.engine.state.iteration, live.progress
+    if progress.mid_step:
         raise ResumeError(
-            f"An error stopped this trainer in the middle of step {state.iteration}, and there is no checkpoint "
+            f"An error stopped this trainer in the middle of step {step}, and there is no checkpoint "
             "to go back to. Build the model and the Trainer again."
         )
-    if state.iteration > 0:
-        changes = settings.differences(standing.settings, wanted)
-        settings.require_accepted(changes, start.accept_changes, state.iteration)
-        standing.terminated = False  # only a run folder records an end; otherwise this is an Engine
+    if step > 0:
+        changes = settings.differences(progress.settings, wanted)
+        settings.require_accepted(changes, start.accept_changes, step)
+        progress.terminated = False  # only a run folder makes an early end final. An Engine can be run again.
         return changes
     if start.init_from is not None:
         path = locate_weights(start.init_from)
-        weights.load_weights(contents.model, path)
+        weights.load_weights(live.model, path)
         logger.info("Starting from the weights in %s.", path)
     return {}
 
 
-def _plan(job: Job, contents: Contents, changes: settings.Changes) -> Rates:
-    """Work out the run's length and schedule, keeping what an earlier start worked out where it still holds."""
-    plan, state, standing = job.setup.plan, contents.engine.state, contents.standing
+def _plan(
+    live: CheckpointState, plan: Plan, train: DataSpec, optimizers: Optimizers, changes: settings.Changes
+) -> LearningRates:
+    """Work out the run's length and schedules, keeping what an earlier start worked out where it still holds."""
+    state, progress = live.engine.state, live.progress
     length = f"{plan.epochs} epochs" if plan.steps is None else f"{plan.steps} steps"
-    before, is_new = (state.epoch_length, standing.total_steps), state.iteration == 0
-    if is_new or length != standing.length or any(name in changes for name in _SHAPES_EPOCHS):
+    before, is_new = (state.epoch_length, progress.total_steps), state.iteration == 0
+    if is_new or length != progress.length or any(name in changes for name in _AFFECT_LENGTH):
         seeds.reseed((plan.seed, "length"))  # a batch sampler may draw to find its length
-        state.epoch_length = plan.epoch_length or job.train.batches_per_pass()
-        standing.length, standing.total_steps = length, _total_steps(job, contents)
+        state.epoch_length = plan.epoch_length or train.batches_per_pass()
+        progress.length, progress.total_steps = length, _total_steps(plan, train, state, progress)
     state.max_epochs = plan.epochs
-    if is_new or "schedule" in changes:
-        standing.warmup_steps = plan.schedule.warmup.in_steps(state.epoch_length, standing.total_steps)
-    factor = plan.schedule.factors(standing.warmup_steps, state.epoch_length, standing.total_steps)
-    rates = Rates(contents.engine, job.optimizer, plan.schedule, standing.warmup_steps, factor)
+    now, warmups = (state.epoch_length, progress.total_steps), {}
+    for name, schedule in optimizers.schedules.items():
+        is_kept = not is_new and qualified("schedule", name) not in changes and name in progress.warmup_steps
+        warmups[name] = progress.warmup_steps[name] if is_kept else schedule.warmup.in_steps(*now)
+    progress.warmup_steps = warmups
+    rates = LearningRates(optimizers, optimizers.schedules, warmups, now, live.engine.parts.of_kind(Handler))
 
-    is_resized = not is_new and standing.total_steps != before[1] and not standing.terminated
-    if is_resized and before[1] is not None and state.iteration < (standing.total_steps or 0):
-        old_step = min(state.iteration + 1, before[1])
-        old_factor = (
-            factor(old_step)
-            if "schedule" in changes
-            else plan.schedule.factors(standing.warmup_steps, *before)(old_step)
-        )
-        rate = rates.current().get("lr") or 0.0
+    is_resized = not is_new and progress.total_steps != before[1] and not progress.terminated
+    if is_resized and before[1] is not None and state.iteration < (progress.total_steps or 0):
+        name, schedule = next(iter(optimizers.schedules.items()))  # the one whose learning rate is logged as `lr`
+        new = rates.factors[name]
+        old = new if qualified("schedule", name) in changes else schedule.factors(warmups[name], *before)
+        rate, step = rates.current().get("lr") or 0.0, state.iteration + 1
         logger.info(
             "The run is now %d steps long instead of %d. The learning rate goes from %.3g to %.3g.",
-            *(standing.total_steps, before[1], rate * old_factor, rate * factor(state.iteration + 1)),
+            *(progress.total_steps, before[1], rate * old(min(step, before[1])), rate * new(step)),
         )
     return rates
 
 
-def _total_steps(job: Job, contents: Contents) -> int | None:
-    plan, state, position = job.setup.plan, contents.engine.state, contents.standing.position
+def _total_steps(plan: Plan, train: DataSpec, state: State, progress: Progress) -> int | None:
     if plan.epochs in (None, 0) or state.epoch_length is None:
         return 0 if plan.epochs == 0 else plan.steps
     assert plan.epochs is not None
@@ -171,5 +195,6 @@ def _total_steps(job: Job, contents: Contents) -> int | None:
     elif plan.epoch_length is not None:
         left_in_epoch = max(plan.epoch_length - state.epoch_iteration, 1)
     else:
-        left_in_epoch = job.train.batches_per_pass(0 if position.ends_pass else position.offset) or state.epoch_length
+        offset = 0 if progress.position.ends_pass else progress.position.offset
+        left_in_epoch = train.batches_per_pass(offset) or state.epoch_length
     return max(state.iteration + left_in_epoch + (plan.epochs - state.epoch) * state.epoch_length, 0)

@@ -1,4 +1,4 @@
-"""The shape of the learning rate over a run, as factors on the optimizer's own rate."""
+"""The shape of the learning rate over a run, as factors on the optimizer's own learning rate."""
 
 import itertools
 import math
@@ -59,7 +59,10 @@ class Schedule:
 
     def require_for(self, optimizer: Optimizer) -> None:
         if self.scheduler is not None and self.scheduler.optimizer is not optimizer:
-            raise ConfigError("The scheduler belongs to another optimizer. Build it on the one that trains.")
+            raise ConfigError(
+                "The scheduler belongs to another optimizer. Build it on the one that trains. "
+                "With several optimizers, give schedule as a dict by their names."
+            )
 
     def factors(self, warmup_steps: int, epoch_length: int | None, total_steps: int | None) -> Callable[[int], float]:
         """From the number of an update, counted from 1, to its factor. A torch scheduler is not part of it."""
@@ -108,13 +111,13 @@ class Schedule:
             raise ConfigError(f"The schedule's points fall at steps {steps}. Put them in order.")
 
         def decay(step: int) -> float:
-            # The higher end of the update's own stretch: a line from or to 0 then gives no update rate 0.
+            # Each update uses the larger end of its interval, so a line from or to 0 gives none a learning rate of 0.
             return float(np.interp([step - 1, step], steps, factors).max())
 
         for step in (1, *(at + 1 for at in steps)):
             if decay(step) == 0 and (total_steps is None or step <= total_steps):
                 raise ConfigError(
-                    f"The schedule's points make the rate 0 at step {step}, where nothing would be learned. "
+                    f"The schedule's points make the learning rate 0 at step {step}, where nothing would be learned. "
                     'Raise that factor, or let it reach 0 only at "100%".'
                 )
         return decay
@@ -122,7 +125,7 @@ class Schedule:
 
 def _fraction(name: str, value: float) -> float:
     if not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise ConfigError(f"{name} is a share of the optimizer's rate, from 0 to 1, and cannot be {value!r}.")
+        raise ConfigError(f"{name} is a share of the optimizer's learning rate, from 0 to 1, and cannot be {value!r}.")
     return float(value)
 
 

@@ -9,32 +9,104 @@ from torch.optim import Optimizer
 
 from samerun.base import nested
 from samerun.base.errors import ConfigError, ResumeError, listing, suggestion
-from samerun.checkpoint.optimizers import options_of, parameter_names
-from samerun.training.modes import frozen_parts
+from samerun.base.freezing import frozen_parts
+from samerun.checkpoint.optimizers import KERNEL_OPTIONS, options_of, parameter_names
+from samerun.checkpoint.state import qualified
+from samerun.data.spec import DataSpec
+from samerun.training.executor import Executor
+from samerun.training.optimizers import Optimizers
+from samerun.training.options import Plan
+from samerun.training.watch import Watch
+from samerun.training.weight_checks import digest_of
 
 Changes = dict[str, tuple[Any, Any]]
 
-# These choose a kernel, not an update.
-KERNEL_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 
-
-def of_live_objects(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """The settings that are read off the model and optimizer, and that a run may itself go on to change."""
-    groups = [options_of(group) for group in optimizer.param_groups]
-    for options in groups:
-        options["lr"] = options.pop("initial_lr", options.get("lr"))  # a torch scheduler has moved the rate
+def of_run(
+    plan: Plan,
+    train: DataSpec,
+    valid: Mapping[str, DataSpec],
+    optimizers: Optimizers,
+    best: Watch | None,
+    declared: Mapping[str, Any],
+    frozen: Mapping[str, nn.Module],
+    parts: Mapping[str, Any],
+) -> dict[str, Any]:
+    """What the result depends on. The names and their order are part of the format, since run.json has their hash."""
     found = {
-        "optimizer.class": type(optimizer).__name__,
-        "optimizer.groups": [
-            f"{number}:{name}"
-            for number, names in enumerate(parameter_names(model, optimizer))
-            for name in sorted(names)
-        ],
-        **{f"frozen.{kind}": names for kind, names in frozen_parts(model).items()},
+        "seed": plan.seed,
+        "batch_size": train.batch_size,
+        "data_length": train.length,
+        "data_order": train.order + (", dropping the last batch" if train.drop_last else ""),
+        "valid_length": {prefix.rstrip("/"): spec.length for prefix, spec in valid.items()},
+        "epoch_length": plan.epoch_length,
+        **{qualified("schedule", name): schedule.describe() for name, schedule in optimizers.schedules.items()},
+        "max_grad_norm": optimizers.max_grad_norm,
+        "evaluate_every": str(plan.evaluate_every or "never"),
+        "evaluate_first": plan.evaluate_first,
+        "best": str(best),
+        **declared,
+        **{f"frozen_weights.{name}": digest_of(module) for name, module in frozen.items()},
     }
+    for _, part in sorted(parts.items()):
+        if callable(getattr(part, "resume_settings", None)):
+            found |= part.resume_settings()
+    return found
+
+
+def conditions(executor: Executor) -> dict[str, Any]:
+    """What only the last bits of the result depend on."""
+    layout, device = executor.layout, executor.layout.device
+    chosen = ("micro_batch_size", "eval_batch_size", "compile", "recompute")
+    processor = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    return {
+        "processes": layout.peers.size,
+        "shard_size": layout.shard_size,
+        "tensor_parallel": layout.tensor_size,
+        "threads": torch.get_num_threads(),
+        "device": device.type,
+        "processor": processor,
+        "torch": str(torch.__version__),
+        "mixed_precision": executor.precision,
+        "deterministic": executor.deterministic,
+        **{name: getattr(executor.runtime, name) for name in chosen},
+    }
+
+
+class DeclaredSettings:
+    """The model's and the optimizers' settings as the user made them, although a run may itself change them."""
+
+    def __init__(self, model: nn.Module, optimizers: Mapping[str, Optimizer]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._declared: dict[str, Any] = {}
+        self._after_last_fit: dict[str, Any] = {}
+
+    def read(self) -> dict[str, Any]:
+        now = self._now().items()
+        self._declared |= {name: value for name, value in now if self._after_last_fit.get(name, self) != value}
+        return self._declared
+
+    def note_changes_by_the_run(self) -> None:
+        self._after_last_fit = self._now()
+
+    def _now(self) -> dict[str, Any]:
+        kinds: dict[str, Any] = {}
+        options: dict[str, Any] = {}
+        for name, optimizer in self._optimizers.items():
+            section, members = qualified("optimizer", name), enumerate(parameter_names(self._model, optimizer))
+            kinds[f"{section}.class"] = type(optimizer).__name__
+            kinds[f"{section}.groups"] = [f"{number}:{each}" for number, names in members for each in sorted(names)]
+            options |= {f"{section}.{key}": value for key, value in _options_by_group(optimizer).items()}
+        return kinds | {f"frozen.{kind}": names for kind, names in frozen_parts(self._model).items()} | options
+
+
+def _options_by_group(optimizer: Optimizer) -> dict[str, Any]:
+    groups, found = [options_of(group) for group in optimizer.param_groups], {}
+    for options in groups:
+        options["lr"] = options.pop("initial_lr", options.get("lr"))  # a torch scheduler has moved "lr"
     for key in dict.fromkeys(key for options in groups for key in options if key not in KERNEL_OPTIONS):
         values = [nested.map_leaves(_plain, options.get(key)) for options in groups]
-        found[f"optimizer.{key}"] = values[0] if len(values) == 1 else tuple(values)
+        found[key] = values[0] if len(values) == 1 else tuple(values)
     return found
 
 
@@ -79,14 +151,15 @@ def describe(name: str, old: Any, new: Any) -> str:
 
 
 def _spellings(name: str) -> set[str]:
-    """`optimizer.lr` also answers to `optimizer` and to `lr`."""
+    """`optimizer.lr` and `optimizer.critic.lr` also answer to `optimizer` and to `lr`."""
     section, _, rest = name.partition(".")
     return {name, section, _short(name)} if rest else {name}
 
 
 def _short(name: str) -> str:
     section, _, rest = name.partition(".")
-    return rest if section == "optimizer" and rest not in ("", "class", "groups") else section
+    option = rest.rpartition(".")[2]
+    return option if section == "optimizer" and option not in ("", "class", "groups") else section
 
 
 def _plain(value: Any) -> Any:

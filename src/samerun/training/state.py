@@ -29,15 +29,26 @@ class Results(dict[str, Any]):
 
 
 class TrainerState(State):
-    def __init__(self, standing: "Standing") -> None:
-        self._standing = standing
+    def __init__(self, progress: "Progress") -> None:
+        self._progress = progress
         self.global_batch: GlobalBatch | None = None
         self.counts: dict[str, float] = {}  # what each term of the last update's loss was a mean over
         super().__init__()
         self.metrics = Results()
 
     def planned_steps(self) -> int | None:
-        return self._standing.total_steps
+        return self._progress.total_steps
+
+    @property
+    def batch_size(self) -> int:
+        """The number of samples in this iteration, on all ranks together."""
+        return 0 if self.global_batch is None else self.global_batch.size
+
+    @property
+    def samples(self) -> list[Any]:
+        """The indices of this rank's samples in the dataset, or their positions in the stream."""
+        micro_batches = [] if self.global_batch is None else self.global_batch.micro_batches
+        return [sample for micro in micro_batches for sample in micro.samples]
 
     @property
     def batch(self) -> Any:
@@ -47,11 +58,13 @@ class TrainerState(State):
     @batch.setter
     def batch(self, value: Any) -> None:
         if value is not None:
-            raise ConfigError("A Trainer's batch is cut up before handlers see it. Change it in the step instead.")
+            raise ConfigError(
+                "A Trainer's batch is split into micro-batches before handlers see it. Change it in the step instead."
+            )
 
 
 @dataclass
-class Standing:
+class Progress:
     """How far the run has come, beyond the counters of its state. All of it is in each checkpoint."""
 
     position: Position = field(default_factory=Position)
@@ -59,7 +72,7 @@ class Standing:
     conditions: dict[str, Any] = field(default_factory=dict)  # what only its last bits depend on
     length: str = ""
     total_steps: int | None = None
-    warmup_steps: int = 0
+    warmup_steps: dict[str, int] = field(default_factory=dict)  # by optimizer
     evaluated_at: int | None = None
     best_step: int | None = None
     best_value: float | None = None
@@ -70,10 +83,19 @@ class Standing:
     history_lines: int = 0
     terminated: bool = False
     finished: bool = False
-    mid_step: bool = False  # an exception left the phases of a step undone
+    mid_step: bool = False  # an exception has left an iteration half done, which must not be saved
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self), "position": dict(zip(_SAVED_POSITION, self.position, strict=True))}
+        position = dict(zip(_SAVED_POSITION, self.position, strict=True))
+        return {**vars(self), "position": position, "warmup_steps": self.warmup_steps.get("", self.warmup_steps)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved, position=Position(*(saved["position"][name] for name in _SAVED_POSITION)))
+        self.fitted_sizes.clear()  # in place, since the evaluator holds it too
+        self.fitted_sizes |= saved["fitted_sizes"]
+        vars(self).update(
+            saved,
+            fitted_sizes=self.fitted_sizes,
+            position=Position(*(saved["position"][name] for name in _SAVED_POSITION)),
+        )
+        if isinstance(saved["warmup_steps"], int):  # that of a lone optimizer
+            self.warmup_steps = {"": saved["warmup_steps"]}

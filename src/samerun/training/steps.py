@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from samerun.base import nested
 from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError
 from samerun.base.modules import unwrap
+from samerun.training.batch_loss import BatchLoss
 from samerun.training.huggingface import Head
 
 StepFn = Callable[[Any, Any], Any]
@@ -25,11 +26,15 @@ class Step:
     count_fn: CountFn | None = None  # it may also return None, for "the samples"
     is_sum: bool = False
     is_users: bool = False  # whether the user's code, not ours, takes the batch apart
+    update_fn: Callable[[Any], Any] | None = None  # if there is one, `train` is not called
+    given_count_fn: CountFn | None = None  # for `update_fn`, to whose steps a count that we derive does not apply
 
     def predict(self, model: Any, batch: Any) -> Any:
         """The model's output for a batch that need not have targets."""
         if hasattr(model, "predict_step"):
             return model.predict_step(batch)
+        if isinstance(self.evaluate, BatchLoss):
+            return self.evaluate.forward_fn(model, batch)
         try:
             if nested.children(batch) is None:
                 return model(batch)
@@ -49,7 +54,17 @@ class Step:
             ) from error
 
 
-def choose_step(model: nn.Module, step_fn: StepFn | None, loss_fn: StepFn | None, count_fn: CountFn | None) -> Step:
+def choose_step(
+    model: nn.Module, step_fn: StepFn | None, loss_fn: StepFn | None, count_fn: CountFn | None, update_fn: Any
+) -> Step:
+    if update_fn is not None and not callable(update_fn):
+        raise ConfigError(f"update_fn must be a function of an sr.Update, not {update_fn!r}.")
+    if isinstance(loss_fn, BatchLoss):
+        raise ConfigError("A BatchLoss is a whole step. Pass it as step_fn, not as loss_fn.")
+    return replace(_plain_step(model, step_fn, loss_fn, count_fn), update_fn=update_fn, given_count_fn=count_fn)
+
+
+def _plain_step(model: nn.Module, step_fn: StepFn | None, loss_fn: StepFn | None, count_fn: CountFn | None) -> Step:
     if step_fn is not None and loss_fn is not None:
         raise ConfigError("Both step_fn and loss_fn were given, and only one can be used. Call the loss in step_fn.")
     if step_fn is not None:

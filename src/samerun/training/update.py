@@ -1,234 +1,565 @@
-"""One update: from a global batch to new weights."""
+"""The maths of one iteration: from a global batch to new weights, the same on any layout."""
 
+import dataclasses
+import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-from torch.optim import Optimizer
 
 from samerun.base import nested, seeds
-from samerun.base.errors import NonFiniteError, listing
-from samerun.base.log_buffer import LogBuffer, LoggedSums
+from samerun.base.errors import ConfigError, NonFiniteError, listing
+from samerun.base.log_buffer import LogBuffer, LoggedSums, Timers
+from samerun.data import rows
 from samerun.data.batches import GlobalBatch, MicroBatch
+from samerun.data.loader import BatchIterator
 from samerun.engine.metric_collection import StepOutput
 from samerun.parallel.checks import explain
-from samerun.parallel.compiling import compiled
-from samerun.training import gradients, losses, memory, optimizing
+from samerun.parallel.peers import on_every_rank
+from samerun.parallel.runner import NeedsAllWeights
+from samerun.training import batch_loss, gradients, losses, memory, modes
+from samerun.training.batch_loss import BatchLoss
 from samerun.training.executor import Executor
-from samerun.training.losses import Counts
-from samerun.training.modes import Buffers
-from samerun.training.steps import Step
+from samerun.training.losses import Counts, Losses
+from samerun.training.optimizers import ClippingGroups, Optimizers
+from samerun.training.steps import CountFn, Step, StepFn
 
-Verdict = Literal["applied", "overflow", "no targets", "no gradient", "non-finite", "to blame for a spike"]
-_Term = tuple[int, str, float]  # a micro-batch's position, a term's name, and its weighted value
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Skip = Literal["overflow", "no targets", "no gradient", "non-finite", "to blame for a spike"]
+_Term = tuple[int, str, float]  # a micro-batch's position, a term's name, and its weight or its weighted value
 
 
-@dataclass
-class Update:
-    verdict: Verdict
-    losses: dict[str, float]
-    terms: dict[str, float]
-    counts: Counts  # what each term is a mean over
-    grad_norm: float | None
-    seen: list[StepOutput]  # the output of each of this rank's micro-batches, if they were asked for
-    suspects: list[Any]  # if it is not finite: the samples that may be the cause
+@dataclass(slots=True)
+class Outcome:
+    """What one iteration did, as far as it came."""
 
-    def error(self, step: int, way_on: str) -> NonFiniteError:
-        bad = {name: value for name, value in self.losses.items() if not math.isfinite(value)}
-        what = f"{list(bad)[-1]} is {list(bad.values())[-1]}" if bad else f"gradient norm is {self.grad_norm}"
-        return NonFiniteError(
-            f"The {what} at step {step}, on the training samples {listing(self.suspects, most=64)}. "
-            f"The update was not applied. {way_on}",
-            step,
-            self.suspects,
-        )
+    has_stepped: bool = False
+    skips: list[tuple[Skip, str]] = field(default_factory=list)  # why a step was left out, and of which optimizers
+    terms: dict[str, list[float]] = field(default_factory=dict)  # each loss term's value at each step that had it
+    counts: Counts = field(default_factory=dict)  # what each term is a mean over
+    grad_norms: dict[str, float | None] = field(default_factory=dict)  # by clipping group
+    outputs: list[StepOutput] | None = None  # of the first backward on this rank, for the training metrics
+    error: NonFiniteError | None = None  # which ends the run
+
+    @property
+    def mean_terms(self) -> dict[str, float]:
+        return {name: sum(values) / len(values) for name, values in self.terms.items()}
+
+    def summary(self) -> tuple[dict[str, float], dict[str, Any]]:
+        """The losses, and those with the gradient norms under the names that they are logged by."""
+        found, norms = losses.summarise(self.mean_terms), self.grad_norms
+        logged: dict[str, Any] = {"train/loss": None}
+        for name, value in found.items():
+            logged["train/" + name] = value
+        logged["train/grad_norm"] = norms.get("")
+        if named := [name for name in norms if name]:
+            logged["train/grad_norm"] = math.hypot(*(norm or 0.0 for norm in norms.values()))
+            logged |= {f"train/grad_norm/{name}": norms[name] for name in named}
+        return found, logged
+
+
+@dataclass(slots=True)
+class _Forwards:
+    """What this rank's forward passes have produced in one call of `backward`. The terms are still on the device."""
+
+    log: LogBuffer
+    totals: Counts
+    terms: list[torch.Tensor] = field(default_factory=list)
+    weights: list[_Term] = field(default_factory=list)
+    outputs: list[StepOutput] = field(default_factory=list)
 
 
 class _Report(NamedTuple):
     """What a rank tells the others after its backward passes."""
 
     terms: list[_Term]
-    norm: float
+    norms: list[float]
     unreached: set[int]
     buffer_shapes: int
-    notes: LoggedSums
+    logged: LoggedSums
 
 
-@dataclass
-class _Kept:
-    """What the forward passes leave behind."""
-
-    terms: list[torch.Tensor] = field(default_factory=list)
-    shares: list[tuple[int, str, float]] = field(default_factory=list)
-    seen: list[StepOutput] = field(default_factory=list)
+class _Abort(BaseException):
+    """Leaves `update_fn` at a step that is not finite. It is no `Exception`, so that the function cannot swallow it."""
 
 
-class Updater:
+class Update:
+    """What `update_fn` is called with: one global batch, and the calls that train on it.
+
+    Every rank must make the same calls in the same order. Whatever they return is the same on all ranks.
+    """
+
+    iteration: int
+
     def __init__(
         self,
         executor: Executor,
-        optimizer: Optimizer,
+        optimizers: Optimizers,
         step: Step,
-        max_grad_norm: float | None,
-        scale: gradients.LossScale,
+        batches: BatchIterator,
+        log_buffer: LogBuffer,
+        fitted_sizes: dict[str, int],
+        before_step: Sequence[Callable[[list[str]], None]] = (),
+        skips_non_finite: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.counter = losses.Counter(step)
-        self._executor = executor
-        self._optimizer = optimizer
-        is_compiled_by_block = bool(executor.runner.forwards)
-        self._step_fn = compiled(step.train) if executor.runtime.compile and not is_compiled_by_block else step.train
-        self._is_sum = step.is_sum
-        self._max_grad_norm = max_grad_norm
+        self._executor, self._layout, self._runner = executor, executor.layout, executor.runner
+        self._optimizers, self._step, self.batches = optimizers, step, batches
+        self._log_buffer, self._timers = log_buffer, log_buffer.timers
+        self._fitted_sizes = fitted_sizes
+        self._before_step, self._skips_non_finite = before_step, skips_non_finite
+        self._is_custom = step.update_fn is not None
+        self._counter = losses.Counter()
         self._model_parameters: list[torch.Tensor] = list(executor.model.parameters())
-        self._buffers = Buffers(executor.modules)
-        self._scale = scale
+        # A step that is skipped restores the first, and a call that is repeated the second.
+        self._buffers_before_step = modes.Buffers(executor.modules)
+        self._buffers_before_call = modes.Buffers(executor.modules) if self._is_custom else self._buffers_before_step
+        self._counted: GlobalBatch | None = None
+        self._pending_counts: Counts = {}
+        self._has_compared_passes = False
 
-    def update(
-        self,
-        batch: GlobalBatch,
-        counts: list[Counts],
-        totals: Counts,
-        key: seeds.Key,
-        notes: LogBuffer,
-        keep_outputs: bool,
-        meanwhile: Callable[[], None],
-    ) -> Update:
-        """Unless the verdict is "applied", weights, buffers and optimizer are as they were.
+    # For the trainer
 
-        `meanwhile` is called when the device has all of its work, just before the host waits for it.
-        """
-        layout, runner, timers = self._executor.layout, self._executor.runner, notes.timers
-        parameters, kept = self._begin(), _Kept()
+    def count(self, batch: GlobalBatch) -> list[Counts]:
+        """This rank's counts for the default update, which the trainer sums over the ranks and gives to `run`."""
+        self._counted = batch
+        self._counts = [] if self._is_custom else self._counter.count_each(self._step.count_fn, batch)
+        return self._counts
 
-        def loss_of(micro: MicroBatch, count: Counts) -> torch.Tensor | None:
-            """Each term is weighted by its share of the global count."""
-            notes.weight, loss = micro.size, None
-            output = self._executor.run(self._step_fn, micro)
-            for name, (term, counted) in losses.counted_terms(output, count, totals).items():
-                share = 1.0 if self._is_sum else count[counted] / totals[counted]
-                weighted = term if share == 1 else term * share
-                loss = weighted if loss is None else loss + weighted
-                kept.terms.append(term.detach())
-                kept.shares.append((micro.position, name, share))
-            if keep_outputs:
-                kept.seen.append(
-                    StepOutput(nested.detach(output), micro.data, micro.size, micro.position, layout.device)
-                )
-            return None if loss is None else self._scale.scaled(loss)
-
-        # Forward and backward. A rank that was dealt fewer micro-batches takes its last turn with no loss.
-        dealt, turns = zip(batch.micro_batches, counts, strict=True), -(-batch.parts // layout.size)
+    def run(self, iteration: int, batch: GlobalBatch, totals: Counts, outcome: Outcome, *, keeps_outputs: bool) -> None:
+        """Fills in `outcome`. Until that `has_stepped`, an exception leaves the model and optimizers as they were."""
+        self.iteration, self._batch, self._totals, self._keeps_outputs = iteration, batch, totals, keeps_outputs
+        self._outcome = outcome
+        self._calls = self._optimizer_steps = 0
+        self._whole_batch: Any = None
+        self._parameters = self._optimizers.parameters()
+        self._pending: dict[str, float] = {}  # the loss terms since the last step
+        self._suspects: set[int] = set()  # the micro-batches among them whose loss is not finite
+        self._norms: dict[str, float] | None = None
+        self._buffers_before_step.remember()
         try:
-            for turn in range(1, turns + 1):
-                with timers.on_device("forward"):
-                    loss = runner.forward(lambda: (own := next(dealt, None)) and loss_of(*own), is_last=turn == turns)
-                with timers.on_device("backward"):
-                    runner.backward(loss)
-                gradients.keep_apart(parameters)
-        except BaseException as error:
-            self._undo()
-            memory.mark_if_repeatable(error)
-            explain(error)
+            if self._step.update_fn is None:
+                self.backward(self._step.train)
+                self.step()
+            else:
+                self._run_custom(self._step.update_fn)
+        except _Abort:
+            pass
+        except BaseException:
+            self._buffers_before_step.restore()
+            self._set_gradients({})
             raise
-        finally:
-            notes.weight = 1
-        unreached = runner.end_update(parameters)
-        self._scale.unscale(parameters)
 
-        # The one wait for the device, and then for the other ranks: the losses and the gradient norm together.
-        own_norm = gradients.own_norm(parameters, layout.peers.rank, as_torch_rounds=bool(self._max_grad_norm))
-        meanwhile()
-        *values, norm = notes.fetch([*kept.terms, own_norm])
-        own_terms = [(at, name, share * value) for (at, name, share), value in zip(kept.shares, values, strict=True)]
-        terms, norm = self._with_other_ranks(own_terms, norm, unreached, parameters, notes)
-        by_term: dict[str, float] = {}
-        counted: Counts = {}
-        for _, name, value in terms:
-            by_term[name], counted[name] = by_term.get(name, 0.0) + value, totals.get(name, totals[losses.UNNAMED])
-        means = losses.summarise(by_term)
-        grad_norm = norm if norm or any(parameter.grad is not None for parameter in parameters) else None
+    # For update_fn
 
-        verdict = self._judge(means.get("loss"), grad_norm)
-        if verdict == "applied":
-            with timers.on_device("optimizer"):
-                if self._max_grad_norm:
-                    gradients.clip(parameters, self._max_grad_norm, grad_norm or 0.0)
-                runner.step(self._optimizer, lambda: optimizing.step(self._optimizer, key))
+    @property
+    def batch(self) -> Any:
+        """The whole global batch, collated, on the CPU. A rank that has only a part reads the rest on first use."""
+        if self._whole_batch is None:
+            self._whole_batch = nested.copied(self.batches.loader.whole(self._batch))
+        return self._whole_batch
+
+    def backward(self, step_fn: StepFn, *, count_fn: CountFn | None = None, batch: Any = None) -> Losses:
+        """Add the gradient of `step_fn`'s loss over the whole batch. Returns `loss` and each `loss/NAME`."""
+        earlier = {}
+        if self._is_custom:
+            self._begin_call("backward", step_fn, batch)
+            # Set aside, since they are summed over the ranks already. Copied, since DDP reuses their memory.
+            earlier = {each: each.grad.clone() for each in self._parameters if each.grad is not None}
+            count_fn = count_fn or self._step.given_count_fn
         else:
-            self._buffers.restore()
-        if verdict in ("applied", "overflow"):
-            self._scale.adapt(overflowed=verdict == "overflow")
-        suspects = self._suspects(batch, terms) if verdict == "non-finite" else []
-        return Update(verdict, means, by_term, counted, grad_norm, kept.seen, suspects)
+            count_fn = self._step.count_fn
+        if self._executor.runtime.micro_batch_size == "auto" and self._layout.peers.size > 1:
+            self._find_size_that_fits(step_fn, batch)
+        terms = self._with_retries(self._backward, batch, step_fn, count_fn)
+        if self._is_custom:
+            gradients.add(earlier)
+            self._has_gradients = True
+            self._end_call()
+        for name, value in terms.items():
+            self._pending[name] = self._pending.get(name, 0.0) + value
+        return Losses(losses.summarise(terms) or {"loss": 0.0}) if self._is_custom else Losses()
 
-    def fits_in_memory(self, micro: MicroBatch) -> bool:
-        """Try it on every rank, twice as in accumulating, beside room for an optimizer's state. Nothing is kept."""
-        runner, parameters = self._executor.runner, self._begin()
+    def step(self, *names: str) -> None:
+        """Check, clip and apply the named optimizers, or else all of them. Then clear every gradient."""
+        if self._is_custom:
+            names = self._begin_step(names)
+        chosen = list(names or self._optimizers)
+        for hook in self._before_step:
+            hook(chosen)
+        groups = self._optimizers.clipping_groups(names) if self._norms is None else self._groups
+        if self._are_gradients_sound(groups, "+".join(names)):
+            with self._timers.on_device("optimizer"):
+                for label, (parameters, max_norm) in groups.items():
+                    if max_norm:
+                        gradients.clip(parameters, max_norm, self._outcome.grad_norms[label] or 0.0)
+                self._outcome.has_stepped = True
+                for name in chosen:
+                    key = _numbered((self._executor.seed, "update", self.iteration), self._optimizer_steps)
+                    self._optimizer_steps += 1
+                    self._optimizers.step(name, self._runner, key)
+            self._optimizers.loss_scale.adapt(overflowed=False)
+        # The default update leaves its gradients for handlers to look at. The next one clears them.
+        if self._is_custom:
+            self._set_gradients({})
+            self._has_gradients = False
+            self._buffers_before_step.remember()
+            self._end_call()
+
+    def map(self, fn: StepFn, *, batch: Any = None) -> Any:
+        """`fn(model, micro_batch)` without gradients, for the whole batch in sample order, on the CPU."""
+
+        def forward(split: GlobalBatch) -> Any:
+            log = LogBuffer(self._timers)
+
+            def output_of(micro: MicroBatch) -> Any:
+                log.weight = micro.size
+                return rows.checked(self._executor.run(fn, micro, self._calls), micro.size)
+
+            with log.listening(), modes.preserved(self._executor.modules):
+                outputs = self._forward_without_gradients(output_of, split, to_cpu=True)
+            self._share_with_other_ranks(_Report([], [], set(), self._runner.buffer_shapes(), log.hand_over()))
+            return rows.join(outputs)
+
+        self._begin_call("map", fn, batch)
+        outputs = self._with_retries(forward, batch)
+        self._end_call()
+        return outputs
+
+    # The forward and backward passes
+
+    def _backward(self, batch: GlobalBatch, step_fn: StepFn, count_fn: CountFn | None) -> dict[str, float]:
+        """Leaves the gradient of the whole batch in each parameter, and returns the loss terms."""
+        if self._is_custom or batch is not self._counted:
+            counts, totals = self._count_on_all_ranks(count_fn, batch)
+        else:
+            counts, totals = self._counts, self._totals
+        forwards = _Forwards(LogBuffer(self._timers), totals)
+        self._set_gradients({})
+        self._runner.begin_backward(self._parameters)
+        with forwards.log.listening():
+            if isinstance(step_fn, BatchLoss):
+                self._accumulate_batch_loss(step_fn, batch, forwards)
+            else:
+                step_fn = self._executor.for_training(step_fn)
+                pairs = zip(batch.micro_batches, counts, strict=True)
+                self._accumulate(batch, [functools.partial(self._loss, step_fn, *pair, forwards) for pair in pairs])
+        unreached = self._runner.end_backward(self._parameters)
+        self._optimizers.loss_scale.unscale(self._parameters)
+
+        # The default update waits once for the device and once for the other ranks, for losses and norms together.
+        is_step_next = not (self._is_custom or self._before_step)
+        self._groups = self._optimizers.clipping_groups(()) if is_step_next else {}
+        own_norms = self._own_norms(self._groups)
+        self.batches.read_ahead(self._timers)
+        values = forwards.log.fetch([*forwards.terms, *own_norms])
+        terms = [
+            (at, name, weight * value) for (at, name, weight), value in zip(forwards.weights, values, strict=False)
+        ]
+        own = _Report(terms, values[len(terms) :], unreached, self._runner.buffer_shapes(), forwards.log.hand_over())
+        terms, norms = self._share_with_other_ranks(own)
+        self._norms = dict(zip(self._groups, norms, strict=True)) if is_step_next else None
+
+        sums: dict[str, float] = {}
+        for position, name, value in terms:
+            sums[name] = sums.get(name, 0.0) + value
+            self._pending_counts[name] = totals.get(name, totals[losses.UNNAMED])
+            if not math.isfinite(value) and batch is self._batch and not isinstance(step_fn, BatchLoss):
+                self._suspects.add(position)
+        if self._outcome.outputs is None:
+            self._outcome.outputs = forwards.outputs
+        return sums
+
+    def _loss(self, step_fn: StepFn, micro: MicroBatch, counts: Counts, forwards: _Forwards) -> torch.Tensor | None:
+        """One forward pass. Each term is weighted by this micro-batch's share of the term's global count."""
+        forwards.log.weight, loss = micro.size, None
+        output = self._executor.run(step_fn, micro, self._calls)
+        for name, (term, counted) in losses.counted_terms(output, counts, forwards.totals).items():
+            weight = 1.0 if self._step.is_sum and not self._is_custom else counts[counted] / forwards.totals[counted]
+            weighted = term if weight == 1 else term * weight
+            loss = weighted if loss is None else loss + weighted
+            forwards.terms.append(term.detach())
+            forwards.weights.append((micro.position, name, weight))
+        if self._keeps_outputs and self._outcome.outputs is None:
+            kept = nested.detach(output)
+            forwards.outputs.append(StepOutput(kept, micro.data, micro.size, micro.position, self._layout.device))
+        return None if loss is None else self._optimizers.loss_scale.scaled(loss)
+
+    def _accumulate(self, batch: GlobalBatch, own: list[Callable[[], Any]], *, reduces: bool = True) -> None:
+        """Ranks with fewer micro-batches run an empty step, so that all join the gradient reduction."""
+        accumulation_steps = -(-batch.parts // self._layout.size)
+        for number in range(accumulation_steps):
+            work = own[number] if number < len(own) else lambda: None
+            with self._timers.on_device("forward"):
+                loss = self._runner.forward(work, is_last=reduces and number + 1 == accumulation_steps)
+            with self._timers.on_device("backward"):
+                self._runner.backward(loss)
+            gradients.keep_apart(self._parameters)
+
+    def _accumulate_batch_loss(self, step: BatchLoss, batch: GlobalBatch, forwards: _Forwards) -> None:
+        """Gradient caching: the loss gives the gradient of every sample's outputs, which a second pass carries on."""
+
+        def loss_of(outputs: Any) -> torch.Tensor | None:
+            key = (self._executor.seed, "batch loss", self.iteration)
+            whole = MicroBatch(outputs, batch.size, (), key, self.iteration << 32)
+            return self._loss(step.loss_fn, whole, forwards.totals, forwards)
+
+        def outputs_of(micro: MicroBatch) -> Any:
+            forwards.log.weight = micro.size
+            forward_fn = self._executor.for_training(step.forward_fn) if torch.is_grad_enabled() else step.forward_fn
+            return batch_loss.checked(self._executor.run(forward_fn, micro, self._calls), micro.size)
+
+        if batch.parts <= 1:  # nothing is split, so one pass will do
+            self._accumulate(batch, [lambda each=each: loss_of(outputs_of(each)) for each in batch.micro_batches])  # type: ignore[misc]
+            return
+
+        def first_pass(micro: MicroBatch) -> Any:
+            return outputs_of(dataclasses.replace(micro, data=nested.copied(micro.data)))
+
+        # The first pass leaves no trace in the batch, the logs or the buffers, since the second repeats it.
+        with LogBuffer(self._timers).listening():
+            parts = self._forward_without_gradients(first_pass, batch, to_cpu=self._layout.peers.size > 1)
+        self._buffers_before_call.restore()
+        cache = batch_loss.GradientCache(parts)
+        # The loss runs on rank 0 alone, so that a parameter in it, such as a temperature, gets its gradient once.
+        on_first_rank: list[Callable[[], Any]] = [lambda: loss_of(cache.outputs())] * (self._layout.rank == 0)
+        self._accumulate(dataclasses.replace(batch, parts=1), on_first_rank, reduces=False)
+        cache.gradients = self._layout.peers.from_first("the gradient of a BatchLoss", cache.take_gradients)
+
+        def second_pass(micro: MicroBatch) -> torch.Tensor | None:
+            outputs = outputs_of(micro)
+            if not self._has_compared_passes:
+                cache.warn_if_different(micro.position, outputs)
+            return cache.surrogate_loss(micro.position, outputs)
+
+        self._accumulate(batch, [functools.partial(second_pass, micro) for micro in batch.micro_batches])
+        self._has_compared_passes = True
+
+    def _forward_without_gradients(
+        self, run: Callable[[MicroBatch], Any], batch: GlobalBatch, to_cpu: bool
+    ) -> rows.Parts:
+        """The outputs of every rank's micro-batches."""
+
+        def own_outputs() -> rows.Parts:
+            return [(micro.position, micro.size, rows.kept(run(micro), to_cpu)) for micro in batch.micro_batches]
+
+        with self._timers.on_device("forward"), torch.no_grad():
+            own = self._runner.without_gradients(own_outputs)
+        return [part for parts in self._layout.gather("the outputs of a forward pass", own) for part in parts]
+
+    def _count_on_all_ranks(self, count_fn: CountFn | None, batch: GlobalBatch) -> tuple[list[Counts], Counts]:
+        by_rank = self._layout.peers.gather_results("the counts", lambda: self._counter.count_each(count_fn, batch))
+        totals = losses.add_up(each for counts in self._layout.data_parallel(by_rank) for each in counts)
+        return by_rank[self._layout.peers.rank], totals
+
+    def _share_with_other_ranks(self, own: _Report) -> tuple[list[_Term], list[float]]:
+        """Returns the terms of all micro-batches in order, and the norms of the whole gradient."""
+        if self._layout.peers.size == 1:
+            self._log_buffer.take_over(own.logged)
+            return sorted(own.terms), own.norms
+        reports = self._layout.peers.gather("the end of an update", own)
+        self._runner.share_buffers([report.buffer_shapes for report in reports])
+        # The reduction gave these zeros, on which weight decay would act. One process would have no gradient.
+        for position in set.intersection(*(report.unreached for report in reports)):
+            self._parameters[position].grad = None
+        terms = []
+        for report in self._layout.data_parallel(reports):
+            terms += report.terms
+            self._log_buffer.take_over(report.logged)
+        return sorted(terms), [math.hypot(*each) for each in zip(*(report.norms for report in reports), strict=True)]
+
+    # The optimizer's step
+
+    def _own_norms(self, groups: ClippingGroups) -> list[torch.Tensor | float]:
+        rank = self._layout.peers.rank
+        return [gradients.own_norm(each, rank, as_torch_rounds=bool(max_norm)) for each, max_norm in groups.values()]
+
+    def _are_gradients_sound(self, groups: ClippingGroups, names: str) -> bool:
+        """Record the losses and norms since the last step. If the step cannot be taken, skip it or end the run."""
+        outcome, norms = self._outcome, self._norms
+        if norms is None:
+            by_rank = self._layout.peers.gather("the gradient norm", self._log_buffer.fetch(self._own_norms(groups)))
+            norms = {label: math.hypot(*each) for label, *each in zip(groups, *by_rank, strict=True)}
+        found = []
+        for label, norm in norms.items():
+            has_gradient = norm or any(parameter.grad is not None for parameter in groups[label][0])
+            outcome.grad_norms[label] = norm if has_gradient else None
+            found += [norm] if has_gradient else []
+        terms = self._record_terms(names)
+        loss, norm = sum(terms.values()), math.hypot(*found)
+        if math.isfinite(loss) and math.isfinite(norm) and found:
+            return True
+
+        skip: Skip = "non-finite"
+        if math.isfinite(loss) and not found:
+            skip = "no gradient" if terms else "no targets"
+        elif found and self._optimizers.loss_scale.can_fall and not math.isnan(loss):
+            skip = "overflow"
+            self._optimizers.loss_scale.adapt(overflowed=True)
+        self._buffers_before_step.restore()
+        was_allowed = any(earlier == "non-finite" for earlier, _ in outcome.skips)
+        outcome.skips.append((skip, names))
+        if skip == "non-finite" and not (was_allowed or self._skips_non_finite()):
+            outcome.error = self._non_finite_error(terms, norm)
+            raise _Abort
+        self._suspects.clear()
+        return False
+
+    def _record_terms(self, names: str) -> dict[str, float]:
+        """A loss without a name of its own is logged under that of the optimizers that step on it."""
+        terms, self._pending = self._pending, {}
+        for name, value in terms.items():
+            self._outcome.terms.setdefault(name or names, []).append(value)
+            self._outcome.counts[name or names] = self._pending_counts[name]
+        return terms
+
+    def _non_finite_error(self, terms: dict[str, float], norm: float) -> NonFiniteError:
+        """It names the samples of the micro-batches whose loss is not finite or, if none is, of the whole batch."""
+        suspects = self._suspects
+        own = {
+            each.position: each.samples
+            for each in self._batch.micro_batches
+            if each.position in suspects or not suspects
+        }
+        found = {at: samples for share in self._layout.gather("a NaN", own) for at, samples in share.items()}
+        samples = list(dict.fromkeys(sample for at in sorted(found) for sample in found[at]))
+        bad = [f"{name} is {value}" for name, value in losses.summarise(terms).items() if not math.isfinite(value)]
+        what = bad[-1] if bad else f"gradient norm is {norm}"
+        message = f"The {what} at step {self.iteration}, on the training samples {listing(samples, most=64)}."
+        return NonFiniteError(message, self.iteration, samples)
+
+    def _set_gradients(self, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
+        for parameter in self._model_parameters + self._parameters:
+            parameter.grad = None
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+
+    # Splitting the batch so that it fits
+
+    def _split(self, batch: Any) -> GlobalBatch:
+        if batch is not None:
+            return self.batches.loader.split_given(batch, self.iteration)
+        self._batch = self.batches.loader.split_again(self._batch)
+        return self._batch
+
+    def _with_retries(self, work: Callable[..., T], batch: Any, *args: Any) -> T:
+        """Repeats `work` from its start if it ran out of memory, or found that it needs all sharded weights at once."""
+        may_shrink = self._executor.runtime.micro_batch_size == "auto" and self._layout.peers.size == 1
+        while True:
+            split = self._split(batch)
+            try:
+                return work(split, *args)
+            except BaseException as error:
+                self._runner.reset()
+                self._buffers_before_call.restore()
+                explain(error)
+                if isinstance(error, NeedsAllWeights):
+                    continue
+                memory.mark_if_repeatable(error)
+                if not (may_shrink and memory.can_shrink(error, split.largest_part, "training")):
+                    raise
+            # Outside the `except`, whose traceback keeps the failed attempt's tensors alive.
+            self._set_micro_batch_size(memory.halved(split.largest_part, "training"))
+
+    def _find_size_that_fits(self, step_fn: StepFn, batch: Any) -> None:
+        """One rank of many cannot repeat its passes while the others wait, so the size is settled by trial first."""
+        if "training" in self._fitted_sizes:
+            return
+        with LogBuffer(Timers()).listening():
+            while not self._with_retries(self._fits, batch, step_fn):
+                self.batches.loader.micro_batch_size = memory.halved(self._split(batch).largest_part, "training")
+        self._set_micro_batch_size(self._split(batch).largest_part)
+        logger.info("Micro-batches of %d fit on every rank.", self._fitted_sizes["training"])
+
+    def _fits(self, batch: GlobalBatch, step_fn: StepFn) -> bool:
+        """Every rank tries the first micro-batch twice, as in accumulating, beside room for the optimizers' state."""
+        first = self._layout.peers.from_first("the first micro-batch", lambda: batch.micro_batches[0])
         trial = memory.Trial()
 
         def loss() -> torch.Tensor | None:
-            with trial:  # within the forward pass, which the other ranks still need this one to finish
-                return torch.stack(list(losses.terms_of(self._executor.run(self._step_fn, micro)).values())).sum()
+            with trial:  # inside the forward pass, which this rank must finish for the others' sake
+                output = self._executor.run(self._executor.for_training(step_fn), first)
+                return torch.stack(list(losses.terms_of(output).values())).sum()
             return None
 
-        with trial, trial.room_for([] if self._optimizer.state else parameters):
+        self._set_gradients({})
+        self._runner.begin_backward(self._parameters)
+        has_state = all(optimizer.state for optimizer in self._optimizers.values())
+        with trial, trial.room_for([] if has_state else self._parameters):
             for _ in range(2):
-                runner.backward(runner.forward(loss, is_last=False))
-        self._undo()
-        return all(self._executor.layout.peers.gather("the trial of a micro-batch size", trial.has_fitted))
+                self._runner.backward(self._runner.forward(loss, is_last=False))
+        self._runner.reset()
+        self._buffers_before_call.restore()
+        return all(self._layout.peers.gather("the trial of a micro-batch size", trial.has_fitted))
 
-    def _with_other_ranks(
-        self, terms: list[_Term], norm: float, unreached: set[int], parameters: list[torch.Tensor], notes: LogBuffer
-    ) -> tuple[list[_Term], float]:
-        """The terms of all micro-batches in order, and the norm of the whole gradient."""
-        layout, runner = self._executor.layout, self._executor.runner
-        if layout.peers.size == 1:
-            return sorted(terms), norm
-        own = _Report(terms, norm, unreached, runner.buffer_shapes(), notes.hand_over())
-        reports = layout.peers.gather("the end of an update", own)
-        runner.share_buffers([report.buffer_shapes for report in reports])
-        for position in set.intersection(*(report.unreached for report in reports)):
-            parameters[position].grad = None
-        terms = []
-        for report in layout.data_parallel(reports):
-            terms += report.terms
-            notes.take_over(report.notes)
-        return sorted(terms), math.hypot(*(report.norm for report in reports))
+    def _set_micro_batch_size(self, size: int) -> None:
+        self.batches.loader.micro_batch_size = self._fitted_sizes["training"] = size
 
-    def _begin(self) -> list[torch.Tensor]:
-        parameters = self._parameters()
-        self._forget_gradients(parameters)
-        self._buffers.remember()
-        self._executor.runner.begin_update(parameters)
-        return parameters
+    # What only a custom update needs
 
-    def _undo(self) -> None:
-        self._executor.runner.reset()
-        self._buffers.restore()
-        self._forget_gradients(self._parameters())
+    def _run_custom(self, update_fn: Callable[["Update"], Any]) -> None:
+        carried = self._optimizers.carried_gradients
+        self._set_gradients(carried)
+        self._has_gradients = bool(carried)
+        seeds.reseed((self._executor.seed, "update_fn", self.iteration, 0))
+        update_fn(self)
+        self._require_same_call("the end of update_fn")
+        # Gradients without a step yet go on into the next iteration, and so into checkpoints.
+        left = [parameter for parameter in self._parameters if parameter.grad is not None]
+        if not (left and self._pending):
+            self._record_terms("")
+        elif not self._are_gradients_sound(self._optimizers.clipping_groups(()), ""):
+            left = []
+        carried.clear()
+        carried.update({parameter: parameter.grad.clone() for parameter in left})  # type: ignore[union-attr]
 
-    def _forget_gradients(self, optimized: list[torch.Tensor]) -> None:
-        for parameter in self._model_parameters + optimized:
-            parameter.grad = None
+    def _begin_call(self, method: str, fn: StepFn, batch: Any) -> None:
+        if not callable(fn):
+            raise ConfigError(f"u.{method} takes a function of (model, batch), not a {type(fn).__name__}.")
+        size = "" if batch is None else f" on {rows.count(batch)} samples"
+        self._require_same_call(f"u.{method}({_name_of(fn)}){size}")
+        self._executor.keep_frozen()
+        self._buffers_before_call.remember()
 
-    def _judge(self, loss: float | None, grad_norm: float | None) -> Verdict:
-        if loss is None:
-            return "no targets"
-        if math.isfinite(loss) and grad_norm is None:
-            return "no gradient"
-        if math.isfinite(loss) and math.isfinite(grad_norm or 0):
-            return "applied"
-        may_be_overflow = self._scale.can_fall and not math.isnan(loss) and grad_norm is not None
-        return "overflow" if may_be_overflow else "non-finite"
+    def _begin_step(self, names: Sequence[Any]) -> tuple[str, ...]:
+        call = f"u.step({', '.join(map(repr, names))})"
+        self._require_same_call(call)
+        known = self._optimizers.known(names, call)
+        if not self._has_gradients:
+            raise ConfigError(
+                f"{call} at step {self.iteration} has no u.backward before it. Each step clears every gradient, so "
+                "call u.backward again or, for several optimizers on one loss, name them in one u.step."
+            )
+        return known
 
-    def _suspects(self, batch: GlobalBatch, terms: Sequence[_Term]) -> list[Any]:
-        """The samples of the micro-batches whose loss is not finite or, if it is the gradient, of all."""
-        spoiled = {position for position, _, value in terms if not math.isfinite(value)}
-        own = {each.position: each.samples for each in batch.micro_batches if each.position in spoiled or not spoiled}
-        found = {at: samples for share in self._executor.layout.gather("a NaN", own) for at, samples in share.items()}
-        return list(dict.fromkeys(sample for at in sorted(found) for sample in found[at]))
+    def _end_call(self) -> None:
+        """What `update_fn` itself draws next must not depend on which micro-batches this rank has run."""
+        self._calls += 1
+        seeds.reseed((self._executor.seed, "update_fn", self.iteration, self._calls))
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+    def _require_same_call(self, call: str) -> None:
+        """It comes before any of torch's collectives, in which ranks that have parted ways would hang."""
+        calls = self._layout.peers.gather("a call from update_fn", call)
+        if odd := next((rank for rank, each in enumerate(calls) if each != calls[0]), None):
+            error = ConfigError(
+                f"The ranks take different branches of update_fn at step {self.iteration}: rank 0 is at {calls[0]}, "
+                f"and rank {odd} at {calls[odd]}. Branch only on what all ranks share, such as u.iteration, "
+                "u.batch and what u.backward and u.map return."
+            )
+            raise on_every_rank(error)
+
+
+def _numbered(key: seeds.Key, number: int) -> seeds.Key:
+    return (*key, number) if number else key
+
+
+def _name_of(fn: Any) -> str:
+    """The same on every rank, and different for two functions."""
+    while (inner := getattr(fn, "func", None) or getattr(fn, "loss_fn", None)) is not None and inner is not fn:
+        fn = inner
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return f"the lambda in line {fn.__code__.co_firstlineno}" if name == "<lambda>" else str(name)

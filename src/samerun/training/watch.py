@@ -1,13 +1,16 @@
 """Following a metric: its name or a function of the metrics, and which way is better."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from samerun.base.errors import ConfigError, require_choice, suggestion
 from samerun.base.scalars import is_scalar
+from samerun.training.schedule import Schedule
 from samerun.training.state import Results
 
 Mode = Literal["min", "max"]
@@ -32,6 +35,31 @@ class Watch:
             hint = f" If the name is wrong: {suggestion(str(metric), known)}" if is_unknown else ""
             raise ConfigError(f'Say which way {label(metric)!r} is better, with mode="min" or mode="max".{hint}')
         return cls(metric, "max" if higher else "min")
+
+    @classmethod
+    def checked(
+        cls,
+        metric: Watched,
+        mode: Mode | None,
+        watcher: str,
+        prefixes: Collection[str],
+        of_evaluation: Mapping[str, Any],
+        of_training: Mapping[str, Any],
+        could_be_added: bool,
+    ) -> "Watch":
+        """For a trainer whose validation sets have `prefixes`. If a metric `could_be_added`, any name passes."""
+        if not prefixes:
+            raise ConfigError(
+                f"{watcher} needs evaluations, and this run has none. "
+                'Give fit() validation data and an evaluate_every other than "never", or leave it out.'
+            )
+        known = [prefix + name for prefix in prefixes for name in ("loss", *of_evaluation)]
+        known += [f"train/{name}" for name in ("loss", "epoch_loss", *of_training)]
+        watch = cls.of(metric, mode, {**of_training, **of_evaluation})
+        is_possible = any(f"{watch.name}/".startswith(f"{name}/") for name in known)
+        if isinstance(metric, str) and not is_possible and not could_be_added:
+            raise watch.unknown(known)
+        return watch
 
     @property
     def name(self) -> str:
@@ -66,6 +94,20 @@ class Watch:
 
     def __str__(self) -> str:
         return f"{'lowest' if self.mode == 'min' else 'highest'} {self.name}"
+
+
+def plateau_watches(schedules: Iterable[Schedule], best: Watch | None, has_loss: bool) -> list[tuple[Any, Watch]]:
+    """Each of torch's `ReduceLROnPlateau`, with what it follows: the metric of the best model, or else the loss."""
+    candidates, found = [best, Watch("valid/loss", "min") if has_loss else None], []
+    for scheduler in (each.scheduler for each in schedules if isinstance(each.scheduler, ReduceLROnPlateau)):
+        watch = next((each for each in candidates if each and each.mode == scheduler.mode), None)
+        if watch is None:
+            raise ConfigError(
+                f"ReduceLROnPlateau(mode={scheduler.mode!r}) has no metric to follow. Give fit() validation data, "
+                f"and name the metric in Checkpoints(best=..., mode={scheduler.mode!r})."
+            )
+        found.append((scheduler, watch))
+    return found
 
 
 def label(metric: Watched) -> str:

@@ -10,9 +10,7 @@ from torch import nn
 from samerun.base.log_buffer import log
 from samerun.engine.engine import Engine
 from samerun.engine.events import Events
-from samerun.training.executor import HALF_TYPES
 from samerun.training.handler import Handler
-from samerun.training.setup import Job
 
 logger = logging.getLogger(__name__)
 
@@ -32,15 +30,14 @@ class Throughput(Handler):
     def _start_clock(self) -> None:
         self._started = time.perf_counter()
 
-    def prepare(self, job: Job) -> None:
-        self._executor = job.setup.executor
-
-    def _find_peak(self) -> None:
+    def _find_peak(self, trainer: Any) -> None:
         """Only once the run has started is its precision known, since a resumed one keeps what it had."""
-        layout, precision = self._executor.layout, self._executor.precision
+        layout, precision = trainer._layout, trainer.runtime.mixed_precision
         name = torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" and precision else ""
         stated = next((tera * 1e12 for model, tera in _PEAKS.items() if model in name), None)
-        self._peak = stated or _measured_peak(layout.device, HALF_TYPES.get(precision or "", torch.float32))
+        self._peak = stated or _measured_peak(
+            layout.device, {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "", torch.float32)
+        )
         source = "its data sheet" if stated else "the time of a large matrix product"
         logger.info("MFU is measured against %.3g TFLOP/s for each device, from %s.", self._peak / 1e12, source)
         self._peak *= layout.peers.size

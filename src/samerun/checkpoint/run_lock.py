@@ -1,4 +1,4 @@
-"""Taking the run folder for the length of a `fit`: its lock, its log and its mirror."""
+"""Owning the run folder during `fit`: its lock, its log file and its mirror."""
 
 import logging
 import os
@@ -11,12 +11,12 @@ from pathlib import Path
 
 from samerun.base.errors import ConfigError, SamerunError, StorageError
 from samerun.base.files import writing
+from samerun.checkpoint.manager import CheckpointManager
+from samerun.checkpoint.mirror import Mirror
+from samerun.checkpoint.uploads import Uploads
 from samerun.parallel.layout import Layout
 from samerun.parallel.peers import Peers
 from samerun.tracking import logs
-from samerun.training.archive import Archive
-from samerun.training.mirror import Mirror
-from samerun.training.uploads import Uploads
 
 logger = logging.getLogger(__name__)
 
@@ -24,15 +24,14 @@ _SECONDS_TO_APPEAR = 3.0
 
 
 @contextmanager
-def premises(
-    archive: Archive, mirror: str | os.PathLike[str] | None, layout: Layout, is_finished: Callable[[], bool]
-) -> Iterator[None]:
-    folder, peers = archive.folder, layout.peers
+def owning_run_folder(manager: CheckpointManager, layout: Layout, is_finished: Callable[[], bool]) -> Iterator[None]:
+    """Rank 0 takes the lock, fetches the run from the mirror if that is ahead, and uploads to it until the end."""
+    folder, mirror, peers = manager.folder, manager.options.mirror, layout.peers
 
     def take() -> None:
         owned.enter_context(folder.owned())
         if mirror is not None:
-            owned.enter_context(_mirrored(archive, Mirror(mirror, folder), is_finished, is_alone=peers.size == 1))
+            owned.enter_context(_mirrored(manager, Mirror(mirror, folder), is_finished, is_alone=peers.size == 1))
 
     def by_rank_zero(occasion: str, work: Callable[[], None]) -> None:
         with nullcontext() if mirror is None else layout.world.waiting_for_rank_zero():
@@ -53,13 +52,15 @@ def premises(
 
 
 @contextmanager
-def _mirrored(archive: Archive, mirror: Mirror, is_finished: Callable[[], bool], is_alone: bool) -> Iterator[None]:
-    newest, _ = archive.store.newest()
-    uploads = Uploads(lambda has_news: mirror.update(archive.store, archive.keep, has_news))
+def _mirrored(
+    manager: CheckpointManager, mirror: Mirror, is_finished: Callable[[], bool], is_alone: bool
+) -> Iterator[None]:
+    newest, _ = manager.store.newest()
+    uploads = Uploads(lambda has_news: mirror.update(manager.store, manager.options.keep, has_news))
     try:
         mirror.restore(None if newest is None else newest.step)
-        if not archive.store.steps():  # so that a wrong bucket or key shows now, and not at the first checkpoint
-            mirror.update(archive.store, archive.keep, lambda: False)
+        if not manager.store.steps():  # so that a wrong bucket or key shows now, and not at the first checkpoint
+            mirror.update(manager.store, manager.options.keep, lambda: False)
     except StorageError as error:
         if newest is None:
             raise StorageError(
@@ -67,24 +68,24 @@ def _mirrored(archive: Archive, mirror: Mirror, is_finished: Callable[[], bool],
                 "it. Check the URL and the credentials, or leave the mirror out."
             ) from error
         logger.warning("%s. The run goes on from the checkpoints on this machine.", str(error).rstrip("."))
-    archive.on_change = uploads.wake
+    manager.on_change = uploads.wake
     try:
         yield
     except BaseException as error:
         # Other ranks would be stuck for as long as this one waits.
         if uploads.close(wait=is_alone and isinstance(error, Exception)) or uploads.is_behind:
-            logger.warning("The mirror may lack the last checkpoints in %s.", archive.folder.path)
+            logger.warning("The mirror may lack the last checkpoints in %s.", manager.folder.path)
         raise
     if failure := uploads.close(wait=True):
-        message = f"{str(failure).rstrip('.')}. All is saved in {archive.folder.path}, but the mirror is behind"
+        message = f"{str(failure).rstrip('.')}. All is saved in {manager.folder.path}, but the mirror is behind"
         if is_finished():
             raise StorageError(f"{message}. Start the same command again to bring it up to date.")
         logger.warning("%s until the run goes on here.", message)
-    archive.prune()  # what was spared while it went up
+    manager.prune()  # checkpoints are not pruned while they are being uploaded
 
 
 def _require_shared(path: Path, peers: Peers) -> None:
-    """Each rank writes its part of a checkpoint itself."""
+    """Each rank writes its own part of a checkpoint, so all must see the same folder."""
 
     def leave_mark() -> str:
         with writing(path):

@@ -33,7 +33,7 @@ class Mirror:
     def __init__(self, url: str | os.PathLike[str], folder: RunFolder) -> None:
         self.remote = Remote(os.fspath(url))
         self._folder = folder
-        self._sent: dict[str, tuple[int, int]] = {}  # a log's size and time when it went up
+        self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each log when it was uploaded
         there, here = self.remote.local_path, folder.path.resolve()
         if there is not None and (there.is_relative_to(here) or here.is_relative_to(there)):
             raise ConfigError(f"The mirror {there} and the run folder {here} overlap. Choose a mirror elsewhere.")
@@ -51,7 +51,7 @@ class Mirror:
                 self._download(files, names)
 
     def update(self, store: Store, keep: int, has_news: Callable[[], bool]) -> None:
-        """Once `has_news`, older checkpoints are passed over for the next update's newer one."""
+        """Upload what the mirror lacks. Once `has_news()` tells of a newer checkpoint, older ones are skipped."""
         with self.remote.reaching():
             files = self.remote.sizes()
             if not _leads_to(*self._starts_of_same_run(files)):
@@ -92,7 +92,7 @@ class Mirror:
         return {}
 
     def _starts_of_same_run(self, files: dict[str, int], is_new_here: bool = False) -> tuple[list[Any], list[Any]]:
-        """Those that the mirror knows of, and those that this folder does. With `is_new_here`, it may have none."""
+        """The starts in the mirror's run.json and in this folder's. Refuses a mirror that holds another run."""
         theirs, ours = self._record(files), self._folder.read_record()
         if "id" not in theirs and (in_the_way := [name for name in files if _is_under(name, _ENTRIES)]):
             raise ConfigError(
@@ -126,7 +126,7 @@ class Mirror:
         logger.info("Took the run from the mirror %s, where it stands at step %d.", self.remote.url, step)
 
     def _download_newest_whole(self, names: list[str], staging: Path) -> int:
-        """With the checkpoint that it names as the best."""
+        """Download the newest undamaged checkpoint and those that it refers to. Returns its step."""
         store, problems = Store(staging / "checkpoints", staging), []
 
         def fetch(name: str) -> sealed.Manifest | None:
@@ -157,7 +157,7 @@ class Mirror:
         return int(newest["step"])
 
     def _set_aside_after(self, step: int, *kinds: Sealed) -> None:
-        """What the run has gone back from."""
+        """Set aside the checkpoints and exports of steps that the run has been rewound from."""
         for theirs in kinds:
             if later := [name for name, manifest in theirs.items() if manifest and manifest["step"] > step]:
                 shelf = self.remote.set_aside(later, "superseded")
@@ -171,8 +171,8 @@ class Mirror:
             path for name in _LOGS for path in (root / name, *sorted((root / name).glob("**/*"))) if path.is_file()
         ]
         ours = {path.relative_to(root).as_posix(): path for path in paths}
-        for name in sorted(ours, key=lambda name: name != _RECORD):  # which says whose the others are
-            with tempfile.NamedTemporaryFile() as copy:  # the log itself may grow on the way
+        for name in sorted(ours, key=lambda name: name != _RECORD):  # first, since it identifies the run
+            with tempfile.NamedTemporaryFile() as copy:  # the log itself may grow during the upload
                 try:
                     stat = ours[name].stat()
                     is_there = (

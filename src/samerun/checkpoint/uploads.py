@@ -14,7 +14,7 @@ _LAST_ATTEMPTS = 5
 
 
 class Uploads:
-    """`update` is given a function that says whether there is newer work already."""
+    """Calls `update` after each `wake`, with a function that says whether it has been woken again since."""
 
     def __init__(self, update: Callable[[Callable[[], bool]], None]) -> None:
         self._update = update
@@ -31,7 +31,7 @@ class Uploads:
             self._thread.start()
 
     def close(self, *, wait: bool) -> SamerunError | None:
-        """Returns what has kept the last update from going through."""
+        """Returns the error of the last upload, if that failed."""
         self._is_closing = True
         if wait:
             self.wake()

@@ -1,0 +1,124 @@
+"""What must hold of the weights for a checkpoint to be any good: they are finite, and the frozen ones are unchanged."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from samerun.base.errors import ConfigError, NonFiniteError, listing
+from samerun.base.freezing import frozen_modules
+from samerun.base.modules import own_parameters
+from samerun.base.scalars import to_floats, widest
+from samerun.parallel import shards
+from samerun.parallel.peers import ALONE, Peers, on_every_rank
+from samerun.training.batch_loss import BatchLoss
+
+
+class WeightChecks:
+    """Compares the weights with what they were when it was made. All ranks call each method together."""
+
+    def __init__(self, model: nn.Module, frozen: Mapping[str, nn.Module], peers: Peers) -> None:
+        self._model, self._frozen, self._peers = model, frozen, peers
+        self._infinite_by_design = set(non_finite_parameters(model, peers))
+        self._frozen_sums = {name: _sums(module) for name, module in frozen.items()}
+
+    def require_finite(self, step: int) -> None:
+        """An optimizer can make NaN from finite gradients. Saving that would prune a good checkpoint for it."""
+        not_finite = non_finite_parameters(self._model, self._peers)
+        if spoiled := [name for name in not_finite if name not in self._infinite_by_design]:
+            raise NonFiniteError(
+                f"By step {step} the optimizer has made {listing(spoiled, most=3)} NaN or infinite, "
+                "although the gradients were finite. These weights are not saved, and the checkpoints are intact. "
+                "Lower the learning rate or, if the weights are in half precision, keep them in float32 and use "
+                "Runtime(mixed_precision=...).",
+                step,
+            )
+
+    def require_frozen_unchanged(self, step: int) -> None:
+        if not self._frozen:
+            return
+        own = [name for name, module in self._frozen.items() if _sums(module) != self._frozen_sums[name]]
+        if changed := {name for names in self._peers.gather("a check of the frozen weights", own) for name in names}:
+            error = ConfigError(
+                f"By step {step} something has changed {listing(sorted(changed))}, which sr.frozen leaves out of "
+                "checkpoints, so a resume would lose that. For a teacher that follows the student, use "
+                "teacher.requires_grad_(False).eval() inside the model instead."
+            )
+            raise on_every_rank(error)
+
+
+def non_finite_parameters(model: nn.Module, peers: Peers = ALONE) -> list[str]:
+    named = {name: shards.local(p).detach() for name, p in own_parameters(model).items() if not is_lazy(p)}
+    # A sum is thirty times quicker to take, but it may overflow, and 8-bit floats have none.
+    are_finite = to_floats([(p.sum() if p.element_size() > 1 else p).isfinite().all() for p in named.values()])
+    suspects = (name for name, is_finite in zip(named, are_finite, strict=True) if not is_finite)
+    own = [name for name in suspects if not named[name].isfinite().all()]
+    return list(dict.fromkeys(name for names in peers.gather("a check of the weights", own) for name in names))
+
+
+def find_frozen(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
+    """By name, the `frozen` modules within these modules, or in the variables that these functions use."""
+    names: dict[nn.Module, str] = {}
+    visited: dict[int, Any] = {}
+    for root, value in roots.items():
+        for path, module in _modules_used(root, value, visited):
+            for name, part in frozen_modules(module).items():
+                names.setdefault(part, ".".join(filter(None, (path, name))))
+    return {name: module for module, name in names.items()}
+
+
+def digest_of(module: nn.Module) -> str:
+    """Of its whole weights and buffers, so it is the same on any layout. All ranks call this together."""
+    digest = hashlib.sha256()
+    for tensor in _tensors(module):
+        whole = tensor.full_tensor() if shards.is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+        digest.update(whole.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def _modules_used(name: str, value: Any, visited: dict[int, Any]) -> Iterator[tuple[str, nn.Module]]:
+    if id(value) in visited:
+        return
+    visited[id(value)] = value
+    used: Mapping[str, Any] = {}
+    if isinstance(value, nn.Module):
+        yield name, value
+    elif isinstance(value, BatchLoss):
+        used = vars(value)
+    elif isinstance(value, functools.partial):
+        used = {"": value.func, **{f"{name}[{at}]": each for at, each in enumerate(value.args)}, **value.keywords}
+    elif inspect.ismethod(value):
+        used = {"": value.__func__, "self": value.__self__, **getattr(value.__self__, "__dict__", {})}
+    elif inspect.isfunction(value) and "site-packages" not in value.__code__.co_filename:
+        used = _variables_of(value)
+    for key, each in used.items():
+        yield from _modules_used(key, each, visited)
+
+
+def _variables_of(function: Any) -> dict[str, Any]:
+    """The globals that it or a function within it names, and its closure."""
+    codes, found = [function.__code__], dict[str, Any]()
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        found |= {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # a variable that has no value yet
+            found[name] = cell.cell_contents
+    return found
+
+
+def _tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [each for each in module.state_dict().values() if isinstance(each, torch.Tensor)]
+
+
+def _sums(module: nn.Module) -> str:
+    """Far quicker than a digest, and enough to notice training. It is text, so that a NaN equals itself."""
+    parts = (shards.local(each).to_dense() for each in _tensors(module))
+    real = (part.view(torch.uint8) if part.element_size() == 1 else part.real for part in parts)
+    return repr(to_floats([part.sum(dtype=widest(part.device)) for part in real]))
