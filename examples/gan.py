@@ -1,4 +1,4 @@
-"""A GAN with two optimizers, on the bare Engine. It learns to draw points on a ring."""
+"""A GAN with a gradient penalty, which learns to draw points on a ring. It has two optimizers and an update_fn."""
 
 import torch
 from torch import nn
@@ -6,34 +6,49 @@ from torch.nn.functional import softplus
 
 import samerun as sr
 
-sr.seed(0)
-generator = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
-critic = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
-for_generator, for_critic = (torch.optim.Adam(net.parameters(), 2e-3, (0.5, 0.99)) for net in (generator, critic))
-ring = 2 * nn.functional.normalize(torch.randn(6400, 2)) + 0.05 * torch.randn(6400, 2)
+
+def mlp(inputs, outputs, dropout):
+    return nn.Sequential(
+        nn.Linear(inputs, 64), nn.ReLU(), nn.Dropout(dropout), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs)
+    )
 
 
-def descend(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    return loss.item()
+def critic_loss(model, batch):
+    real, noise = batch[0].clone().requires_grad_(), batch[1]
+    scores = model["critic"](real)
+    (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+    fake = model["generator"](noise).detach()
+    critic = (softplus(-scores) + softplus(model["critic"](fake))).mean()
+    return {"loss": {"critic": critic, "penalty": 0.05 * slope.square().sum(dim=1).mean()}}
 
 
-def step(engine, real):
-    fake = generator(torch.randn(len(real), 4))
-    return {
-        "critic": descend(for_critic, (softplus(-critic(real)) + softplus(critic(fake.detach()))).mean()),
-        "generator": descend(for_generator, softplus(-critic(fake)).mean()),
-        "off_ring": (fake.detach().norm(dim=1) - 2).abs().mean(),
-    }
+def generator_loss(model, noise):
+    fake = model["generator"](noise)
+    sr.log("off_ring", (fake.norm(dim=1) - 2).abs().mean())
+    return softplus(-model["critic"](fake)).mean()
 
 
-engine = sr.Engine(step)
-sr.metrics.Average(lambda output: output["off_ring"]).attach(engine, "distance")
-objects = {"generator": generator, "critic": critic, "for_generator": for_generator, "for_critic": for_critic}
-sr.handlers.Checkpoint(objects, "runs/gan", every="200 steps").attach(engine)
-sr.handlers.ProgressBar().attach(engine)
+def update(u):
+    # Noise that is drawn here is the same on every rank, and however the batch is split.
+    noise = torch.randn(len(u.batch), 4)
+    u.backward(critic_loss, batch=(u.batch, noise))
+    u.step("critic")
+    if u.iteration % 2 == 0:
+        u.backward(generator_loss, batch=noise)
+        u.step("generator")
 
-state = engine.run(torch.utils.data.DataLoader(ring, batch_size=128, shuffle=True), max_epochs=20)
-print(f"mean distance from the ring: {state.metrics['distance']:.3f}")
+
+def build(dropout=0.0, **options):
+    sr.seed(0)
+    ring = 2 * nn.functional.normalize(torch.randn(1280, 2)) + 0.05 * torch.randn(1280, 2)
+    model = nn.ModuleDict({"generator": mlp(4, 2, 0.0), "critic": mlp(2, 1, dropout)})
+    optimizers = {name: torch.optim.Adam(part.parameters(), 3e-3, (0.5, 0.99)) for name, part in model.items()}
+    settings = {"batch_size": 64, "epochs": 50, "schedule": sr.Schedule("linear"), "run_dir": "runs/gan"}
+    return sr.Trainer(model, optimizers, update_fn=update, **settings | options), ring
+
+
+if __name__ == "__main__":
+    trainer, ring = build()
+    trainer.fit(ring)
+    points = trainer.predict(torch.randn(1000, 4), lambda model, noise: model["generator"](noise))
+    print(f"mean distance from the ring: {(points.norm(dim=1) - 2).abs().mean():.3f}")

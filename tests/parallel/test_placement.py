@@ -193,23 +193,20 @@ def test_an_optimizer_that_was_built_before_the_first_trainer_works_in_the_secon
     assert_all_alike(work, ["fsdp2", "tensor2"])
 
 
-def test_a_gradient_penalty_under_sharding_is_told_to_gather_the_model_as_one_and_then_works():
+def test_a_gradient_penalty_works_under_sharding_in_evaluation_and_in_training():
     def step(model, batch):
-        x = batch[0].requires_grad_()
-        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
+        with torch.enable_grad():
+            x = batch[0].requires_grad_()
+            return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()
 
     def work(layout):
-        def fit(model, run=None):
-            toys.trainer(run, model, step_fn=step, runtime=runtime(layout)).fit(toys.points(8, dtype=torch.float64))
+        data, found = toys.points(9, dtype=torch.float64), []
+        for run in (None, layout):
+            trainer = toys.trainer(run, toys.plain_net(torch.float64), step_fn=step, runtime=runtime(layout))
+            found.append(trainer.fit(data).output["loss"] if run else trainer.evaluate(data)["loss"])
+        return found
 
-        if layout != "one":
-            with pytest.raises(RuntimeError, match="With an empty list"):
-                fit(toys.plain_net(torch.float64))
-        model = toys.plain_net(torch.float64)
-        model._no_split_modules = []
-        fit(model, layout)
-
-    assert_all_alike(work, ["fsdp2"])
+    assert_all_alike(work, ["fsdp2", "hybrid4"])
 
 
 def test_registered_state_that_is_sharded_is_saved_and_comes_back_on_another_layout():

@@ -123,6 +123,8 @@ class _Trials:
         return _judged(causes.of_sharing, alone, shared)
 
     def evaluation(self) -> Verdict:
+        if not self.usual.can_evaluate:
+            return Verdict("skipped", "The trainer has no step_fn to evaluate with.")
         return _judged(causes.of_evaluating, self.usual, self._run(Trial(self._steps, evaluates=True)))
 
     def gradients(self) -> Verdict:

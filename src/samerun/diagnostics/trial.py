@@ -87,6 +87,7 @@ class Record:
     step_draws: bool = False
     has_ignored_labels: bool = False
     has_a_gpu_for_each: bool = True
+    can_evaluate: bool = True
     error: str | None = None
 
 
@@ -204,7 +205,7 @@ class _Observer(Handler):
         self._roots |= {f"handler {number}": handler for number, handler in enumerate(subscribed, 1)}
         self._is_updating, self._run = False, trainer._executor.run
         vars(trainer._executor)["run"] = self._watched_run
-        record.start = _digests(model)
+        record.start, record.can_evaluate = _digests(model), step.can_evaluate
         record.rounding = max(
             (torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point()), default=0
         )

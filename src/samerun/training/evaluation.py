@@ -52,6 +52,11 @@ class Evaluator:
 
     def spec(self, data: Any, batch_size: int | None, *, for_loss: bool = True) -> DataSpec:
         runtime = self._executor.runtime
+        if for_loss and not self._step.can_evaluate:
+            raise ConfigError(
+                "There is nothing to evaluate with: the model has no forward, and update_fn only trains. Give the "
+                "Trainer a step_fn that returns the loss or what the metrics need, or {} if only handlers evaluate."
+            )
         with seeds.preserved():
             seeds.reseed((self._executor.seed, "evaluation order"))
             if for_loss and isinstance(self._step.evaluate, BatchLoss):  # whose value depends on the batch size

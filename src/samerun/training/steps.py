@@ -26,6 +26,7 @@ class Step:
     count_fn: CountFn | None = None  # it may also return None, for "the samples"
     is_sum: bool = False
     is_users: bool = False  # whether the user's code, not ours, takes the batch apart
+    can_evaluate: bool = True
     update_fn: Callable[[Any], Any] | None = None  # if there is one, `train` is not called
     given_count_fn: CountFn | None = None  # for `update_fn`, to whose steps a count that we derive does not apply
 
@@ -74,7 +75,8 @@ def _plain_step(model: nn.Module, step_fn: StepFn | None, loss_fn: StepFn | None
     if hasattr(model, "train_step"):
         evaluate = _test_step if hasattr(model, "test_step") else _train_step
         return Step(_train_step, evaluate, count_fn, is_users=True)
-    return _from_model(Head.of(unwrap(model)), count_fn)
+    has_forward = type(unwrap(model)).forward is not nn.Module.forward
+    return replace(_from_model(Head.of(unwrap(model)), count_fn), can_evaluate=has_forward)
 
 
 def _train_step(model: Any, batch: Any) -> Any:
