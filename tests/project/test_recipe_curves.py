@@ -1,0 +1,31 @@
+"""Every recipe trains as the release did, and keeps its run in the same folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+import recipe_curves
+import tiny_recipes
+
+HOME = Path(__file__).with_name("recipe_curves")
+RELEASED = json.loads((HOME / "0.1.0.json").read_text())  # commit cfc772b
+# The language loss has been summed in another order since the release. These variants are from commit b12f14d.
+CHUNKED_LOSS = json.loads((HOME / "chunked-loss.json").read_text())
+
+QUICK = {"classify a table", "segment images", "diffusion", "dialogue with candidates", "lm"}
+# The folder names of the others hash generated weights, arrays or PNG files, whose bytes depend on the environment.
+SAME_FOLDER_EVERYWHERE = {"classify a table"}
+
+
+@pytest.mark.parametrize(
+    "variant", [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in tiny_recipes.WORDS]
+)
+def test_a_recipe_gives_the_recorded_curves_and_folder(variant):
+    found, released = recipe_curves.train(variant), RELEASED["runs"][variant]
+    for name, curve in released["curves"].items():
+        assert found["curves"][name] == pytest.approx(curve, rel=1e-4), name
+    if variant in SAME_FOLDER_EVERYWHERE:
+        assert found["folder"] == released["folder"]
+    if recipe_curves.environment() == RELEASED["environment"]:
+        assert found["folder"] == released["folder"]
+        assert found["curves"] == CHUNKED_LOSS["runs"].get(variant, released)["curves"]
