@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from samerun.recipes.experiment import Experiment
-from samerun.recipes.loading import load_config
-from samerun.recipes.trained import Trained
+from samerun.config.loading import load_config
+from samerun.experiments.experiment import Experiment
+from samerun.experiments.trained import Trained
 from samerun.tracking.folder import RunFolder
 
 DATA = Path(__file__).parents[2] / "shared" / "data"

@@ -9,8 +9,8 @@ import transformers
 from race import race
 
 import samerun as sr
-from samerun.recipes.experiment import Experiment
-from samerun.recipes.loading import load_config
+from samerun.config.loading import load_config
+from samerun.experiments.experiment import Experiment
 
 UPDATES, RANKINGS = 9, 7
 

@@ -15,8 +15,8 @@ from playwright.sync_api import sync_playwright
 from sklearn.datasets import load_digits
 
 import samerun as sr
+from samerun.experiments.trained import Trained
 from samerun.recipes.classify.data import validation_rows
-from samerun.recipes.trained import Trained
 from samerun.tracking.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]

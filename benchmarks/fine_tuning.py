@@ -79,8 +79,8 @@ def with_trl(folder, micro):
 def with_samerun(folder, micro):
     """The dialogue recipe, in the order of the file."""
     import samerun as sr
-    from samerun.recipes.experiment import Experiment
-    from samerun.recipes.loading import load_config
+    from samerun.config.loading import load_config
+    from samerun.experiments.experiment import Experiment
     from samerun.tracking.folder import RunFolder
 
     keys = {"data.train": f"{folder}/chats.jsonl", "data.valid_fraction": 0, "data.max_length": LONGEST}

@@ -24,8 +24,8 @@ from race import race
 from turns import UPDATES_IN_A_TURN, Contender, warm_up
 
 import samerun as sr
-from samerun.recipes.experiment import Experiment
-from samerun.recipes.loading import load_config
+from samerun.config.loading import load_config
+from samerun.experiments.experiment import Experiment
 from samerun.tracking.folder import RunFolder
 
 ROUNDS, RATE = 5, 1e-5

@@ -30,9 +30,9 @@ def read_an_epoch(path):
     import torch
 
     import samerun as sr
-    from samerun.recipes.config import with_workers
-    from samerun.recipes.experiment import Experiment
-    from samerun.recipes.loading import load_config
+    from samerun.config.loading import load_config
+    from samerun.config.schema import with_workers
+    from samerun.experiments.experiment import Experiment
 
     experiment = Experiment(*load_config("dialogue", [f"data.train={path}", f"runtime.workers={WORKERS}"]))
     print(flush=True)

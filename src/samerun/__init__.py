@@ -16,20 +16,22 @@ if TYPE_CHECKING:
         SamerunError,
         SpikeError,
         StorageError,
+        listing,
+        suggestion,
     )
     from samerun.base.freezing import frozen
     from samerun.base.log_buffer import log, timer
     from samerun.base.seeds import rng, seed
     from samerun.checkpoint.manager import Checkpoints
+    from samerun.config.parts import Parts
+    from samerun.config.schema import Config
+    from samerun.config.section import Section
     from samerun.diagnostics.check import check
     from samerun.engine.engine import Engine
     from samerun.engine.events import EventEnum, Events
     from samerun.engine.state import State
     from samerun.parallel.place import rank
     from samerun.parallel.world import rank_zero_first
-    from samerun.recipes.config import Config
-    from samerun.recipes.parts import Parts
-    from samerun.recipes.section import Section
     from samerun.training.batch_loss import BatchLoss
     from samerun.training.handler import Handler
     from samerun.training.options import Runtime
@@ -66,18 +68,22 @@ __all__ = [
     "create_supervised_trainer",
     "frozen",
     "handlers",
+    "listing",
     "log",
     "metrics",
     "rank",
     "rank_zero_first",
     "rng",
     "seed",
+    "suggestion",
     "timer",
 ]
 
 # Names load on first use, so that `samerun --help` does not wait for torch.
 _HOMES = {
     **{name: "base.errors" for name in __all__ if name.endswith("Error")},
+    "listing": "base.errors",
+    "suggestion": "base.errors",
     "check": "diagnostics.check",
     "log": "base.log_buffer",
     "timer": "base.log_buffer",
@@ -89,9 +95,9 @@ _HOMES = {
     "State": "engine.state",
     "rank": "parallel.place",
     "rank_zero_first": "parallel.world",
-    "Config": "recipes.config",
-    "Section": "recipes.section",
-    "Parts": "recipes.parts",
+    "Config": "config.schema",
+    "Section": "config.section",
+    "Parts": "config.parts",
     "frozen": "base.freezing",
     "Checkpoints": "checkpoint.manager",
     "BatchLoss": "training.batch_loss",

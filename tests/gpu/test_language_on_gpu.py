@@ -10,8 +10,10 @@ from gpus import needs_cuda, waits_between
 from torch._dynamo.utils import counters
 
 from samerun.base import nested
-from samerun.recipes.language import loss, routes, varlen
-from samerun.recipes.language.packing import Example, Packer, parts_tensor
+from samerun.modeling import loss, varlen
+from samerun.modeling.row_parts import parts_tensor
+from samerun.recipes.language import routes
+from samerun.recipes.language.packing import Example, Packer
 from samerun.tracking.folder import RunFolder
 
 pytestmark = needs_cuda

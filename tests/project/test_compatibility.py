@@ -13,8 +13,8 @@ import typer
 import samerun as sr
 from samerun.base.files import FORMAT_VERSION
 from samerun.cli.main import app
-from samerun.recipes.keys import keys_of
-from samerun.recipes.recipe import BUILT_IN, Recipe
+from samerun.config.keys import keys_of
+from samerun.config.recipe import BUILT_IN, Recipe
 
 PINNED = Path(__file__).with_name("public_names.txt")
 

@@ -13,15 +13,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import samerun as sr
-from samerun.recipes import text
-from samerun.recipes.conversations.files import Reader, find_files
-from samerun.recipes.conversations.types import Reading
-from samerun.recipes.images import reading
-from samerun.recipes.lm import config, documents
-from samerun.recipes.loading import load_config
-from samerun.recipes.records import Rejects
+from samerun.config.loading import load_config
+from samerun.readers import documents, text
+from samerun.readers.conversations.files import Reader, find_files
+from samerun.readers.images import reading
+from samerun.readers.records import Rejects
+from samerun.readers.tables.reading import read_pieces
+from samerun.recipes.dialogue.config import Data
 from samerun.recipes.segment import signals
-from samerun.recipes.tables.reading import read_pieces
 
 KEYS = ["messages", "role", "content", "user", "assistant", "conversations", "from", "value", "instruction", "output"]
 KEYS += ["history", "utterances", "candidates", "personality", "parent_id", "id", "body", "text", "train", "tool_calls"]
@@ -64,8 +63,10 @@ CONTENTS = st.one_of(
 READERS = {
     "table": lambda path: list(read_pieces(path, ["text"])),
     "table without a header": lambda path: list(read_pieces(path, ["-1"], needs_header=False)),
-    "conversations": lambda path: list(Reader(options := Reading(on_error="skip")).read(find_files([path], options))),
-    "documents": lambda path: list(documents.pieces(path, config.Data(), Rejects("skip"))),
+    "conversations": lambda path: list(Reader(options := Data(on_error="skip")).read(find_files([path], options))),
+    "documents": lambda path: list(
+        documents.pieces(path, documents.container_of(path, None, None), "text", None, Rejects("skip"))
+    ),
     "image": lambda path: reading.load(path, 3, (4, 4)),
     "signals": lambda path: signals.read(path, None, needs_labels=True),
     "config": lambda path: load_config(str(path), ["recipe=classify"]),

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import samerun as sr
-from samerun.recipes.conversations.files import Reader, find_files
-from samerun.recipes.conversations.types import Reading
+from samerun.readers.conversations.files import Reader, find_files
+from samerun.recipes.dialogue.config import Data
 
 SAID = ["Café?", "Yes, 2.", "Sugar?", "No."]
 EXCHANGES = list(zip(["user", "assistant"] * 2, SAID, strict=True))
@@ -24,7 +24,7 @@ def lines(*records):
 
 
 def read(*paths, **options):
-    options = Reading(**options)
+    options = Data(**options)
     return list(Reader(options).read(find_files(list(map(Path, paths)), options)))
 
 
@@ -174,7 +174,7 @@ def test_comments_join_their_posts_and_each_is_learned_once():
 def test_a_bad_record_is_reported_with_its_line_or_skipped_and_counted(bad, problem):
     with pytest.raises(sr.DataError, match=f"data, line 3: .*{problem}"):
         written(f"{lines(MESSAGES)}\n{bad}\n{lines(MESSAGES)}")
-    reader = Reader(options := Reading(on_error="skip"))
+    reader = Reader(options := Data(on_error="skip"))
     assert (spoken(reader.read(find_files([Path("data")], options))), reader.rejects.count) == ([EXCHANGES] * 2, 1)
 
 

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 import samerun as sr
-from samerun.recipes.images import reading
-from samerun.recipes.images.augment import Augment, warp, warp_labels
-from samerun.recipes.images.survey import Survey
+from samerun.modeling.augment import Augment, warp, warp_labels
+from samerun.readers.images import reading
+from samerun.readers.images.survey import Survey
 
 GREY = np.arange(0, 240, 10, np.uint8).reshape(4, 6)
 

@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import samerun as sr
+from samerun.config.loading import load_config
+from samerun.readers.splits import stratified_split
+from samerun.readers.tables.features import encode, fit_features
+from samerun.readers.tables.kinds import kind_of
+from samerun.readers.tables.table import Table
 from samerun.recipes.classify.recipe import build
-from samerun.recipes.loading import load_config
-from samerun.recipes.splits import stratified_split
-from samerun.recipes.tables.features import encode, fit_features
-from samerun.recipes.tables.kinds import kind_of
-from samerun.recipes.tables.table import Table
 
 ROWS = [
     [

@@ -15,8 +15,8 @@ from ranks import on_ranks
 from torch._dynamo.utils import counters
 
 import samerun as sr
+from samerun.modeling import loss
 from samerun.parallel.compiling import compiled_for_any_length
-from samerun.recipes.language import loss
 from samerun.tracking.folder import RunFolder
 
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)]

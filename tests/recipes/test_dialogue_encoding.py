@@ -10,7 +10,7 @@ import talkers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samerun.recipes.conversations.types import Conversation, Turn
+from samerun.readers.conversations.types import Conversation, Turn
 from samerun.recipes.dialogue import template
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.dialogue.encoder import Encoder

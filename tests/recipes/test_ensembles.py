@@ -15,8 +15,8 @@ from processes import KILLED, command, kill_self, refuse, succeed
 from sklearn import metrics
 from test_classify_inputs import predicted, two_targets
 
-from samerun.recipes.splits import fold_split
-from samerun.recipes.tables import reading
+from samerun.readers.splits import fold_split
+from samerun.readers.tables import reading
 from samerun.training.recorder import Recorder
 from samerun.training.update import Update
 

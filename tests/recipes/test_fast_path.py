@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
+from samerun.modeling import attention, loss, row_parts
 from samerun.recipes.dialogue.config import Model
 from samerun.recipes.dialogue.step import Step
-from samerun.recipes.language import attention, loss, packing, pretrained, routes
+from samerun.recipes.language import packing, pretrained, routes
 from samerun.recipes.language.packing import Example, Packer
 
 TOKENS = st.lists(st.integers(0, 99), min_size=1, max_size=9)
@@ -229,8 +230,8 @@ def test_the_loss_takes_three_matrix_products_in_its_forward_pass_and_none_after
 
 def test_a_rows_layout_is_made_once_for_all_layers():
     made = []
-    layout = packing.once_for_a_row(lambda parts, device: made.append(parts))
+    layout = row_parts.once_for_a_row(lambda parts, device: made.append(parts))
     rows = [[[2, 1, 0, 3], [3, 0]]] * 3 + [[[2, 1], [0, 3, 3, 0]]]
     for parts in rows:
-        layout(packing.parts_tensor(parts), torch.device("cpu"))
+        layout(row_parts.parts_tensor(parts), torch.device("cpu"))
     assert made == rows[2:]

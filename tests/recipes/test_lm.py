@@ -17,7 +17,7 @@ from processes import refuse, succeed
 from torch.utils.flop_counter import FlopCounterMode
 
 import samerun as sr
-from samerun.recipes.lm import documents
+from samerun.readers import documents
 from samerun.recipes.lm.corpus import Mixture
 from samerun.recipes.lm.speed import flops_per_token
 

@@ -13,8 +13,8 @@ from processes import refuse, succeed
 from safetensors.torch import load_file
 
 from samerun.checkpoint.format import Checkpoint
-from samerun.recipes.language import loss
-from samerun.recipes.trained import Trained
+from samerun.experiments.trained import Trained
+from samerun.modeling import loss
 from samerun.tracking.folder import RunFolder
 
 TOKENS = torch.tensor([[0, 40, 50, 300, 7, 1]])

@@ -9,7 +9,7 @@ import tiny_recipes
 import transformers
 from processes import forked
 
-from samerun.recipes import hub
+from samerun.modeling import hub
 
 
 def as_a_user(work, monkeypatch, setting=None):

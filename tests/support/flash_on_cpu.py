@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from samerun.base import torch_compat
-from samerun.recipes.language import varlen
+from samerun.modeling import varlen
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ from processes import forked
 
 import samerun as sr
 from samerun.cli.main import main
-from samerun.recipes.experiment import Experiment
-from samerun.recipes.loading import load_config
+from samerun.config.loading import load_config
+from samerun.experiments.experiment import Experiment
 
 COLOURS = ["red", "green", "blue", "black", "white", "pink"]
 THINGS = ["cat", "hat", "car", "cup"]

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from samerun.base import seeds
 from samerun.cli.output import show
+from samerun.experiments.trained import Trained
 from samerun.recipes.language.generation import Sampling
-from samerun.recipes.trained import Trained
 
 
 def chat_command(trained: Trained, system: str, speaker: str | None, sampling: Sampling, seed: int | None) -> None:

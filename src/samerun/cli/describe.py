@@ -10,10 +10,10 @@ from pydantic_core import to_jsonable_python
 
 from samerun.base.errors import listing
 from samerun.cli.output import rows
+from samerun.config.keys import keys_of
+from samerun.config.loading import find_recipe, load_config
 from samerun.data.spec import describe, named_sets
-from samerun.recipes.experiment import Experiment
-from samerun.recipes.keys import keys_of
-from samerun.recipes.loading import find_recipe, load_config
+from samerun.experiments.experiment import Experiment
 
 
 def recipe_help(source: str) -> str:

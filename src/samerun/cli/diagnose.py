@@ -14,13 +14,13 @@ import torch
 from samerun.base.errors import CheckpointError, ConfigError
 from samerun.checkpoint.finding import store_of
 from samerun.cli.output import number, rows, show
+from samerun.config.loading import load_config
+from samerun.config.schema import Config
 from samerun.diagnostics import check
 from samerun.diagnostics.replay import Replayed, replay
+from samerun.experiments.experiment import Experiment
+from samerun.experiments.trained import saved_config
 from samerun.parallel.world import rank_zero_first
-from samerun.recipes.config import Config
-from samerun.recipes.experiment import Experiment
-from samerun.recipes.loading import load_config
-from samerun.recipes.trained import saved_config
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, read_lines
 

@@ -159,7 +159,7 @@ def export(
 ) -> None:
     """Write a run's model as a folder that stands alone. Adapters are merged into it."""
     folder = existing_run(run)
-    from samerun.recipes.trained import Trained
+    from samerun.experiments.trained import Trained
 
     Trained(folder, [], weights, recipe).export(out)
     show(f"Wrote {out}")
@@ -183,8 +183,8 @@ def chat(
     """Chat with a run of the dialogue recipe. From a pipe, it answers each line."""
     folder = existing_run(run)
     from samerun.cli.chat import chat_command
+    from samerun.experiments.trained import Trained
     from samerun.recipes.language.generation import Sampling
-    from samerun.recipes.trained import Trained
 
     sampling = Sampling(max_tokens, temperature, top_p, top_k)
     chat_command(Trained(folder, overrides or [], weights, None), system, speaker, sampling, seed)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from samerun.cli.output import reporting_errors, show
+from samerun.experiments.ensemble import Ensemble
+from samerun.experiments.submission import SubmissionTemplate
+from samerun.experiments.trained import Trained, as_plain
 from samerun.parallel.launcher import launch
 from samerun.parallel.place import rank
 from samerun.parallel.world import join
-from samerun.recipes.classify.ensemble import Ensemble
-from samerun.recipes.classify.template import Template
-from samerun.recipes.tables.writing import Columns, require_writable_format, write_table
-from samerun.recipes.trained import Trained, as_plain
+from samerun.readers.tables.writing import Columns, require_writable_format, write_table
 from samerun.tracking.folder import RunFolder
 
 
@@ -63,4 +63,7 @@ def _classify(ensemble: Ensemble, data: Path, out: Path, request: Request) -> No
     if request.template is None:
         write_table(out, (piece.columns() for piece in ensemble.predict(data)))
     else:
-        write_table(out, Template(request.template, ensemble.classes, request.id_column).filled(ensemble.predict(data)))
+        write_table(
+            out,
+            SubmissionTemplate(request.template, ensemble.classes, request.id_column).filled(ensemble.predict(data)),
+        )

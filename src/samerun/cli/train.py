@@ -18,14 +18,14 @@ from samerun.checkpoint.mirror import Mirror
 from samerun.cli.output import reporting_errors, rows, show
 from samerun.cli.predict import Runs, out_of_fold
 from samerun.cli.status import scores, status_of
+from samerun.config.loading import load_config
+from samerun.config.recipe import BUILT_IN, Recipe
+from samerun.config.schema import Config
+from samerun.experiments.experiment import Experiment, point_latest_at
 from samerun.parallel import place
 from samerun.parallel.launcher import launch
 from samerun.parallel.world import join, rank_zero_first
-from samerun.recipes.config import Config
-from samerun.recipes.experiment import Experiment, point_latest_at
-from samerun.recipes.loading import load_config
-from samerun.recipes.recipe import BUILT_IN, Recipe
-from samerun.recipes.tables.writing import write_table
+from samerun.readers.tables.writing import write_table
 from samerun.tracking import folds, logs
 from samerun.tracking.folder import RunFolder
 

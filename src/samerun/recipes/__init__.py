@@ -1,1 +1,1 @@
-"""Training from a config: typed settings, the built-in recipes and the readers they share."""
+"""The built-in recipes, one package each. They use only public names of the core, so a user can copy one."""

@@ -1,1 +1,5 @@
-"""The `classify` recipe."""
+"""Classification of tables, images or text."""
+
+from .recipe import build
+
+__all__ = ["build"]

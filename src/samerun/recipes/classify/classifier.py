@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from samerun.recipes.classify import labels, rows
-from samerun.recipes.classify.config import ClassifyConfig
-from samerun.recipes.classify.data import Preprocessing
-from samerun.recipes.classify.heads import Heads
-from samerun.recipes.classify.inputs import KINDS
-from samerun.recipes.classify.rows import Rows
-from samerun.recipes.config import with_workers
-from samerun.training.trainer import Trainer
+from samerun import Trainer
+from samerun.config.schema import with_workers
+
+from . import labels, rows
+from .config import ClassifyConfig
+from .data import Preprocessing, validation_rows
+from .heads import Heads
+from .inputs import KINDS
+from .rows import Rows
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,9 @@ class Classifier:
 
     def dataset(self, labelled: Rows, *, is_training: bool = False) -> Any:
         return self.kind.dataset(labelled, self.labels(labelled), is_training=is_training) if len(labelled) else None
+
+    def validation_rows(self) -> Rows:
+        return validation_rows(self.config, self.fitted)
 
     def labels(self, labelled: Rows) -> torch.Tensor:
         return torch.from_numpy(labels.encode(labelled.table, self.heads.classes))

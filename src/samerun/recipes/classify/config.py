@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
 
-from samerun.recipes.config import Config, Train, automatic_precision
-from samerun.recipes.images.augment import Augment
-from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Names, Section, Share, Switches
+from samerun import Config, Section
+from samerun.config.schema import Train, automatic_precision
+from samerun.config.section import Count, ImageSize, InputPath, ModelName, Names, Share, Switches
+from samerun.modeling.augment import Augment
 
 BUILT_IN = ("mlp", "cnn")
 

@@ -6,11 +6,12 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from samerun.base.errors import ConfigError, DataError, listing
-from samerun.recipes import splits
-from samerun.recipes.classify import inputs, labels, rows
-from samerun.recipes.classify.config import ClassifyConfig
-from samerun.recipes.classify.rows import Rows
+from samerun import ConfigError, DataError, listing
+from samerun.readers import splits
+
+from . import inputs, labels, rows
+from .config import ClassifyConfig
+from .rows import Rows
 
 
 class Preprocessing(TypedDict):

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from samerun.base.errors import ConfigError, suggestion
+from samerun import ConfigError, suggestion
 from samerun.metrics import F1, Accuracy, ConfusionMatrix, Metric, MetricsLambda, Recall, RocAuc
-from samerun.recipes.classify.config import Model
-from samerun.recipes.classify.data import Preprocessing
+
+from .config import Model
+from .data import Preprocessing
 
 
 class Heads:

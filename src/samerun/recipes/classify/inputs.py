@@ -3,14 +3,15 @@
 import logging
 from typing import Any
 
-from samerun.base.errors import ConfigError
-from samerun.recipes.classify.config import ClassifyConfig
-from samerun.recipes.classify.kind import Kind
-from samerun.recipes.classify.pictures import Pictures
-from samerun.recipes.classify.rows import Rows
-from samerun.recipes.classify.tabular import Tabular
-from samerun.recipes.classify.texts import Texts
-from samerun.recipes.tables.kinds import kind_of
+from samerun import ConfigError
+from samerun.readers.tables.kinds import kind_of
+
+from .config import ClassifyConfig
+from .kind import Kind
+from .pictures import Pictures
+from .rows import Rows
+from .tabular import Tabular
+from .texts import Texts
 
 logger = logging.getLogger(__name__)
 

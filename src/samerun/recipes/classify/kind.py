@@ -1,18 +1,18 @@
 """What `classify` needs to know of a kind of input."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from samerun.engine.engine import Engine
-from samerun.recipes.classify.config import ClassifyConfig
-from samerun.recipes.classify.rows import Rows
+from samerun import Handler
+
+from .config import ClassifyConfig
+from .rows import Rows
 
 
-class Kind(ABC):
+class Kind(Handler, ABC):
     """`features` is the plain data that `fit` returned. As a handler, it exports what its model needs beside it."""
 
     def __init__(self, config: ClassifyConfig, features: Any) -> None:
@@ -45,9 +45,3 @@ class Kind(ABC):
 
     def summary(self) -> dict[str, Any]:
         return {name: value for name, value in self.features.items() if value is not None}
-
-    def attach(self, engine: Engine) -> None:
-        engine.parts.add_handler(self)
-
-    def write_beside_weights(self, folder: Path) -> None:  # noqa: B027
-        pass

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from samerun.base.denominators import IGNORED_LABEL
-from samerun.base.errors import ConfigError, DataError, listing, suggestion
-from samerun.recipes.classify.rows import Rows
-from samerun.recipes.tables import categories, numbers
-from samerun.recipes.tables.table import Table
+from samerun import ConfigError, DataError, listing, suggestion
+from samerun.readers.tables import categories, numbers
+from samerun.readers.tables.table import Table
+
+from .rows import Rows
 
 logger = logging.getLogger(__name__)
 
+_IGNORE_INDEX = -100  # the default of cross_entropy
 _MANY_CLASSES = 20
 
 
@@ -92,4 +93,4 @@ def _positions(table: Table, column: str, classes: Sequence[str]) -> list[int]:
             f"{table.place(column, odd[0])}: {odd[0]!r} is not among the classes of the training data "
             f"({listing(classes)}). Correct it, or add that class to the training data."
         )
-    return [IGNORED_LABEL if at is None else at for at in found]
+    return [_IGNORE_INDEX if at is None else at for at in found]

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from samerun.base.errors import ConfigError
-from samerun.recipes.classify.config import Model
-from samerun.recipes.hub import SAFELY, library, loading
-from samerun.recipes.images.reading import Size
+from samerun import ConfigError
+from samerun.modeling.hub import SAFELY, library, loading
+from samerun.readers.images.reading import Size
+
+from .config import Model
 
 _WIDEST, _SMALLEST_SIDE = 512, 4
 

@@ -15,17 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samerun.base.errors import DataError
-from samerun.base.modules import is_pretrained
-from samerun.recipes.classify import networks
-from samerun.recipes.classify.config import ClassifyConfig
-from samerun.recipes.classify.kind import Kind
-from samerun.recipes.classify.rows import FILE, Rows
-from samerun.recipes.hub import library, loading
-from samerun.recipes.images import reading
-from samerun.recipes.images.augment import Augment, warp
-from samerun.recipes.images.reading import Size
-from samerun.recipes.images.survey import Survey, levels_of
+from samerun import DataError
+from samerun.modeling.augment import Augment, warp
+from samerun.modeling.hub import library, loading
+from samerun.readers.images import reading
+from samerun.readers.images.reading import Size
+from samerun.readers.images.survey import Survey, levels_of
+
+from . import networks
+from .config import ClassifyConfig
+from .kind import Kind
+from .rows import FILE, Rows
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Pictures(Kind):
         images, changes = x
         mean, std = (images.new_tensor(self.features[key])[:, None, None] for key in ("mean", "std"))
         images = ((images if changes is None else warp(images, changes)) - mean) / std
-        return torch.as_tensor(model(pixel_values=images).logits if is_pretrained(model) else model(images))
+        return torch.as_tensor(model(pixel_values=images).logits if self.config.is_pretrained else model(images))
 
     def summary(self) -> dict[str, Any]:
         return {"image_size": self.features["image_size"], "channels": len(self.features["mean"])}

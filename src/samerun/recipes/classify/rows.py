@@ -11,12 +11,13 @@ from typing import Self
 
 import numpy as np
 
-from samerun.base.errors import DataError
-from samerun.recipes.classify.config import Data
-from samerun.recipes.images.reading import SUFFIXES, images_in, is_image, name_within, refuse_parts_for_classes
-from samerun.recipes.images.survey import Survey
-from samerun.recipes.tables.reading import read_pieces
-from samerun.recipes.tables.table import Table
+from samerun import DataError
+from samerun.readers.images.reading import SUFFIXES, images_in, is_image, name_within, refuse_parts_for_classes
+from samerun.readers.images.survey import Survey
+from samerun.readers.tables.reading import read_pieces
+from samerun.readers.tables.table import Table
+
+from .config import Data
 
 FILE, LABEL, DIGIT = "file", "label", "digit"
 

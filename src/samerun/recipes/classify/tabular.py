@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from samerun.base.errors import ConfigError, DataError, listing
-from samerun.recipes.classify import networks
-from samerun.recipes.classify.config import ClassifyConfig
-from samerun.recipes.classify.kind import Kind
-from samerun.recipes.classify.rows import Rows
-from samerun.recipes.tables import kinds
-from samerun.recipes.tables.features import Features, encode, fit_features, width_of
+from samerun import ConfigError, DataError, listing
+from samerun.readers.tables import kinds
+from samerun.readers.tables.features import Features, encode, fit_features, width_of
+
+from . import networks
+from .config import ClassifyConfig
+from .kind import Kind
+from .rows import Rows
 
 logger = logging.getLogger(__name__)
 

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from samerun.base.errors import ConfigError, listing
-from samerun.recipes import hub
-from samerun.recipes.classify import networks
-from samerun.recipes.classify.config import ClassifyConfig
-from samerun.recipes.classify.kind import Kind
-from samerun.recipes.classify.rows import Rows
-from samerun.recipes.tables.kinds import kind_of
+from samerun import ConfigError, listing
+from samerun.modeling import hub
+from samerun.readers.tables.kinds import kind_of
+
+from . import networks
+from .config import ClassifyConfig
+from .kind import Kind
+from .rows import Rows
 
 logger = logging.getLogger(__name__)
 

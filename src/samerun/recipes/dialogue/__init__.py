@@ -1,1 +1,5 @@
-"""Teaching a language model to reply."""
+"""Fine-tuning a language model on conversations."""
+
+from .recipe import build
+
+__all__ = ["build"]

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from samerun.base.errors import ConfigError, listing
-from samerun.recipes.conversations.types import Turn
-from samerun.recipes.dialogue.encoder import Encoder
+from samerun import ConfigError, listing
+from samerun.readers.conversations.types import Turn
 from samerun.recipes.language.generation import Sampling, generate
+
+from .encoder import Encoder
 
 
 class Chat:

@@ -1,17 +1,44 @@
 """The keys of `dialogue`."""
 
 import datetime
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from samerun.recipes.config import Optimizer, Train
-from samerun.recipes.conversations.types import Reading
+from samerun import Section
+from samerun.config.schema import Optimizer, Train
+from samerun.config.section import Count, ModelName, Names, Paths
+from samerun.readers.conversations.types import Format, Role
 from samerun.recipes.language.config import LanguageConfig, LanguageModel
-from samerun.recipes.section import Count, ModelName, Paths
 
 
-class Data(Reading):
+class Columns(Section):
+    conversation: Names = Field(default=[])
+    """For a table: the columns that say which conversation a turn is in; [] guesses."""
+    speaker: Names = Field(default=[])
+    """The columns that say who speaks."""
+    text: Names = Field(default=[])
+    """The columns that say what is said."""
+    order: Names = Field(default=[])
+    """The columns to sort turns by; [] guesses, or keeps the order of the file."""
+
+
+class Data(Section):
+    format: Format | None = None
+    """personachat, parlai, messages, sharegpt, alpaca, dailydialog, table, irc or tree; null detects it."""
+    encoding: str | None = None
+    """Of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    columns: Columns = Columns()
+    roles: dict[str, Role] = Field(default={})
+    """Maps a speaker to user, assistant, system or drop."""
+    reply_as: Names = Field(default=[])
+    """The speakers whose replies are learned; [] is the assistant or, where there is none, everybody."""
+    subreddits: Names = Field(default=[])
+    """For comment trees: the subreddits to read; [] is all."""
+    replies: Literal["all", "op", "not_op"] = "all"
+    """For comment trees: learn all replies, those of the post's author, or those of the others."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """At a bad record: stop, or skip and count it."""
     train: Paths = Field(default=[])
     """Files, folders or globs of conversations; [] is a slice of the chitchat-dataset package."""
     valid: Paths = Field(default=[])

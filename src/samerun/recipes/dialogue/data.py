@@ -1,7 +1,6 @@
 """The examples to train and to evaluate on. A conversation is never on both sides."""
 
 import logging
-import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from samerun.base import seeds
-from samerun.base.errors import DataError, listing, suggestion
-from samerun.recipes.conversations.files import File, find_files
-from samerun.recipes.conversations.types import ROLES
-from samerun.recipes.dialogue import chitchat
-from samerun.recipes.dialogue.config import Data
-from samerun.recipes.dialogue.encoder import Encoder
-from samerun.recipes.dialogue.store import Examples, Store
+from samerun import DataError, listing, suggestion
+from samerun.readers.conversations import chitchat
+from samerun.readers.conversations.files import File, find_files
+from samerun.readers.conversations.types import ROLES
+from samerun.readers.splits import held_out_groups
+
+from .config import Data
+from .encoder import Encoder
+from .store import Examples, Store
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,11 @@ class Sets:
         _check(store.facts, options)
         is_held_out = store.rows["held_out"] > 0
         if not is_held_out.any() and not options.valid and options.valid_fraction:
-            is_held_out = _some_conversations(store.rows["group"], options.valid_fraction, seed)
+            if len(np.unique(store.rows["group"])) == 1:
+                raise DataError(
+                    "The data has one conversation, so none can be held out. Set data.valid, or data.valid_fraction=0."
+                )
+            is_held_out = held_out_groups(store.rows["group"], options.valid_fraction, seed)
         train = self._part(store, ~is_held_out, is_valid=False, skipped=store.skipped)
         if options.valid:
             return train, self.named()
@@ -93,12 +97,3 @@ def _check(facts: dict[str, Any], options: Data) -> None:
         logger.warning(
             "The tokenizer cannot spell all of the replies: %d of their tokens are unknown.", facts["unknown"]
         )
-
-
-def _some_conversations(groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    shuffled = np.random.RandomState(seeds.derive((seed, "split"))).permutation(np.unique(groups))
-    if len(shuffled) == 1:
-        raise DataError(
-            "The data has one conversation, so none can be held out. Set data.valid, or data.valid_fraction=0."
-        )
-    return np.isin(groups, shuffled[: min(math.ceil(fraction * len(shuffled)), len(shuffled) - 1)])

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from samerun.recipes.conversations.types import ROLES, Conversation, Turn
-from samerun.recipes.dialogue.config import Data
-from samerun.recipes.dialogue.template import SHARED_SPEAKER, Message, Refused, Template, speaker_token
+from samerun.readers.conversations.types import ROLES, Conversation, Turn
 from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import Tokenizers
+
+from .config import Data
+from .template import SHARED_SPEAKER, Message, Refused, Template, speaker_token
 
 # No text has longer tokens than this on average, so turns further back are not even rendered.
 _MOST_CHARACTERS_PER_TOKEN = 16

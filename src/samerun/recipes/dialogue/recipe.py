@@ -7,16 +7,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from samerun.recipes import frozen, hub
-from samerun.recipes.attachments import usual_samples
-from samerun.recipes.conversations.files import find_files, have_named_speakers
-from samerun.recipes.dialogue import chat, data, step, template
-from samerun.recipes.dialogue.config import DialogueConfig
-from samerun.recipes.dialogue.encoder import Encoder
-from samerun.recipes.dialogue.replies import Scorer
+from samerun import Parts
+from samerun.config.parts import default_sample_logging
+from samerun.modeling import hub, lora
+from samerun.readers.conversations.files import find_files, have_named_speakers
 from samerun.recipes.language import adapters, pretrained, routes
 from samerun.recipes.language.packing import Example
-from samerun.recipes.parts import Parts
+
+from . import chat, data, step, template
+from .config import DialogueConfig
+from .encoder import Encoder
+from .replies import Scorer
 
 _SHOWN = 2
 
@@ -27,10 +28,13 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     files = functools.cache(lambda: find_files(options.train, options))
     if preprocessing is None:
         preprocessing = {"tags_speakers": have_named_speakers(files(), options)}
-    model, encoder = _model_and_encoder(config, preprocessing["tags_speakers"], is_training)
+    model, encoder, added_tokens = _model_and_encoder(config, preprocessing["tags_speakers"])
+    weight_format = adapters.add(model, config.model, added_tokens, is_training=is_training)
+    if options.candidates > 1:
+        step.add_choice_head(model, Path(config.model.name))
     handlers: list[Any] = [encoder.tokenizers]
     if config.model.lora.rank is not None:
-        handlers.append(frozen.Reference(model, config.model.name, preprocessing))
+        handlers.append(lora.Reference(model, config.model.name, preprocessing))
     packer = routes.packer_for(model, encoder.max_length, config.runtime.compile and is_training)
     scorer = Scorer(encoder.tokenizers, options.max_reply_tokens)
     sets = data.Sets(options, encoder, config.runtime.workers)
@@ -47,6 +51,7 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
         handlers=handlers,
         preprocessing=preprocessing,
         render_fn=scorer.samples,
+        weight_format=weight_format,
         _chat=functools.partial(chat.Chat, encoder),
     )
     if not is_training:
@@ -58,11 +63,11 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     parts["_describe"] = lambda index: _highlighted(train.examples.as_stored(index), encoder)
     shown = list(map(parts["_describe"], range(min(_SHOWN, len(train.examples)))))
     parts["summary"] = {"train": {**train.summary(), "shown": shown}, "valid": valid.summary()}
-    handlers += usual_samples(config, parts, _SHOWN)
+    handlers += default_sample_logging(config, parts, _SHOWN)
     return parts
 
 
-def _model_and_encoder(config: DialogueConfig, tags_speakers: bool, is_training: bool) -> tuple[Any, Encoder]:
+def _model_and_encoder(config: DialogueConfig, tags_speakers: bool) -> tuple[Any, Encoder, range]:
     options = config.model
     if options.decoder is None:
         model, tokenizers = pretrained.load(options.name, options.dtype)
@@ -74,11 +79,7 @@ def _model_and_encoder(config: DialogueConfig, tags_speakers: bool, is_training:
     encoder = Encoder(tokenizers, config.data, max_length, tags_speakers, start)
     pretrained.make_room(model, added)
     pretrained.stop_at(model, [encoder.end_of_turn, tokenizers.reply.eos_token_id])
-    if options.lora.rank is not None:
-        adapters.add(model, options, added, is_training=is_training)
-    if config.data.candidates > 1:
-        step.add_choice_head(model, Path(options.name))
-    return model, encoder
+    return model, encoder, added
 
 
 def _highlighted(example: Example, encoder: Encoder) -> str:

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from samerun.metrics.means import Mean
+from samerun.metrics import Metric
 from samerun.recipes.language.generation import Sampling, generate
 from samerun.recipes.language.packing import Batch
 from samerun.recipes.language.pretrained import Tokenizers
@@ -39,16 +40,20 @@ class Scorer:
         ]
 
 
-class CutOff(Mean):
-    """How many replies reached the limit before they ended."""
+class CutOff(Metric):
+    """How many replies reached the token limit before they ended."""
 
+    merge: ClassVar[Mapping[str, Any]] = {"_total": "sum"}
     higher_is_better = False
 
+    def reset(self) -> None:
+        self._total = 0
+
     def update(self, output: Any) -> None:
-        self._add(_total=output["cut_off"], _count=1)
+        self._total += output["cut_off"]
 
     def compute(self) -> int:
-        return int(self._total)
+        return self._total
 
 
 def word_f1(written: str, true: str) -> float:

@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 from torch import nn
 
 from samerun.metrics import Average, Metric
-from samerun.recipes.dialogue.config import Model
-from samerun.recipes.dialogue.replies import CutOff, Scorer
 from samerun.recipes.language import routes
-from samerun.recipes.language.loss import Perplexity
 from samerun.recipes.language.packing import Batch, Route
+from samerun.recipes.language.perplexity import Perplexity
+
+from .config import Model
+from .replies import CutOff, Scorer
 
 
 @dataclass(frozen=True)

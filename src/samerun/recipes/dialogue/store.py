@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samerun.base import seeds
-from samerun.base.errors import listing
-from samerun.checkpoint.sealed import sha256
-from samerun.recipes.cache import Cached
-from samerun.recipes.conversations.files import File, Reader
-from samerun.recipes.conversations.types import Conversation
-from samerun.recipes.dialogue.encoder import Encoder
-from samerun.recipes.dialogue.template import Refused
-from samerun.recipes.in_order import map_in_order
+from samerun import listing, rng
+from samerun.readers.cache import Cached
+from samerun.readers.conversations.files import File, Reader
+from samerun.readers.conversations.types import Conversation
+from samerun.readers.parallel_map import map_in_order
+from samerun.readers.records import BadRecord
 from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import identity_of
-from samerun.recipes.records import BadRecord
+
+from .encoder import Encoder
+from .template import Refused
 
 logger = logging.getLogger(__name__)
 
@@ -67,16 +66,16 @@ class Examples:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Example:
-        example, rng = self._store.example(self._rows[index]), seeds.rng()
+        example, generator = self._store.example(self._rows[index]), rng()
         if len(example.distractors) > self._wanted and not self._is_ranking:
             example.distractors = [
-                example.distractors[at] for at in rng.permutation(len(example.distractors))[: self._wanted]
+                example.distractors[at] for at in generator.permutation(len(example.distractors))[: self._wanted]
             ]
         groups, start = self._store.rows["group"], example.is_target.index(True)
         for attempt in itertools.count():
             if len(example.distractors) >= self._wanted:
                 break
-            other = self._rows[rng.integers(len(self))]
+            other = self._rows[generator.integers(len(self))]
             if groups[other] != groups[self._rows[index]]:
                 drawn = self._store.example(other)
                 reply = drawn.tokens[drawn.is_target.index(True) :][: self._max_length - start]
@@ -113,9 +112,9 @@ class _Encoded(NamedTuple):
 
 
 def _key(files: Sequence[File], encoder: Encoder) -> Any:
-    contents = [(sha256(file.path), file.format, file.format in ("irc", "links") and file.path.name) for file in files]
+    contents = [(file.path, file.format, file.format in ("irc", "links") and file.path.name) for file in files]
     settings = encoder.options.model_dump(mode="json", exclude=_LEAVE_THE_TOKENS_ALONE)
-    tokenizers = list(map(identity_of, vars(encoder.tokenizers).values()))
+    tokenizers = [identity_of(encoder.tokenizers.prompt), identity_of(encoder.tokenizers.reply)]
     return [
         _VERSION,
         contents,

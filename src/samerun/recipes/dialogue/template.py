@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any
 
-from samerun.base.errors import ConfigError
-from samerun.recipes.conversations.types import ROLES
+from samerun import ConfigError
+from samerun.readers.conversations.types import ROLES
 
 Message = dict[str, Any]
 

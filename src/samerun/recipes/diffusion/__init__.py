@@ -1,1 +1,5 @@
-"""Teaching a model to draw, by taking noise away."""
+"""Diffusion models for images, from scratch or fine-tuned."""
+
+from .recipe import build
+
+__all__ = ["build"]

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from samerun.recipes.config import Config, Lora, Train, automatic_precision
-from samerun.recipes.handler_keys import Ema, Handlers
-from samerun.recipes.section import Count, ImageSize, InputPath, ModelName, Section, Share
+from samerun import Config, Section
+from samerun.config.handlers import Ema, Handlers
+from samerun.config.schema import Lora, Train, automatic_precision
+from samerun.config.section import Count, ImageSize, InputPath, ModelName, Share
 
 INDEX = "model_index.json"
 

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samerun.base.errors import ConfigError
-from samerun.base.log_buffer import timer
-from samerun.recipes.diffusion.config import DiffusionConfig, Sampling
-from samerun.recipes.diffusion.pipeline import Pipeline, takes_images_apart
-from samerun.recipes.frozen import add_lora
-from samerun.recipes.hub import library
+from samerun import ConfigError, timer
+from samerun.modeling.hub import library
+from samerun.modeling.lora import add_lora
+
+from .config import DiffusionConfig, Sampling
+from .pipeline import Pipeline, takes_images_apart
 
 Batch = dict[str, torch.Tensor]
 

@@ -8,21 +8,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
-from samerun.base.errors import ConfigError, DataError
-from samerun.base.log_buffer import log
-from samerun.base.pictures import Picture
-from samerun.engine.engine import Engine
-from samerun.parallel.place import rank
-from samerun.recipes import text
-from samerun.recipes.diffusion.config import DiffusionConfig
-from samerun.recipes.diffusion.pictures import Pictures
-from samerun.recipes.diffusion.samples import Canvases, Conditioner, Request, Samples
-from samerun.recipes.images.reading import is_image
-from samerun.recipes.images.survey import Survey
-from samerun.recipes.paths import new_folder
-from samerun.training.handler import Handler
-from samerun.training.trainer import Trainer
+from samerun import ConfigError, DataError, Engine, Handler, Trainer, log, rank
+from samerun.readers import text
+from samerun.readers.images.reading import is_image
+from samerun.readers.images.survey import Survey
+from samerun.readers.paths import new_folder
+
+from .config import DiffusionConfig
+from .pictures import Pictures
+from .samples import Canvases, Conditioner, Request, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +58,7 @@ class Artist:
                     for copy, image in enumerate(copies):
                         name = Path(prompt if condition == "class" else "", f"{number:05d}-{copy:03d}.png")
                         (draft / name).parent.mkdir(exist_ok=True)
-                        (draft / name).write_bytes(Picture.of(image, "an image").png)
+                        Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy(force=True)).save(draft / name)
                         listed.append(json.dumps({"file_name": name.as_posix(), "text": prompt}) + "\n")
             if condition == "caption":
                 (draft / "metadata.jsonl").write_text("".join(listed))

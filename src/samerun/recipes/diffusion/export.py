@@ -10,11 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from samerun.base.errors import ConfigError
-from samerun.recipes.diffusion.config import INDEX
-from samerun.recipes.diffusion.denoiser import Denoiser
-from samerun.recipes.diffusion.pipeline import Pipeline
-from samerun.recipes.hub import library
+from samerun import ConfigError
+from samerun.modeling.hub import library
+
+from .config import INDEX
+from .denoiser import Denoiser
+from .pipeline import Pipeline
 
 State = Mapping[str, torch.Tensor]
 

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from samerun.base.errors import DataError, listing
-from samerun.recipes import records, text
-from samerun.recipes.diffusion.config import DiffusionConfig
-from samerun.recipes.images import reading
-from samerun.recipes.images.pairs import partners
-from samerun.recipes.images.reading import Size
-from samerun.recipes.images.survey import Survey
-from samerun.recipes.tables.reading import read_table
+from samerun import DataError, listing
+from samerun.readers import records, text
+from samerun.readers.images import reading
+from samerun.readers.images.pairs import partners
+from samerun.readers.images.reading import Size
+from samerun.readers.images.survey import Survey
+from samerun.readers.tables.reading import read_table
+
+from .config import DiffusionConfig
 
 _METADATA = ("metadata.jsonl", "metadata.csv")
 _CAPTION_KEYS = ("text", "caption", "prompt")

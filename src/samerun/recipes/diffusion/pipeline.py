@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from samerun.base.errors import ConfigError
-from samerun.recipes import hub
-from samerun.recipes.diffusion.config import INDEX, DiffusionConfig, Model
-from samerun.recipes.images.reading import Size
+from samerun import ConfigError
+from samerun.modeling import hub
+from samerun.readers.images.reading import Size
+
+from .config import INDEX, DiffusionConfig, Model
 
 PREDICTIONS = {"noise": "epsilon", "velocity": "v_prediction"}
 

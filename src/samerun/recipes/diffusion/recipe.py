@@ -5,19 +5,19 @@ from typing import Any, cast
 
 import numpy as np
 
-from samerun.base.errors import ConfigError
-from samerun.checkpoint.weights import use_format
-from samerun.recipes import frozen, splits
-from samerun.recipes.diffusion import pipeline
-from samerun.recipes.diffusion.config import DiffusionConfig
-from samerun.recipes.diffusion.denoiser import Denoiser
-from samerun.recipes.diffusion.drawing import Artist, SampleGrid
-from samerun.recipes.diffusion.export import Format
-from samerun.recipes.diffusion.pictures import Pictures
-from samerun.recipes.diffusion.pipeline import Pipeline
-from samerun.recipes.diffusion.samples import Conditioner, Preprocessing, Samples
-from samerun.recipes.images.reading import refuse_parts_for_classes, within
-from samerun.recipes.parts import Parts
+from samerun import ConfigError, Parts
+from samerun.modeling import lora
+from samerun.readers import splits
+from samerun.readers.images.reading import refuse_parts_for_classes, within
+
+from . import pipeline
+from .config import DiffusionConfig
+from .denoiser import Denoiser
+from .drawing import Artist, SampleGrid
+from .export import Format
+from .pictures import Pictures
+from .pipeline import Pipeline
+from .samples import Conditioner, Preprocessing, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +35,9 @@ def build(config: DiffusionConfig, preprocessing: Preprocessing | None = None) -
         height, width = fitted["image_size"]
         found.unet = pipeline.new_unet(config.model, found, fitted["channels"], (height, width), len(fitted["classes"]))
     model, conditioner = Denoiser(found, config), Conditioner(found, fitted)
-    use_format(model, Format(model, found))
     handlers: list[Any] = []
     if source := config.model.name or config.model.text_encoder:
-        handlers.append(frozen.Reference(model, source, cast(dict[str, Any], fitted)))
+        handlers.append(lora.Reference(model, source, cast(dict[str, Any], fitted)))
     artist = Artist(config, conditioner)
 
     def evaluated(pictures: Pictures) -> Samples | None:
@@ -50,6 +49,7 @@ def build(config: DiffusionConfig, preprocessing: Preprocessing | None = None) -
         handlers=handlers,
         preprocessing=fitted,
         predict_fn=artist.predict,
+        weight_format=Format(model, found),
         _needs_no_data=True,
     )
     if whole is None:

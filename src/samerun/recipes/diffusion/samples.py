@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-import numpy as np
 import torch
 
-from samerun.base import seeds
-from samerun.base.errors import DataError, suggestion
-from samerun.recipes.diffusion.config import DiffusionConfig
-from samerun.recipes.diffusion.denoiser import Batch
-from samerun.recipes.diffusion.pictures import Pictures
-from samerun.recipes.diffusion.pipeline import Pipeline
-from samerun.recipes.images import reading
-from samerun.recipes.images.survey import Survey
+from samerun import DataError, rng, suggestion
+from samerun.readers.images import reading
+from samerun.readers.images.survey import Survey
+from samerun.readers.splits import keyed_generator
+
+from .config import DiffusionConfig
+from .denoiser import Batch
+from .pictures import Pictures
+from .pipeline import Pipeline
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _CLIP_LEVELS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
@@ -100,7 +100,7 @@ class Samples:
 
     def __getitem__(self, row: int) -> Batch:
         """In evaluation the timesteps are spread evenly, so that a small set gives a fair loss."""
-        own, (when, drop, flip) = self._conditioner, seeds.rng().random(3)
+        own, (when, drop, flip) = self._conditioner, rng().random(3)
         sample = own(self.request(row)) | {"image": 2 * self._pictures.load(row, own.fitted["channels"], own.size) - 1}
         if self._is_training and self._config.data.flip and flip < 0.5:
             sample |= {key: sample[key].flip(2) for key in ("image", "control", "reference") if key in sample}
@@ -126,6 +126,6 @@ class Canvases:
 
     def __getitem__(self, index: int) -> Batch:
         request, copy = divmod(index, self.count)
-        rng = np.random.RandomState(seeds.derive((self.seed, "canvas", self.first + request, copy)))
-        noise = torch.tensor(rng.standard_normal(self.conditioner.latent_shape), dtype=torch.float32)
+        generator = keyed_generator(self.seed, "canvas", self.first + request, copy)
+        noise = torch.tensor(generator.standard_normal(self.conditioner.latent_shape), dtype=torch.float32)
         return self.conditioner(self.requests[request]) | {"noise": noise}

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from samerun.base.errors import ConfigError
-from samerun.base.modules import quiet_transformers
-from samerun.checkpoint.weights import model_state, use_format
-from samerun.parallel.place import rank
-from samerun.recipes import frozen
+from samerun import ConfigError, rank
+from samerun.modeling import lora
+from samerun.modeling.hub import quiet_transformers
 from samerun.recipes.language.config import LanguageModel
 from samerun.recipes.language.pretrained import stating_its_true_ties
 
@@ -23,8 +21,10 @@ _ROWS = ".token_adapter.trainable_tokens_delta.default"
 State = Mapping[str, torch.Tensor]
 
 
-def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training: bool) -> None:
-    """Adapters, and the rows of the added tokens, are then all that trains."""
+def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training: bool) -> "AdapterFormat | None":
+    """If LoRA is on, trains only adapters and the embeddings of added tokens, and returns the export format."""
+    if options.lora.rank is None:
+        return None
     names = {module: name for name, module in model.named_modules()}
     reading, writing = model.get_input_embeddings(), model.get_output_embeddings()
     if any(f".{names[writing]}".endswith(f".{target}") for target in options.lora.targets):
@@ -36,12 +36,12 @@ def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training:
     base = _detached(model.state_dict(keep_vars=True)) if merges else {}
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     with stating_its_true_ties(model):
-        config = frozen.add_lora(model, options.lora, "all-linear", trainable_token_indices=rows, task_type=task)
+        config = lora.add_lora(model, options.lora, "all-linear", trainable_token_indices=rows, task_type=task)
     config.base_model_name_or_path = options.name
-    use_format(model, _Format(model, config, base, added_tokens))
+    return AdapterFormat(model, config, base, added_tokens)
 
 
-class _Format:
+class AdapterFormat:
     """An adapter does not fit a base that lacks its added tokens. So with those, the folder has the merged model."""
 
     def __init__(self, model: Any, config: Any, base: State, added_tokens: range) -> None:
@@ -65,7 +65,7 @@ class _Format:
     def read(self, folder: Path) -> State | None:
         if not (folder / _ADAPTER).exists():
             return None
-        names = {_peft_name(name): name for name in model_state(self._model)}
+        names = {_peft_name(name): name for name in self._model.state_dict()}
         return {names.get(name, name): tensor for name, tensor in load_file(folder / _ADAPTER).items()}
 
     def _merged(self, state: State) -> State:

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from samerun.recipes.config import Config, Lora, automatic_precision
-from samerun.recipes.section import ModelName, Section, Share
+from samerun import Config, Section
+from samerun.config.schema import Lora, automatic_precision
+from samerun.config.section import ModelName, Share
 
 
 class LanguageModel(Section):

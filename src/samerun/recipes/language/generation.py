@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samerun.recipes.hub import positions_of
+from samerun.modeling.hub import positions_of
 
 
 @dataclass(frozen=True)

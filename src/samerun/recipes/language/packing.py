@@ -1,15 +1,11 @@
 """Examples as rows of tokens with no padding. A context is there once, and its candidates branch off it."""
 
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 import torch
-
-T = TypeVar("T")
 
 # "blocks": one row, in which attention runs example by example.
 # "mask":   short rows with a dense mask, for a model whose attention cannot be replaced.
@@ -53,22 +49,6 @@ class Row:
         """Which tokens each one attends to."""
         examples, branches = self.examples, self.branches
         return (((branches == 0) | (branches[:, None] == branches)) & (examples[:, None] == examples)).tril()
-
-
-def parts_tensor(parts: list[list[int]]) -> torch.Tensor:
-    """A row's `parts` in a form that a compiled graph can pass on: an example's number and a length, for each."""
-    return torch.tensor([(number, length) for number, own in enumerate(parts) for length in own], device="cpu")
-
-
-def once_for_a_row(build: Callable[[list[list[int]], torch.device], T]) -> Callable[[torch.Tensor, torch.device], T]:
-    """Lets `build` take a `parts_tensor`. What it makes for the first layer serves all the others."""
-
-    @functools.lru_cache(maxsize=1)
-    def cached(pairs: tuple[tuple[int, int], ...], device: torch.device) -> T:
-        by_example = itertools.groupby(pairs, lambda pair: pair[0])
-        return build([[length for _, length in own] for _, own in by_example], device)
-
-    return lambda parts, device: cached(tuple(map(tuple, parts.tolist())), device)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Loading a model and its tokenizers. Neither code nor a pickle that comes with them is ever run."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,25 +10,20 @@ from typing import Any
 
 import torch
 
-from samerun.base.errors import ConfigError, suggestion
-from samerun.base.modules import quiet_transformers, tied_names
-from samerun.engine.engine import Engine
-from samerun.recipes import hub
-from samerun.recipes.hub import SAFELY, library, loading
+from samerun import ConfigError, Handler, suggestion
+from samerun.modeling import hub
+from samerun.modeling.hub import SAFELY, library, loading, quiet_transformers
 
 DECODER_TOKENIZER = "decoder_tokenizer"
 USUAL_MAX_LENGTH = 1024
 
 
 @dataclass
-class Tokenizers:
+class Tokenizers(Handler):
     """They differ only where an encoder and a decoder were put together. As a handler, it exports them."""
 
     prompt: Any
     reply: Any
-
-    def attach(self, engine: Engine) -> None:
-        engine.parts.add_handler(self)
 
     def write_beside_weights(self, folder: Path) -> None:
         self.prompt.save_pretrained(folder)
@@ -127,7 +123,9 @@ def make_room(model: Any, added: range) -> None:
 def stating_its_true_ties(model: Any) -> Iterator[None]:
     """Resizing and peft both tie what a model says is tied, and Flan-T5 says so of an output layer that is not."""
     stated, flag = model._tied_weights_keys, getattr(model.config, "tie_word_embeddings", False)
-    tied = {name for names in tied_names(model) for name in names}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    uses = Counter(map(id, parameters.values()))
+    tied = {name for name, parameter in parameters.items() if uses[id(parameter)] > 1}
     model._tied_weights_keys = {name: source for name, source in (stated or {}).items() if name in tied}
     model.config.tie_word_embeddings = bool(tied)
     try:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from samerun.base.modules import quiet_transformers
-from samerun.recipes.language import attention, loss
-from samerun.recipes.language.packing import Batch, Example, Packer, Route, Row, parts_tensor
+from samerun.modeling import attention, loss
+from samerun.modeling.hub import quiet_transformers
+from samerun.modeling.row_parts import parts_tensor
+from samerun.recipes.language.packing import Batch, Example, Packer, Route, Row
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,6 @@ def run(
 
 
 def packer_for(model: Any, max_length: int, is_compiled: bool = False) -> Packer:
-    attention.declare_what_varies(model)
     packer = _fastest_packer(model, max_length)
     if is_compiled and packer.route != "blocks":
         logger.warning(
@@ -56,13 +56,12 @@ def _fastest_packer(model: Any, max_length: int) -> Packer:
     """Goes by what the config gives away, and then by whether a small batch really comes out the same."""
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
     reason = _objection(model.config.get_text_config(decoder=True), max_length)
-    if reason is None:
-        with quiet_transformers():
-            if attention.install(model) and _difference(model, Packer("blocks", start)) is None:
-                return Packer("blocks", start)
-            attention.remove(model)
-            if (reason := _difference(model, Packer("mask", start))) is None:
-                return Packer("mask", start)
+    with quiet_transformers():
+        if attention.install(model) and reason is None and _difference(model, Packer("blocks", start)) is None:
+            return Packer("blocks", start)
+        attention.remove(model)
+        if reason is None and (reason := _difference(model, Packer("mask", start))) is None:
+            return Packer("mask", start)
     logger.warning("%s runs each sequence by itself, which is slower, since %s.", type(model).__name__, reason)
     return Packer("plain", start)
 

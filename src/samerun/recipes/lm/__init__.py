@@ -1,1 +1,5 @@
-"""Teaching a language model plain text."""
+"""Training a causal language model on plain text."""
+
+from .recipe import build
+
+__all__ = ["build"]

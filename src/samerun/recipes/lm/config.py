@@ -4,9 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from samerun.recipes.config import Optimizer, Train
+from samerun import Section
+from samerun.config.schema import Optimizer, Train
+from samerun.config.section import Count, ModelName, Paths
 from samerun.recipes.language.config import LanguageConfig, LanguageModel
-from samerun.recipes.section import Count, ModelName, Paths, Section
 
 
 class Data(Section):

@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from samerun.base import seeds
-from samerun.base.errors import DataError
-from samerun.checkpoint.sealed import sha256
-from samerun.recipes.cache import Cached
-from samerun.recipes.in_order import map_in_order
+from samerun import DataError, rng
+from samerun.readers import documents
+from samerun.readers.cache import Cached
+from samerun.readers.parallel_map import map_in_order
+from samerun.readers.records import Rejects
 from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import identity_of
-from samerun.recipes.lm import documents
-from samerun.recipes.lm.config import Data
-from samerun.recipes.records import Rejects
+
+from .config import Data
 
 logger = logging.getLogger(__name__)
 
@@ -38,21 +37,26 @@ class Span:
 
 def tokenised(given: Path, options: Data, tokenizer: Any, workers: int) -> Span:
     """Each document, and the end token after it."""
-    files = documents.files_of(given)
+    files = [
+        (documents.container_of(file, options.format, options.encoding), file) for file in documents.files_of(given)
+    ]
 
     def write(folder: Path) -> dict[str, int]:
         logger.info("Tokenising %s.", given.name)
         rejects, count = Rejects(options.on_error), 0
-        pieces = (piece for file in files for piece in documents.pieces(file, options, rejects))
+        pieces = (
+            piece
+            for container, file in files
+            for piece in documents.pieces(file, container, options.field, options.encoding, rejects)
+        )
         with (folder / "tokens").open("wb") as out:
             for tokens, ends in map_in_order(functools.partial(_encoded, tokenizer), pieces, workers, at_once=32):
                 out.write(tokens)
                 count += ends
         return {"skipped": rejects.count, "documents": count}
 
-    contents = [(documents.container_of(file, options), sha256(file)) for file in files]
     reading = [options.field, options.encoding, options.on_error]
-    corpus = Cached.of("tokens", ["lm", _VERSION, contents, reading, identity_of(tokenizer)], write)
+    corpus = Cached.of("tokens", ["lm", _VERSION, files, reading, identity_of(tokenizer)], write)
     if not corpus.facts["documents"]:
         raise DataError(f"There is no text to learn in {given}. Check the file, and data.field.")
     return Span(corpus, 0, len(corpus.array("tokens", "<i4")))
@@ -96,13 +100,13 @@ class Mixture:
         return sum(self._counts)
 
     def __iter__(self) -> Iterator[int]:
-        rng, chosen, first = seeds.rng(), [], 0
+        generator, chosen, first = rng(), [], 0
         # Rounded at random, so that a share of less than one window still comes up in some epochs.
-        shares = np.diff(np.floor(self._bounds.round(6) + rng.random())).astype(int)
+        shares = np.diff(np.floor(self._bounds.round(6) + generator.random())).astype(int)
         for count, share in zip(self._counts, shares, strict=True):
-            chosen.append(first + np.resize(rng.permutation(count), share))
+            chosen.append(first + np.resize(generator.permutation(count), share))
             first += count
-        return map(int, rng.permutation(np.concatenate(chosen)))
+        return map(int, generator.permutation(np.concatenate(chosen)))
 
 
 def _encoded(tokenizer: Any, piece: documents.Piece) -> tuple[bytes, bool]:

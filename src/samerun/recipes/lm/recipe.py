@@ -9,18 +9,18 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from samerun.base.errors import ConfigError, DataError
-from samerun.recipes import frozen, hub
-from samerun.recipes.attachments import usual_samples
+from samerun import ConfigError, DataError, Parts
+from samerun.config.parts import default_sample_logging
+from samerun.modeling import hub, lora
 from samerun.recipes.language import adapters, pretrained, routes
 from samerun.recipes.language.generation import Sampling, generate
-from samerun.recipes.language.loss import Perplexity
 from samerun.recipes.language.packing import Batch, Example, Packer, Route
-from samerun.recipes.lm import corpus
-from samerun.recipes.lm.config import LmConfig, Model
-from samerun.recipes.lm.corpus import Span, Windows
-from samerun.recipes.lm.speed import Throughput
-from samerun.recipes.parts import Parts
+from samerun.recipes.language.perplexity import Perplexity
+
+from . import corpus
+from .config import LmConfig, Model
+from .corpus import Span, Windows
+from .speed import Throughput
 
 _SHOWN, _TOKENS_IN_A_PROMPT, _TOKENS_IN_A_SAMPLE = 2, 16, 48
 
@@ -30,14 +30,13 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
     options, is_training = config.data, preprocessing is None
     if not options.train:
         raise ConfigError("Name the text to learn, as in data.train=corpus.txt.")
-    model, tokenizer = _model_and_tokenizer(config.model, is_training)
-    length, preprocessing = (
-        hub.max_length_for(model, options.max_length, pretrained.USUAL_MAX_LENGTH),
-        preprocessing or {},
-    )
+    model, tokenizer = _model_and_tokenizer(config.model)
+    weight_format = adapters.add(model, config.model, range(0), is_training=is_training)
+    length = hub.max_length_for(model, options.max_length, pretrained.USUAL_MAX_LENGTH)
+    preprocessing = preprocessing or {}
     handlers: list[Any] = [pretrained.Tokenizers(tokenizer, tokenizer), Throughput(model, length)]
     if config.model.lora.rank is not None:
-        handlers.append(frozen.Reference(model, config.model.name, preprocessing))
+        handlers.append(lora.Reference(model, config.model.name, preprocessing))
     packer = routes.packer_for(model, length, config.runtime.compile and is_training)
 
     def read(paths: list[Path]) -> list[Span]:
@@ -61,6 +60,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         handlers=handlers,
         preprocessing=preprocessing,
         render_fn=functools.partial(_continuations, tokenizer),
+        weight_format=weight_format,
     )
     if not is_training:
         parts["valid"] = lambda: loader(read(options.valid) or split()[1])
@@ -75,11 +75,11 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         "train": {**_summary(train, is_own=True), "shown": shown},
         "valid": _summary(valid, is_own=bool(options.valid)),
     }
-    handlers += usual_samples(config, parts, _SHOWN)
+    handlers += default_sample_logging(config, parts, _SHOWN)
     return parts
 
 
-def _model_and_tokenizer(options: Model, is_training: bool) -> tuple[Any, Any]:
+def _model_and_tokenizer(options: Model) -> tuple[Any, Any]:
     if options.tokenizer is None and options.name.endswith(".json"):
         raise ConfigError("A config file brings no tokenizer. Name one, as in model.tokenizer=openai-community/gpt2.")
     tokenizer = pretrained.tokenizer(
@@ -99,8 +99,6 @@ def _model_and_tokenizer(options: Model, is_training: bool) -> tuple[Any, Any]:
     if len(tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
         raise ConfigError(f"The tokenizer has {len(tokenizer)} tokens and the model only {rows}. Use the model's own.")
     pretrained.stop_at(model, [tokenizer.eos_token_id])
-    if options.lora.rank is not None:
-        adapters.add(model, options, range(0), is_training=is_training)
     return model, tokenizer
 
 

@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samerun.base.log_buffer import log
-from samerun.engine.engine import Engine
-from samerun.engine.events import Events
-from samerun.training.handler import Handler
+from samerun import Engine, Events, Handler, Trainer, log
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +27,16 @@ class Throughput(Handler):
     def _start_clock(self) -> None:
         self._started = time.perf_counter()
 
-    def _find_peak(self, trainer: Any) -> None:
+    def _find_peak(self, trainer: Trainer) -> None:
         """Only once the run has started is its precision known, since a resumed one keeps what it had."""
-        layout, precision = trainer._layout, trainer.runtime.mixed_precision
-        name = torch.cuda.get_device_name(layout.device) if layout.device.type == "cuda" and precision else ""
+        device, precision = next(trainer.model.parameters()).device, trainer.runtime.mixed_precision
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" and precision else ""
         stated = next((tera * 1e12 for model, tera in _PEAKS.items() if model in name), None)
-        self._peak = stated or _measured_peak(
-            layout.device, {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "", torch.float32)
-        )
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "", torch.float32)
+        self._peak = stated or _measured_peak(device, dtype)
         source = "its data sheet" if stated else "the time of a large matrix product"
         logger.info("MFU is measured against %.3g TFLOP/s for each device, from %s.", self._peak / 1e12, source)
-        self._peak *= layout.peers.size
+        self._peak *= torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
 
     def after_update(self, engine: Any) -> None:
         speed = sum(engine.state.counts.values()) / (time.perf_counter() - self._started)

@@ -1,1 +1,5 @@
-"""Labelling every pixel of an image, or every vertex of a grid on the globe."""
+"""Segmentation of images, or of signals on the globe."""
+
+from .recipe import build
+
+__all__ = ["build"]

@@ -4,10 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from samerun.recipes.config import Config, Runtime, Train
-from samerun.recipes.images.augment import Augment
-from samerun.recipes.section import Count, InputPath, Section, Switches
-from samerun.recipes.segment.storms import NAMES
+from samerun import Config, Section
+from samerun.config.schema import Runtime, Train
+from samerun.config.section import Count, InputPath, Switches
+from samerun.modeling.augment import Augment
+
+from .storms import NAMES
 
 
 def _as_text(value: object) -> object:

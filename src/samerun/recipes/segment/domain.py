@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from samerun.base.denominators import IGNORED_LABEL
-from samerun.base.errors import ConfigError, DataError, listing
-from samerun.recipes import splits
-from samerun.recipes.segment.config import SegmentConfig
-from samerun.training.trainer import Trainer
+from samerun import ConfigError, DataError, Trainer, listing
+from samerun.readers import splits
+
+from .config import SegmentConfig
 
 logger = logging.getLogger(__name__)
+
+IGNORE_INDEX = -100  # the default of cross_entropy and of the metrics
 
 
 class Preprocessing(TypedDict):
@@ -59,11 +60,11 @@ class Domain(ABC):
     def levels(found: Found, rows: list[int]) -> dict[str, list[float]]: ...
 
     @staticmethod
-    def spelled(value: int, form: Any) -> str:
+    def format_value(value: int, form: Any) -> str:
         return str(value)
 
     @staticmethod
-    def other_spellings(form: Any) -> dict[str, int]:
+    def value_aliases(form: Any) -> dict[str, int]:
         return {}
 
     @staticmethod
@@ -80,9 +81,9 @@ class Domain(ABC):
     def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         """The logits and the labels of each sample."""
 
-    @abstractmethod
-    def flattened(self, sample: torch.Tensor) -> torch.Tensor:
-        """As a picture: (..., height, width)."""
+    def as_image(self, sample: torch.Tensor) -> torch.Tensor:
+        """Reshaped to (..., height, width), for display."""
+        return sample
 
     @abstractmethod
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None: ...
@@ -96,11 +97,11 @@ class Domain(ABC):
     def labels(self, values: np.ndarray) -> torch.Tensor:
         classes = np.array(self.fitted["classes"])
         places = np.searchsorted(classes, values).clip(max=len(classes) - 1)
-        return torch.from_numpy(np.where(classes[places] == values, places, IGNORED_LABEL))
+        return torch.from_numpy(np.where(classes[places] == values, places, IGNORE_INDEX))
 
 
 def fit(kind: str, domain: type[Domain], found: Found, config: SegmentConfig) -> Preprocessing:
-    data, spellings = config.data, {domain.spelled(value, found.form): value for value in sorted(found.values)}
+    data, spellings = config.data, {domain.format_value(value, found.form): value for value in sorted(found.values)}
 
     def value_of(given: object, key: str) -> int:
         if (spelling := str(given).lower()) not in spellings:
@@ -114,7 +115,7 @@ def fit(kind: str, domain: type[Domain], found: Found, config: SegmentConfig) ->
     if len(classes) < 2:
         raise DataError(f"The masks have only {listing(spellings)}, which leaves nothing to tell apart. Check them.")
     named = {value_of(value, "class_names"): name for value, name in data.class_names.items()}
-    names = [named.get(value) or domain.spelled(value, found.form) for value in classes]
+    names = [named.get(value) or domain.format_value(value, found.form) for value in classes]
     lowest = next((value for value in classes if value >= 0), classes[0])
     background = lowest if data.background is None else value_of(data.background, "background")
     if len(set(names)) < len(names) or background == ignored:
@@ -142,6 +143,6 @@ def ignored_value(config: SegmentConfig, domain: type[Domain], form: Any) -> int
         return None
     value = str(config.data.ignore_value).lower()
     try:
-        return domain.other_spellings(form).get(value, int(value[1:], 16) if value.startswith("#") else int(value))
+        return domain.value_aliases(form).get(value, int(value[1:], 16) if value.startswith("#") else int(value))
     except ValueError:
         raise ConfigError(f"data.ignore_value is {value}. Give a number, or a colour such as [224,224,192].") from None

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from samerun.base.denominators import IGNORED_LABEL
-from samerun.recipes.images.reading import within
-from samerun.recipes.segment.domain import Domain
+from samerun.readers.images.reading import within
+
+from .domain import IGNORE_INDEX, Domain
 
 _LONGEST_SIDE, _GAP, _OPACITY = 384, 4, 0.55
 
@@ -19,15 +19,15 @@ def overlays(domain: Domain, model: Any, batch: Any) -> list[torch.Tensor]:
     colours = torch.tensor([colorsys.hsv_to_rgb(hue, 0.9, 1) for hue in hues])
     pictures = []
     for inputs, logits, labels in zip(batch["inputs"], *domain.run(model, batch), strict=True):
-        image, truth, guess = (domain.flattened(each).cpu() for each in (inputs, labels, logits.argmax(0)))
+        image, truth, guess = (domain.as_image(each).cpu() for each in (inputs, labels, logits.argmax(0)))
         size = within((truth.shape[0], truth.shape[1]), _LONGEST_SIDE)
         image = _shown(
             F.interpolate(image[None].nan_to_num(0, 0, 0), size)[0], is_photo=domain.fitted["kind"] == "unet"
         )
         panels = [image]
         for each in (F.interpolate(each[None, None].float(), size)[0, 0].long() for each in (truth, guess)):
-            is_class = (each != IGNORED_LABEL) & (each != domain.fitted["background"])
-            is_stripe = (each == IGNORED_LABEL) & ((torch.arange(size[0])[:, None] + torch.arange(size[1])) % 6 < 3)
+            is_class = (each != IGNORE_INDEX) & (each != domain.fitted["background"])
+            is_stripe = (each == IGNORE_INDEX) & ((torch.arange(size[0])[:, None] + torch.arange(size[1])) % 6 < 3)
             panels.append(image.lerp(colours[each.clamp(min=0)].permute(2, 0, 1), _OPACITY * is_class) * ~is_stripe)
         pictures.append(torch.cat([F.pad(each, [0, _GAP], value=1) for each in panels], dim=2)[:, :, :-_GAP])
     return pictures

@@ -12,22 +12,17 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader
 
-from samerun.base import seeds
-from samerun.base.denominators import IGNORED_LABEL
-from samerun.base.errors import ConfigError, DataError
-from samerun.base.iterables import chunks
-from samerun.parallel.place import rank
-from samerun.recipes.config import with_workers
-from samerun.recipes.images import reading
-from samerun.recipes.images.augment import warp, warp_labels
-from samerun.recipes.images.pairs import is_tagged, partners
-from samerun.recipes.images.survey import Survey
-from samerun.recipes.paths import new_folder, output_names
-from samerun.recipes.segment import masks
-from samerun.recipes.segment.config import SegmentConfig
-from samerun.recipes.segment.domain import Domain, Found
-from samerun.recipes.segment.unet import PlaneUNet
-from samerun.training.trainer import Trainer
+from samerun import ConfigError, DataError, Trainer, rank, rng
+from samerun.config.schema import with_workers
+from samerun.modeling.augment import warp, warp_labels
+from samerun.readers.images import masks, reading
+from samerun.readers.images.pairs import is_tagged, partners
+from samerun.readers.images.survey import Survey
+from samerun.readers.paths import new_folder, output_names
+
+from .config import SegmentConfig
+from .domain import IGNORE_INDEX, Domain, Found
+from .unet import PlaneUNet
 
 _PREDICTED_AT_ONCE = 32
 
@@ -68,13 +63,8 @@ class Plane(Domain):
     def levels(found: Found, rows: list[int]) -> dict[str, list[float]]:
         return dict(found.source[0].take(rows).levels())
 
-    @staticmethod
-    def spelled(value: int, form: Any) -> str:
-        return masks.spelled(value, form)
-
-    @staticmethod
-    def other_spellings(form: Any) -> dict[str, int]:
-        return masks.by_colour(form)
+    format_value = staticmethod(masks.format_value)
+    value_aliases = staticmethod(masks.indices_by_colour)
 
     @staticmethod
     def name_of(found: Found, row: int) -> str:
@@ -96,9 +86,6 @@ class Plane(Domain):
             return model(self.standardised(inputs)), labels
         return [self._whole(model, image, own.shape) for image, own in zip(inputs, labels, strict=True)], labels
 
-    def flattened(self, sample: torch.Tensor) -> torch.Tensor:
-        return sample
-
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None:
         def step(model: Any, batch: Any) -> list[torch.Tensor]:
             wholes = (self._whole(model, *each) for each in zip(batch["inputs"], batch["size"], strict=True))
@@ -114,7 +101,7 @@ class Plane(Domain):
             masks.suffix_for(self.fitted["form"], classes),
         )
         with new_folder(out) as draft:
-            for rows in chunks(range(len(images)), _PREDICTED_AT_ONCE):
+            for rows in np.split(np.arange(len(images)), range(_PREDICTED_AT_ONCE, len(images), _PREDICTED_AT_ONCE)):
                 samples: Any = _Samples(self, images.paths[rows], None, False, images.facts["size"][rows])
                 predicted = trainer.predict(with_workers(DataLoader(samples, collate_fn=_listed), self.config), step)
                 for row, labels in zip(rows, predicted, strict=True) if rank() == 0 else ():
@@ -135,7 +122,7 @@ class Plane(Domain):
             return batch
         return {
             "inputs": warp(batch["inputs"], changes),
-            "labels": warp_labels(batch["labels"], changes, IGNORED_LABEL),
+            "labels": warp_labels(batch["labels"], changes, IGNORE_INDEX),
         }
 
 
@@ -179,11 +166,11 @@ def _without_masks(home: Path, masks_at: Path | None) -> list[Path]:
 def _cropped(image: torch.Tensor, labels: torch.Tensor, size: list[int]) -> dict[str, torch.Tensor]:
     """At a random place. Where the image is smaller, the rest has no label."""
     spare = [have - want for have, want in zip(labels.shape, size, strict=True)]
-    top, left = (int(seeds.rng().integers(max(each, 0) + 1)) for each in spare)
+    top, left = (int(rng().integers(max(each, 0) + 1)) for each in spare)
     edges = [-left, left - spare[1], -top, top - spare[0]]
     return {
         "inputs": F.pad(image, edges, value=float(image.mean())),
-        "labels": F.pad(labels, edges, value=IGNORED_LABEL),
+        "labels": F.pad(labels, edges, value=IGNORE_INDEX),
     }
 
 

@@ -3,16 +3,16 @@
 import functools
 from typing import Any
 
-from samerun.base.errors import DataError
-from samerun.recipes.attachments import usual_samples
-from samerun.recipes.parts import Parts
-from samerun.recipes.segment import scores, signals
-from samerun.recipes.segment.config import SegmentConfig
-from samerun.recipes.segment.domain import Domain, Found, Preprocessing, fit, ignored_value, split
-from samerun.recipes.segment.overlay import overlays
-from samerun.recipes.segment.plane import Plane
-from samerun.recipes.segment.sphere import Sphere
-from samerun.recipes.splits import require_unchanged
+from samerun import DataError, Parts
+from samerun.config.parts import default_sample_logging
+from samerun.readers.splits import require_unchanged
+
+from . import scores, signals
+from .config import SegmentConfig
+from .domain import Domain, Found, Preprocessing, fit, ignored_value, split
+from .overlay import overlays
+from .plane import Plane
+from .sphere import Sphere
 
 _DOMAINS: dict[str, type[Domain]] = {"unet": Plane, "sphere": Sphere}
 _SHOWN = 3
@@ -40,7 +40,7 @@ def build(config: SegmentConfig, preprocessing: Preprocessing | None = None) -> 
         "train": {"skipped": found.skipped, **facts, **source},
         "valid": {"skipped": 0 if valid is found else valid.skipped, **facts},
     }
-    parts["handlers"] = usual_samples(config, parts, _SHOWN)
+    parts["handlers"] = default_sample_logging(config, parts, _SHOWN)
     return parts
 
 
@@ -69,7 +69,7 @@ def _validation(domain: Domain, training: Found | None) -> tuple[Found, list[int
     known = {*fitted["classes"], ignored_value(config, type(domain), fitted["form"])}
     if odd := sorted(found.values.keys() - known):
         raise DataError(
-            f"{found.values[odd[0]]} has the value {domain.spelled(odd[0], fitted['form'])}, which no training mask "
+            f"{found.values[odd[0]]} has the value {domain.format_value(odd[0], fitted['form'])}, which no training mask "
             "has. Correct it, or name it in data.ignore_value."
         )
     return found, list(range(found.samples))

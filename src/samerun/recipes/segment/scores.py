@@ -1,16 +1,17 @@
 """The loss and the metrics of a segmentation. Both take a (classes, ...) tensor of logits for each sample."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 
-from samerun.base.denominators import IGNORED_LABEL
-from samerun.metrics import Dice, IoU, Metric, MetricsLambda
-from samerun.metrics.merging import Rule
-from samerun.metrics.per_class import Averaged
+from samerun import listing
+from samerun.metrics import Dice, IoU, Metric, MetricsLambda, NotComputableError, UndefinedMetricWarning
+
+from .domain import IGNORE_INDEX
 
 # Scores are told apart by their log-odds, in steps of 1/128 up to 32 either way.
 _BINS, _REACH = 8192, 32
@@ -23,13 +24,13 @@ def judge(logits: Sequence[torch.Tensor], labels: Sequence[torch.Tensor], dice_w
     y_pred, y = torch.cat(rows), torch.cat(truths)
     terms = {"cross_entropy": F.cross_entropy(y_pred, y)}
     if dice_weight:
-        has_labels = torch.stack([(truth != IGNORED_LABEL).any() for truth in truths])
+        has_labels = torch.stack([(truth != IGNORE_INDEX).any() for truth in truths])
         terms["dice"] = dice_weight * torch.stack(list(map(_dice_loss, rows, truths))).sum() / has_labels.sum()
     return {"loss": terms, "y_pred": y_pred, "y": y}
 
 
 def count(dice_weight: float, batch: Any) -> dict[str, int]:
-    labelled = [int((each != IGNORED_LABEL).sum()) for each in batch["labels"]]
+    labelled = [int((each != IGNORE_INDEX).sum()) for each in batch["labels"]]
     return {"cross_entropy": sum(labelled)} | ({"dice": sum(map(bool, labelled))} if dice_weight else {})
 
 
@@ -48,47 +49,51 @@ def metrics(names: list[str], background: int) -> dict[str, Metric]:
     return found
 
 
-class BinnedAveragePrecision(Averaged):
-    """From a histogram of each class's scores, so that its memory does not grow with the pixels seen."""
+class BinnedAveragePrecision(Metric):
+    """Average precision per class from a histogram of scores, so that memory does not grow with the pixel count."""
 
-    merge: ClassVar[Mapping[str, Rule]] = {"_counts": "sum", "_nan_scores": "sum"}
+    merge: ClassVar[Mapping[str, Any]] = {"_counts": "sum", "_nan_scores": "sum"}
 
     def reset(self) -> None:
-        self._counts: Any = 0  # by class, by whether it is the true one, and by bin
+        self._counts: Any = 0  # indexed by class, by whether it is the true class, and by bin
         self._nan_scores: Any = 0
 
     def update(self, output: Any) -> None:
-        logits, y = self._rows(output)
+        logits, y = output
         size = max(1, _SCORES_AT_ONCE // logits.shape[1])
-        for part in zip(logits.split(size), y.split(size), strict=True):
-            self._count(*part)
+        for chunk in zip(logits.split(size), y.split(size), strict=True):
+            self._count(*chunk)
 
     def _count(self, logits: torch.Tensor, y: torch.Tensor) -> None:
-        classes, counted = torch.arange(logits.shape[1], device=y.device), self._counted(y)
-        shares = logits.float().log_softmax(1)
-        # Of the likeliest class from the sum of the others, since its own probability may round to 1.
-        is_top = classes == shares.argmax(1, keepdim=True)
-        others = shares.masked_fill(is_top, -torch.inf).logsumexp(1, keepdim=True)
-        odds = shares - torch.where(is_top, others, (-shares.exp()).log1p())
+        classes, counted = torch.arange(logits.shape[1], device=y.device), y != IGNORE_INDEX
+        log_probs = logits.float().log_softmax(1)
+        # The top probability may round to 1, so its complement is summed from the other classes.
+        is_top = classes == log_probs.argmax(1, keepdim=True)
+        others = log_probs.masked_fill(is_top, -torch.inf).logsumexp(1, keepdim=True)
+        odds = log_probs - torch.where(is_top, others, (-log_probs.exp()).log1p())
         bins = ((odds.nan_to_num(0) + _REACH) * (_BINS / 2 / _REACH)).clamp(0, _BINS - 1).long()
         cells = (classes * 2 + (y[:, None] == classes)) * _BINS + bins
         weights = counted[:, None].expand_as(cells).flatten().long()
         counts = cells.new_zeros(len(classes) * 2 * _BINS).index_add_(0, cells.flatten(), weights)
-        self._add(_counts=counts.view(-1, 2, _BINS), _nan_scores=(logits.isnan().any(1) & counted).sum())
+        self._counts = self._counts + counts.view(-1, 2, _BINS)
+        self._nan_scores = self._nan_scores + (logits.isnan().any(1) & counted).sum()
 
     def compute(self) -> Any:
         if not torch.is_tensor(self._counts):
-            raise self._not_computable()
+            raise NotComputableError("Average precision needs at least one labelled sample.")
         false, true = self._counts.cpu().double().flip(2).unbind(1)
         precision = true.cumsum(1) / (true + false).cumsum(1).clamp(min=1)
         values = (precision * true).sum(1) / true.sum(1) * (torch.nan if self._nan_scores else 1)
-        return self._combine(values, true.sum(1), None, "it is not among the targets, or a score is NaN")
+        if undefined := listing(values.isnan().nonzero().flatten().tolist()):
+            message = f"Average precision is NaN for class {undefined}: it is not among the targets, or a score is NaN."
+            warnings.warn(message, UndefinedMetricWarning, 2)
+        return values
 
 
 def _dice_loss(logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """It is 0 for a sample with no labels."""
     truth = y[:, None] == torch.arange(logits.shape[1], device=y.device)
-    shares = logits.softmax(1) * (y != IGNORED_LABEL)[:, None]
+    shares = logits.softmax(1) * (y != IGNORE_INDEX)[:, None]
     return torch.as_tensor(1 - ((2 * (shares * truth).sum(0) + 1) / (shares.sum(0) + truth.sum(0) + 1)).mean())
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from samerun.base.errors import DataError, listing
-from samerun.recipes.paths import files_in, missing
-from samerun.recipes.segment import icosahedron
-from samerun.recipes.segment.icosahedron import Array
+from samerun import DataError, listing
+from samerun.readers.paths import files_in, missing
+
+from . import icosahedron
+from .icosahedron import Array
 
 _INPUTS, _LABELS = ("data", "x", "inputs", "features", "signal"), ("labels", "y", "label", "mask", "masks")
 _LATITUDES, _LONGITUDES = ("lat", "latitude"), ("lon", "longitude")

@@ -11,18 +11,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from samerun.base.errors import ConfigError, DataError
-from samerun.parallel.place import rank
-from samerun.recipes.cache import Cached, stamp_of
-from samerun.recipes.images.reading import name_within
-from samerun.recipes.images.survey import levels_of
-from samerun.recipes.paths import new_folder
-from samerun.recipes.segment import icosahedron, signals, storms
-from samerun.recipes.segment.config import SegmentConfig
-from samerun.recipes.segment.domain import Domain, Found
-from samerun.recipes.segment.signals import Signals
-from samerun.recipes.segment.unet import SphereUNet
-from samerun.training.trainer import Trainer
+from samerun import ConfigError, DataError, Trainer, rank
+from samerun.readers.cache import Cached, stamp_of
+from samerun.readers.images.reading import name_within
+from samerun.readers.images.survey import levels_of
+from samerun.readers.paths import new_folder
+
+from . import icosahedron, signals, storms
+from .config import SegmentConfig
+from .domain import Domain, Found
+from .signals import Signals
+from .unet import SphereUNet
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ class Sphere(Domain):
     def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         return self._logits(model, batch["inputs"]), batch["labels"]
 
-    def flattened(self, sample: torch.Tensor) -> torch.Tensor:
+    def as_image(self, sample: torch.Tensor) -> torch.Tensor:
         return sample[..., _map_of(self.fitted["form"]["level"]).to(sample.device)]
 
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from samerun.recipes.segment import icosahedron
-from samerun.recipes.segment.signals import Signals
+from . import icosahedron
+from .signals import Signals
 
 NAMES = {"0": "calm", "1": "cyclone", "2": "river"}
 

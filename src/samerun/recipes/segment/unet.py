@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samerun.recipes.segment import icosahedron
-from samerun.recipes.segment.config import Model
+from . import icosahedron
+from .config import Model
 
 
 class _UNet(nn.Module):

@@ -1,0 +1,1 @@
+"""Loading, overriding, validating and hashing a config, and finding the recipe that it names."""

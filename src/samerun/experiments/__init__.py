@@ -1,0 +1,1 @@
+"""Running a recipe: building its trainer from a config, and opening its runs to evaluate or predict."""

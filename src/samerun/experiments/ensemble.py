@@ -1,0 +1,109 @@
+"""The predictions of one run or of several, a piece of the data at a time."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samerun.base.errors import ConfigError, listing
+from samerun.experiments.trained import Trained
+from samerun.readers.tables.writing import Columns
+from samerun.recipes.classify.classifier import Classifier
+from samerun.recipes.classify.rows import FILE, Rows
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Predicted:
+    rows: Rows
+    ids: list[str]  # the columns that say which row is which
+    classes: dict[str, list[str]]
+    probabilities: dict[str, np.ndarray]
+
+    def labels(self, target: str) -> list[str]:
+        return [self.classes[target][at] for at in self.probabilities[target].argmax(1)]
+
+    def shares(self, target: str) -> dict[str, list[float]]:
+        each = zip(self.classes[target], self.probabilities[target].T.tolist(), strict=True)
+        return {label: [float(f"{share:.8g}") for share in shares] for label, shares in each}
+
+    def columns(self) -> Columns:
+        """The ids, the likeliest labels, and the probability of every label."""
+        columns: dict[str, Any] = {name: cells for name, cells in self.rows.table.columns.items() if name in self.ids}
+        columns |= {target: self.labels(target) for target in self.classes}
+        for target in self.classes:
+            prefix = "probability_" + f"{target}_" * (len(self.classes) > 1)
+            columns |= {prefix + label: shares for label, shares in self.shares(target).items()}
+        return columns
+
+
+class Ensemble:
+    def __init__(self, runs: Sequence[Trained]) -> None:
+        if other := next((run for run in runs if "_classifier" not in run.parts), None):
+            raise ConfigError(f"{other.folder.path} is no run of classify, which ensembles and --template need.")
+        self._members: list[tuple[Trained, Classifier]] = [(run, run.parts["_classifier"]) for run in runs]
+        first, self.classes = runs[0].folder.path, dict(self._members[0][1].heads.classes)
+        for run, member in self._members[1:]:
+            own = member.heads.classes
+            if own.keys() != self.classes.keys():
+                raise ConfigError(
+                    f"{first} predicts {listing(self.classes)} and {run.folder.path} predicts {listing(own)}. "
+                    "The runs of an ensemble must have the same targets."
+                )
+            self.classes = {t: _joined(t, known, own[t], run.folder.path) for t, known in self.classes.items()}
+
+    def predict(self, path: Path) -> Iterator[Predicted]:
+        """The mean of the members' probabilities. To one that never saw a class, its probability is 0."""
+        for pieces in zip(*(member.pieces(path) for _, member in self._members), strict=True):
+            if len(set(map(len, pieces))) > 1:
+                raise ConfigError("Only some of these runs skip broken images. Remove those rows, or mend the images.")
+            totals = {target: np.zeros((len(pieces[0]), len(labels))) for target, labels in self.classes.items()}
+            for (run, member), piece in zip(self._members, pieces, strict=True):
+                for target, shares in member.probabilities(member.logits(run.trainer, piece)).items():
+                    totals[target][:, list(map(self.classes[target].index, member.heads.classes[target]))] += shares
+            yield self._predicted(pieces[0], {target: each / len(pieces) for target, each in totals.items()})
+
+    def out_of_fold(self) -> tuple[dict[str, Any], list[Columns]]:
+        """Of the folds of one run: the metrics, and each row as the fold that held it out predicts it."""
+        metrics, pieces = self._members[0][1].heads.metrics(), list[Any]()
+        sources = {source: None for metric in metrics.values() for source in metric.sources()}
+        for fold, (run, member) in enumerate(self._members):
+            if member.config.data.valid is not None:
+                raise ConfigError(
+                    f"Folds are scored on the rows that they held out. For data.valid, name one of them, such as "
+                    f"{run.folder.path}, or use samerun predict."
+                )
+            rows = member.validation_rows()
+            logits = member.logits(run.trainer, rows)
+            judged = member.heads.judge(logits.float(), member.labels(rows))
+            for source in sources:
+                source.update(source.output_transform(judged))  # type: ignore[misc]
+            predicted = self._predicted(rows, member.probabilities(logits))
+            truth = {f"true_{t}": rows.table.columns[rows.table.require(t, "holds the labels")] for t in self.classes}
+            lines = {} if rows.table.lists_files else {"line": rows.table.lines}
+            pieces.append({**lines, "fold": [fold] * len(rows), **truth, **predicted.columns()})
+        return {name: metric.compute() for name, metric in metrics.items()}, pieces
+
+    def _predicted(self, rows: Rows, probabilities: dict[str, np.ndarray]) -> Predicted:
+        fitted = self._members[0][1].fitted
+        wanted = [FILE] if rows.table.lists_files else list(fitted["ids"])
+        if fitted["kind"] == "images":
+            wanted += filter(None, [fitted["features"]["column"], rows.image_column()])
+        return Predicted(rows, list(filter(None, map(rows.table.find, wanted))), self.classes, probabilities)
+
+
+def _joined(target: str, known: list[str], more: list[str], run: Path) -> list[str]:
+    if set(known).isdisjoint(more):
+        raise ConfigError(
+            f"The classes of {target} in {run} ({listing(more)}) are none of those in the runs before it "
+            f"({listing(known)}). The runs of an ensemble must agree on their labels."
+        )
+    if odd := sorted(set(known) ^ set(more)):
+        logger.warning(
+            "Not every run knows %s of %s. Those that do not give it a probability of 0.", listing(odd), target
+        )
+    return list(dict.fromkeys(known + more))

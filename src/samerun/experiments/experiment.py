@@ -1,0 +1,225 @@
+"""A config and its recipe, built into a `Trainer`."""
+
+import dataclasses
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samerun import handlers
+from samerun.base import seeds
+from samerun.base.durations import seconds_in
+from samerun.base.errors import ConfigError
+from samerun.base.files import set_aside, write_text
+from samerun.checkpoint.manager import Checkpoints
+from samerun.checkpoint.weights import use_format
+from samerun.config import hashing, keys
+from samerun.config.loading import read_saved_config, to_yaml
+from samerun.config.recipe import BUILT_IN, Recipe
+from samerun.config.schema import Config, with_workers
+from samerun.data.spec import DataSpec, named_sets
+from samerun.engine.events import Events
+from samerun.parallel.place import rank
+from samerun.tracking.folder import RunFolder
+from samerun.training.options import Runtime
+from samerun.training.schedule import Schedule
+from samerun.training.trainer import Trainer
+
+RUNS = Path("runs")
+PREPROCESSING = "preprocessing.json"
+REGISTERED_AS = "recipe"
+
+_OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+_DEBUG_STEPS = 5
+
+
+class Experiment:
+    def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
+        self.config = config
+        self.seconds_spent = 0.0  # of the time limit, by earlier folds: it is the whole command that must end in time
+        # Before the recipe, which may take a while to read its data.
+        self._runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
+        self._schedule = Schedule(config.train.schedule, warmup=config.train.warmup)
+        self._optimizer_options = _optimizer_options(config)
+        seeds.seed(config.train.seed)
+        self.parts = recipe.parts(config, preprocessing)
+        if weight_format := self.parts.get("weight_format"):
+            use_format(self.parts["model"], weight_format)
+        if preprocessing is None:
+            keys.require_all_read(config)
+
+    @functools.cached_property
+    def valid(self) -> Any:
+        valid = self.parts.get("valid")
+        return valid() if inspect.isfunction(valid) or isinstance(valid, functools.partial) else valid
+
+    @property
+    def train(self) -> Any:
+        if self.parts.get("train") is None:
+            raise ConfigError(f"The recipe {self.config.recipe} returned no train data.")
+        return self.parts["train"]
+
+    @functools.cached_property
+    def recipe_settings(self) -> dict[str, Any]:
+        return hashing.recipe_settings(self.config, self.parts.get("fingerprint"))
+
+    def folder(self) -> RunFolder:
+        if self.config.run_dir is not None:
+            return RunFolder(self.config.run_dir)
+        return RunFolder(RUNS / hashing.run_name(self.config, self.recipe_settings))
+
+    def trainer(self, **arguments: Any) -> Trainer:
+        """One that can evaluate and predict. `arguments` add what training needs."""
+        parts, train = self.parts, self.config.train
+        arguments.setdefault("batch_size", train.batch_size)
+        return Trainer(
+            parts["model"],
+            step_fn=parts.get("step_fn"),
+            loss_fn=parts.get("loss_fn"),
+            count_fn=parts.get("count_fn"),
+            metrics=parts.get("metrics"),
+            seed=train.seed,
+            runtime=self._runtime,
+            **arguments,
+        )
+
+    def assembled(self, folder: RunFolder | None, *, debug: bool = False) -> tuple[Trainer, Any, Any]:
+        """The trainer, and the data to fit it on."""
+        config, train, valid = self.config, with_workers(self.train, self.config), self.valid
+        valid = _changed_sets(self.train, valid, lambda data: with_workers(data, config))
+        # A handler in a user's recipe might change the data between steps. The built-in ones do not.
+        if config.recipe in BUILT_IN and train.loader_options.get("pin_memory") and not config.runtime.workers:
+            train = dataclasses.replace(train, may_read_ahead=True)
+        steps, saving = config.train.steps, dict(config.checkpoints)
+        if debug:
+            train, steps = dataclasses.replace(train, max_batches=_DEBUG_STEPS), _DEBUG_STEPS
+            valid = _changed_sets(self.train, valid, lambda source: dataclasses.replace(source, max_batches=2))
+        if valid is None or config.train.evaluate_every == "never":
+            saving["best"] = None
+        if debug:
+            saving["mirror"] = None
+        model = self.parts["model"]
+        trainer = self.trainer(
+            optimizer=_OPTIMIZERS[config.optimizer.name](model.parameters(), **self._optimizer_options),
+            batch_size=None if train.makes_own_batches else config.train.batch_size,
+            epochs=config.train.epochs if steps is None else None,
+            steps=steps,
+            epoch_length=config.train.epoch_length,
+            max_grad_norm=config.train.max_grad_norm,
+            schedule=self._schedule,
+            evaluate_every=config.train.evaluate_every,
+            evaluate_first=config.train.evaluate_first,
+            checkpoints=Checkpoints(**saving),
+            handlers=self._handlers(debug),
+            run_dir=folder and folder.path,
+        )
+        trainer.register(REGISTERED_AS, RecipeRecord(self.recipe_settings, self.parts.get("preprocessing")))
+        return trainer, train, valid
+
+    def fit(self, folder: RunFolder, *, resume_from: Path | None, accept_changes: bool, debug: bool) -> Trainer:
+        trainer, train, valid = self.assembled(folder, debug=debug)
+        if rank() == 0:
+            trainer.add_event_handler(Events.STARTED, self._write_config, folder)
+        if rank() == 0 and not debug:
+            trainer.add_event_handler(Events.STARTED, point_latest_at, folder)
+        init_from = None if resume_from else self.config.train.init_from
+        trainer.fit(train, valid, resume_from=resume_from, init_from=init_from, accept_changes=accept_changes)
+        return trainer
+
+    def _handlers(self, debug: bool) -> list[Any]:
+        """The recipe's own, then the handlers and trackers that the config switches on."""
+        config, parts = self.config, self.parts
+        if config.handlers.log_samples is not None and "render_fn" not in parts:
+            raise ConfigError(
+                f"handlers.log_samples is on, but the recipe {config.recipe} does not say how to show a sample. "
+                "Have it return render_fn, a function of (model, batch) that gives a text or an image for each."
+            )
+        builders: dict[str, Any] = {
+            "early_stopping": handlers.EarlyStopping,
+            "reduce_on_plateau": handlers.ReduceOnPlateau,
+            "ema": handlers.Ema,
+            "skip_non_finite": handlers.SkipNonFinite,
+            "roll_back_on_spike": handlers.RollBackOnSpike,
+            "freeze": handlers.Freeze,
+            "time_limit": lambda limit: handlers.TimeLimit(
+                max(seconds_in(limit, "TimeLimit") - self.seconds_spent, 1e-9)
+            ),
+            "log_samples": lambda count: handlers.LogSamples(parts["render_fn"], count=count),
+            "profile": handlers.Profile,
+        }
+        built = [builders[name](**dict(options)) for name, options in config.handlers if options is not None]
+        if not config.trackers.tensorboard:
+            built.append(handlers.TensorBoard(enabled=False))
+        if config.trackers.wandb is not None and not debug:
+            options = {name: value for name, value in config.trackers.wandb if value}
+            built.append(handlers.WandB(**options, config=config.model_dump(mode="json"), allow_val_change=True))
+        return [*parts.get("handlers", ()), *built]
+
+    def _write_config(self, trainer: Trainer, folder: RunFolder) -> None:
+        text = to_yaml(self.config.changed("runtime", **self._kept_settings(trainer, folder)))
+        if folder.config.exists():
+            if trainer.state.status == "finished" or folder.config.read_bytes() == text.encode():
+                return
+            old = {"name": set_aside(folder.config, folder.shelf, "superseded").name, "until": trainer.state.iteration}
+            folder.record(earlier_configs=[*folder.read_record().get("earlier_configs", []), old])
+        write_text(folder.config, text)
+
+    def _kept_settings(self, trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
+        """Those that are "auto" now, and that the run goes on with as its saved config has them."""
+        runtime, saved = trainer.runtime, {}
+        with suppress(ConfigError):
+            saved = dict(read_saved_config(folder.config).get("runtime", {})) if folder.config.exists() else {}
+        in_use = {"deterministic": runtime.deterministic, "mixed_precision": runtime.mixed_precision}
+        is_auto = {key for key in in_use if self.config.runtime[key] == "auto"}
+        return {key: in_use[key] for key in is_auto if saved.get(key, "auto") == in_use[key]}
+
+
+@dataclasses.dataclass
+class RecipeRecord:
+    """Ties a run to its recipe: what may not change on resume, and what goes with each set of weights."""
+
+    settings: dict[str, Any]
+    preprocessing: Any
+
+    def resume_settings(self) -> dict[str, Any]:
+        return self.settings
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"preprocessing": self.preprocessing}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Training goes on with what was fitted on the data now in use, which is the same unless accepted."""
+
+    def write_beside_weights(self, folder: Path) -> None:
+        if self.preprocessing is not None:
+            (folder / PREPROCESSING).write_text(json.dumps(self.preprocessing, indent=2), encoding="utf-8")
+
+
+def _optimizer_options(config: Config) -> dict[str, Any]:
+    options = {key: value for key, value in config.optimizer if key != "name" and value is not None}
+    accepted = inspect.signature(_OPTIMIZERS[config.optimizer.name]).parameters
+    if foreign := [key for key in options if key not in accepted]:
+        raise ConfigError(
+            f"optimizer.{foreign[0]} is not an option of {config.optimizer.name}. "
+            "Leave it out, or change optimizer.name."
+        )
+    return {"lr": config.train.lr, **options}
+
+
+def _changed_sets(train: Any, valid: Any, change: Callable[[Any], DataSpec]) -> Any:
+    sets = {prefix: change(data) for prefix, data in named_sets(train, valid).items()}
+    return sets.get("valid/") or {prefix.removeprefix("valid/")[:-1]: each for prefix, each in sets.items()} or None
+
+
+def point_latest_at(folder: RunFolder) -> None:
+    if folder.path.parent.resolve() == RUNS.resolve() and folder.path.name != "latest":
+        with suppress(OSError):  # a convenience, and not every file system has links
+            link = RUNS / f".latest.{folder.path.name}"
+            link.unlink(missing_ok=True)
+            link.symlink_to(folder.path.name)
+            link.replace(RUNS / "latest")

@@ -1,0 +1,83 @@
+"""Block-diagonal attention: all else runs over one long row, and no score is computed between two examples."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samerun.base import nested
+from samerun.modeling import by_example, varlen
+from samerun.modeling.loss import autocast_dtype
+from samerun.parallel.compiling import declare_varying_axes
+
+logger = logging.getLogger(__name__)
+
+_NAME = "samerun_blocks"
+_SHORTEST_COMPILED_ROW = 5  # below it, another axis may have the row's length, as the three of multimodal positions do
+
+
+def install(model: Any) -> bool:
+    """Returns whether the model accepts this attention. A call without `row_parts` still runs stock SDPA."""
+    import transformers
+    from transformers.masking_utils import sdpa_mask
+
+    declare_varying_axes(model, _varying_axes)  # so that `runtime.compile` makes one graph for rows of any length
+    if model.config._attn_implementation == "sdpa" and not model.config.is_encoder_decoder:
+        transformers.AttentionInterface.register(_NAME, _attend)
+        transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
+        model.set_attn_implementation(_NAME)
+    return bool(model.config._attn_implementation == _NAME)
+
+
+def remove(model: Any) -> None:
+    if model.config._attn_implementation == _NAME:
+        model.set_attn_implementation("sdpa")
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    row_parts: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    if row_parts is None:
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    dtype = autocast_dtype(query)
+    inputs = [each.to(dtype) for each in (query, key, value)]
+    rest = row_parts, float(options.get("dropout") or 0), options.get("scaling")
+    if varlen.is_supported(query.device, dtype, *((each.shape[1], each.shape[3]) for each in inputs)):
+        return varlen.attend(*(each[0].transpose(0, 1) for each in inputs), *rest)[0][None], None
+    if query.is_cuda:
+        _explain_the_slow_path(dtype)
+    return by_example.attend(inputs[0], inputs[1], inputs[2], *rest), None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _explain_the_slow_path(dtype: torch.dtype) -> None:
+    _say_once(
+        "runtime.mixed_precision=bf16 makes it one call for a whole row"
+        if dtype == torch.float32
+        else "torch's kernel for a whole row does not take this GPU, or this model's heads"
+    )
+
+
+@functools.cache
+def _say_once(reason: str) -> None:
+    logger.info("Attention runs example by example, which is slower: %s.", reason)
+
+
+def _varying_axes(
+    hidden_states: Tensor, *args: Any, row_parts: Tensor | None = None, **kwargs: Any
+) -> list[tuple[Tensor, int]]:
+    """Of a transformer block's arguments. With none, the block runs uncompiled."""
+    if row_parts is None or (length := hidden_states.shape[1]) < _SHORTEST_COMPILED_ROW:
+        return []
+    tensors = (each for each in nested.leaves([hidden_states, args, kwargs]) if isinstance(each, Tensor))
+    return [(row_parts, 0), *((each, each.shape.index(length)) for each in tensors if length in each.shape)]

@@ -1,0 +1,102 @@
+"""A row's attention in one call for each example, which any device and precision can do.
+
+Queries, keys and values are (1, heads, places, width).
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samerun.modeling.row_parts import once_for_a_row
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None) -> Tensor:
+    """Returns (1, places, heads, width)."""
+    if torch.compiler.is_compiling():
+        output: Tensor = _hidden_from_the_compiler(query, key, value, parts, dropout, scale)[0]
+        return output
+    return _attend(query, key, value, parts, dropout, scale)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None) -> Tensor:
+    lengths, masks = _lengths_and_masks(parts, query.device)
+    if not query.is_cpu and (groups := query.shape[1] // key.shape[1]) > 1:  # or it would hold every score at once
+        key, value = (each[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for each in (key, value))
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] > key.shape[1]}
+    outputs = [
+        F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, **options).transpose(1, 2)
+        for q, k, v, mask in zip(*(each.split(lengths, dim=2) for each in (query, key, value)), masks, strict=True)
+    ]
+    return torch.cat(outputs, dim=1).contiguous()
+
+
+@once_for_a_row
+def _lengths_and_masks(parts: list[list[int]], device: torch.device) -> tuple[list[int], list[Tensor | None]]:
+    """An example with one candidate needs no mask, which lets torch choose a faster kernel."""
+    return list(map(sum, parts)), [_tree_mask(own, device) if len(own) > 2 else None for own in parts]
+
+
+def _tree_mask(lengths: list[int], device: torch.device) -> Tensor:
+    branches = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(device, non_blocking=True)
+    return ((branches == 0) | (branches[:, None] == branches)).tril()
+
+
+@torch.library.custom_op("samerun::attention_by_example", mutates_args=())
+def _hidden_from_the_compiler(
+    query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """It would unroll the loop, and so make a graph for each row. Also returns the state that dropout drew from."""
+    rng_state = _rng_state(query.device)
+    return _attend(query, key, value, parts, dropout, scale), rng_state
+
+
+@_hidden_from_the_compiler.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    rng_state = torch.empty(len(_rng_state(query.device)), dtype=torch.uint8, device="cpu")
+    return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3]), rng_state
+
+
+@torch.library.custom_op("samerun::attention_by_example_backward", mutates_args=())
+def _gradients(
+    gradient: Tensor, saved: list[Tensor], dropout: float, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An operator can save only its outputs, so the forward pass runs again."""
+    query, key, value, parts, rng_state = saved
+    later_state = _rng_state(query.device)
+    _set_rng_state(rng_state, query.device)
+    try:
+        pull_back = torch.func.vjp(lambda q, k, v: _attend(q, k, v, parts, dropout, scale), query, key, value)[1]
+    finally:
+        _set_rng_state(later_state, query.device)
+    of_query, of_key, of_value = (each.contiguous() for each in pull_back(gradient))
+    return of_query, of_key, of_value
+
+
+@_gradients.register_fake
+def _(gradient: Tensor, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(each.new_empty(each.shape) for each in saved[:3])
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:4], output[1])
+    ctx.options = inputs[4:]
+
+
+def _backward(ctx: Any, gradient: Tensor, unused: Any) -> Any:
+    return *_gradients(gradient, list(ctx.saved_tensors), *ctx.options), None, None, None
+
+
+_hidden_from_the_compiler.register_autograd(_backward, setup_context=_save)
+
+
+def _rng_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_rng_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,95 @@
+"""Optional libraries, and loading what they keep on the Hugging Face hub or in a folder."""
+
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from samerun.base.errors import ConfigError
+from samerun.base.modules import quiet_transformers as quiet_transformers  # recipes import it from here
+
+SAFELY = {"use_safetensors": True, "trust_remote_code": False}
+
+_EXTRAS = {"transformers": "text", "peft": "text", "diffusers": "diffusion"}
+
+
+def library(name: str) -> Any:
+    try:
+        found = importlib.import_module(name)
+        if name == "transformers":
+            _keep_hub_kernels_out()
+        return found
+    except ImportError:
+        raise ConfigError(f'This needs {name}. Install samerun with its extra "{_EXTRAS[name]}".') from None
+
+
+@functools.cache
+def _keep_hub_kernels_out() -> None:
+    """On a GPU, transformers downloads the newest version of some kernels and runs it, unless it is told not to."""
+    from transformers.integrations import hub_kernels
+    from transformers.utils import is_env_variable_true
+
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
+    download: Any = getattr(hub_kernels, "get_kernel_hub", None)
+
+    def download_if_asked(name: str, **options: Any) -> Any:
+        if not is_env_variable_true("USE_HUB_KERNELS"):
+            raise ConfigError(
+                f"The model wants to download the kernel {name} and run it. If you trust that code, set the "
+                "environment variable USE_HUB_KERNELS=YES."
+            )
+        return download(name, **options)
+
+    # Some models, and any config.json that names a kernel, get there without looking at the variable.
+    hub_kernels.get_kernel_hub = download_if_asked
+
+
+@contextmanager
+def loading(key: str, name: str) -> Iterator[None]:
+    library("transformers")
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise ConfigError(
+            f"{key} is {name}, which holds only adapters. Merge them with samerun export and name that folder, or "
+            "go on from them with --init-from and the same model keys."
+        )
+    try:
+        with quiet_transformers():
+            yield
+    except ConfigError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ConfigError(
+            f"Cannot load {key}={name}: {str(error).splitlines()[0].rstrip('.')}. Name a model on the Hugging "
+            "Face hub, or a folder that save_pretrained wrote, with safetensors weights."
+        ) from None
+
+
+def tokenizer(key: str, name: str) -> Any:
+    with loading(key, name):
+        found = library("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(found) <= len(found.added_tokens_decoder):  # what transformers makes of a folder without one
+        raise ConfigError(f"{key} is {name}, which has no tokenizer. Save one there with save_pretrained.")
+    return found
+
+
+def positions_of(model: Any) -> int | None:
+    """How long a sequence a text model can take."""
+    limits = []
+    for config in (
+        getattr(model.config, half, None) or model.config.get_text_config() for half in ("encoder", "decoder")
+    ):
+        if limit := getattr(config, "max_position_embeddings", None):
+            limits.append(limit - 2 * config.model_type.endswith(("roberta", "mpnet", "camembert")))  # after padding's
+    return min((limit for limit in limits if limit > 0), default=None)
+
+
+def max_length_for(model: Any, wanted: int | None, usual: int) -> int:
+    limit = positions_of(model)
+    if wanted is not None and limit is not None and wanted > limit:
+        raise ConfigError(f"data.max_length is {wanted}, and the model has only {limit} positions. Lower it.")
+    return wanted or min(usual, limit or usual)

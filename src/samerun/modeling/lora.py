@@ -1,0 +1,67 @@
+"""Pretrained weights that do not train. A checkpoint refers to them by a digest, and holds no copy."""
+
+import hashlib
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from samerun.base.errors import ConfigError, listing
+from samerun.base.modules import own_parameters
+from samerun.config.schema import Lora
+from samerun.modeling.hub import library
+from samerun.training.handler import Handler
+
+_KEY = "frozen_weights"
+
+
+class Reference(Handler):
+    """As a handler, it makes other pretrained weights a changed setting on resume."""
+
+    def __init__(self, model: nn.Module, name: str, preprocessing: dict[str, Any]) -> None:
+        """From now on, the model's state is only what trains. `preprocessing` keeps the digest with the weights."""
+        digest, trained = hashlib.sha256(), set()
+        for key, parameter in own_parameters(model).items():
+            if parameter.requires_grad:
+                trained.add(key)
+            else:
+                digest.update(parameter.detach().reshape(-1).view(torch.uint8).numpy().data)
+        self._digest = digest.hexdigest()[:16]
+        if preprocessing.setdefault(_KEY, self._digest) != self._digest:
+            raise ConfigError(
+                f"This run was trained on other pretrained weights than {name} has now, and holds no copy of them. "
+                "Put those back."
+            )
+
+        def keep_what_trains(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+            for key in [key for key in state if key.startswith(prefix) and key.removeprefix(prefix) not in trained]:
+                del state[key]
+
+        model.register_state_dict_post_hook(keep_what_trains)
+
+    def resume_settings(self) -> dict[str, Any]:
+        return {_KEY: self._digest}
+
+
+def add_lora(model: Any, options: Lora, usual_targets: Any, **more: Any) -> Any:
+    """Freezes the model and adds adapters in place, so that it keeps its class. Returns peft's config."""
+    peft = library("peft")
+    layers = [name for name, module in model.named_modules() if _is_matrix(module)]
+    for target in options.targets:  # peft lets a name pass that matches nothing, if another one does
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            kinds = listing(dict.fromkeys(name.rpartition(".")[2] for name in layers), most=20)
+            raise ConfigError(f"model.lora.targets names {target}, and the model has no such layer. It has: {kinds}.")
+    alpha = options.alpha or 2 * (options.rank or 0)
+    config = peft.LoraConfig(r=options.rank, lora_alpha=alpha, target_modules=options.targets or usual_targets, **more)
+    with warnings.catch_warnings(action="ignore"):  # such as that it has noticed GPT-2's transposed layers
+        peft.inject_adapter_in_model(config, model)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return config
+
+
+def _is_matrix(module: nn.Module) -> bool:
+    is_layer = not list(module.children()) and not isinstance(module, nn.Embedding)
+    return is_layer and getattr(getattr(module, "weight", None), "ndim", 0) >= 2

@@ -1,0 +1,151 @@
+"""Mask files as numbers, and back. A value is a grey level, a palette index, or a colour as 0xRRGGBB."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+from PIL import Image
+
+from samerun.base.errors import DataError
+from samerun.checkpoint.sealed import sha256
+from samerun.readers.cache import Cached, stamp_of
+from samerun.readers.images.reading import BrokenImage, decoded
+from samerun.readers.parallel_map import map_in_order
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_MOST_VALUES = 150  # in one mask; a blurred edge has nearly every grey
+_GREY = 0x010101
+
+
+class Form(TypedDict):
+    kind: Literal["grey", "palette", "colour"]
+    palette: dict[str, int]  # index to colour
+    threshold: int | None
+
+
+class Facts(TypedDict):
+    size: list[int]
+    colours: list[int]  # grey levels if it has more than 8 bits
+    is_deep: bool
+    palette: dict[str, int]  # of the indices that it uses
+    digest: str
+
+
+def survey(paths: Sequence[Path], threshold: int | None, workers: int) -> list[Facts]:
+    def write(folder: Path) -> dict[str, int]:
+        logger.info("Checking %d masks.", len(paths))
+        found = map_in_order(_facts_of, ((path, threshold) for path in paths), workers, at_once=32)
+        (folder / "facts").write_text(json.dumps(list(found)))
+        return {}
+
+    cached = Cached.of("masks", [_VERSION, threshold, list(map(stamp_of, paths))], write)
+    return list(json.loads(cached.array("facts", np.uint8).tobytes()))
+
+
+def form_of(surveyed: Sequence[Facts], threshold: int | None) -> Form:
+    """Indices count if all masks agree on what they stand for. Otherwise what is seen counts."""
+    palette: dict[str, int] = {}
+    pairs = (pair for facts in surveyed for pair in facts["palette"].items())
+    if all(facts["palette"] for facts in surveyed) and all(palette.setdefault(at, c) == c for at, c in pairs):
+        return Form(kind="palette", palette=palette, threshold=None)
+    is_grey = all(facts["is_deep"] or all(c == c % 256 * _GREY for c in facts["colours"]) for facts in surveyed)
+    return Form(kind="grey" if is_grey else "colour", palette={}, threshold=threshold)
+
+
+def values_in(facts: Facts, form: Form) -> list[int]:
+    """What `read` would find."""
+    if _goes_by_index(facts["palette"], form):
+        return list(map(int, facts["palette"]))
+    return list(_from_colours(np.array(facts["colours"]), facts["is_deep"], form).tolist())
+
+
+def read(path: Path, form: Form) -> np.ndarray:
+    image = decoded(path)
+    if form["kind"] == "palette" and _goes_by_index(_palette_of(image), form):
+        return np.asarray(image, np.int64)
+    return _from_colours(_colours(image, form["threshold"]), _is_deep(image), form)
+
+
+def suffix_for(form: Form, classes: Sequence[int]) -> str:
+    """Never JPEG, which would change the values."""
+    return ".png" if form["kind"] == "colour" or (min(classes) >= 0 and max(classes) < 1 << 16) else ".tif"
+
+
+def write(values: np.ndarray, form: Form, classes: Sequence[int], path: Path) -> None:
+    if form["kind"] == "colour":
+        image = Image.fromarray(np.stack([values >> 16, values >> 8, values], axis=2).astype(np.uint8))
+    else:
+        kind = np.int32 if suffix_for(form, classes) == ".tif" else np.uint8 if max(classes) < 256 else np.uint16
+        image = Image.fromarray(values.astype(kind))
+    if form["kind"] == "palette":
+        image.putpalette(b"".join(form["palette"].get(str(at), 0).to_bytes(3) for at in range(256)))
+    image.save(path)
+
+
+def indices_by_colour(form: Form) -> dict[str, int]:
+    """A palette's index may also be named by its colour."""
+    return {f"#{colour:06x}": int(at) for at, colour in form["palette"].items()}
+
+
+def format_value(value: int, form: Form) -> str:
+    return f"#{value:06x}" if form["kind"] == "colour" else str(value)
+
+
+def _goes_by_index(palette: dict[str, int], form: Form) -> bool:
+    agrees = all(form["palette"].get(at, colour) == colour for at, colour in palette.items())
+    return form["kind"] == "palette" and bool(palette) and agrees
+
+
+def _palette_of(image: Image.Image) -> dict[str, int]:
+    """Of the indices that it uses."""
+    table = bytes(image.getpalette() or ()).ljust(768, b"\0")
+    used = np.flatnonzero(image.histogram()) if image.mode == "P" else ()
+    return {str(at): int.from_bytes(table[3 * at : 3 * at + 3]) for at in used}
+
+
+def _from_colours(colours: np.ndarray, is_deep: bool, form: Form) -> np.ndarray:
+    if is_deep or form["kind"] == "colour":
+        return colours
+    distinct, places = np.unique(colours, return_inverse=True)
+    indices = {colour: int(at) for at, colour in form["palette"].items()}
+    values = [indices.get(each, each % 256 if each == each % 256 * _GREY else each) for each in distinct.tolist()]
+    return np.asarray(np.array(values)[places].reshape(colours.shape))
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _colours(image: Image.Image, threshold: int | None) -> np.ndarray:
+    """What is wholly transparent is black, whatever colour an editor has left under it."""
+    if _is_deep(image):
+        values = np.rint(np.asarray(image)).astype(np.int64)
+        return np.asarray(values if threshold is None else 255 * (values >= threshold))
+    red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA"), np.int64), 2, 0)
+    is_there = (alpha > 0) | (image.mode not in ("RGBA", "LA"))
+    if threshold is not None:
+        return np.asarray(0xFFFFFF * is_there * (np.maximum.reduce([red, green, blue]) >= threshold))
+    return np.asarray((red << 16 | green << 8 | blue) * is_there)
+
+
+def _facts_of(request: tuple[Path, int | None]) -> Facts:
+    path, threshold = request
+    try:
+        image = decoded(path)
+    except BrokenImage as error:
+        raise DataError(f"A mask cannot be read: {error}. Replace it, or remove it with its image.") from None
+    colours: Any = _colours(image, threshold)
+    distinct = np.unique(colours).tolist()
+    if len(distinct) > (2 if path.suffix.lower() in (".jpg", ".jpeg") else _MOST_VALUES):
+        raise DataError(
+            f"{path} has {len(distinct)} different values, and each would be a class. Was it blurred by resizing or by "
+            "JPEG? Save masks as PNG, resized by the nearest pixel or, for two classes, set data.threshold=128."
+        )
+    palette = _palette_of(image) if threshold is None else {}
+    size = [image.height, image.width]
+    return Facts(size=size, colours=distinct, is_deep=_is_deep(image), palette=palette, digest=sha256(path)[:16])

@@ -1,0 +1,61 @@
+"""Which samples are held out."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from samerun.base import seeds
+from samerun.base.errors import DataError
+
+Split = tuple[list[int], list[int]]  # the rows to train on, and the rows to hold out
+
+
+def stratified_split(labels: np.ndarray, fraction: float, seed: int) -> Split:
+    """Every class keeps a row to train on, however rare."""
+    sizes = np.bincount(labels)
+    exact = sizes * fraction
+    held = np.minimum(exact.astype(int), sizes - 1).clip(0)
+    owed = max(round(len(labels) * fraction), 1) - held.sum()
+    by_remainder = [label for label in np.argsort(held - exact, kind="stable") if held[label] < sizes[label] - 1]
+    held[by_remainder[:owed]] += 1
+    shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
+    is_held = np.zeros(len(labels), dtype=bool)
+    for label, count in enumerate(held):
+        is_held[shuffled[labels[shuffled] == label][:count]] = True
+    return np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
+
+
+def random_split(count: int, fraction: float, seed: int) -> Split:
+    if fraction and count == 1:
+        raise DataError("The data has one sample, so none can be held out. Set data.valid, or data.valid_fraction=0.")
+    return stratified_split(np.zeros(count, np.int64), fraction, seed) if fraction else (list(range(count)), [])
+
+
+def fold_split(labels: np.ndarray, folds: int, fold: int, seed: int) -> Split:
+    """Rows are dealt class by class, so that folds differ by one row at most, in all and in each class."""
+    if len(labels) < folds:
+        raise DataError(f"The data has {len(labels)} rows, which is fewer than data.folds. Lower it.")
+    shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
+    held = shuffled[np.argsort(labels[shuffled], kind="stable")][fold::folds]
+    return np.setdiff1d(shuffled, held).tolist(), np.sort(held).tolist()
+
+
+def held_out_groups(groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A mask of the rows to hold out. Rows of one group stay together, and at least one group is left to train on."""
+    shuffled = keyed_generator(seed, "split").permutation(np.unique(groups))
+    return np.isin(groups, shuffled[: min(math.ceil(fraction * len(shuffled)), len(shuffled) - 1)])
+
+
+def keyed_generator(*key: int | str) -> np.random.RandomState:
+    """A generator that depends only on `key`. NumPy keeps the stream of `RandomState` the same in every version."""
+    return np.random.RandomState(seeds.derive(key))
+
+
+def require_unchanged(now: list[Any], in_training: list[Any]) -> None:
+    """Each is the fingerprint of the data, and how it is split."""
+    if now != in_training:
+        raise DataError(
+            "data.train or its split is not what the model was trained with, so the samples that it never saw "
+            "cannot be found. To evaluate on data of your choice, add data.valid=PATH."
+        )

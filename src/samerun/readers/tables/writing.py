@@ -1,0 +1,89 @@
+"""Writing a table in the format that its file name asks for. Text stays text in a spreadsheet."""
+
+import csv
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from samerun.base.errors import ConfigError, listing
+from samerun.base.files import replacing, writing
+from samerun.readers.tables.numbers import is_number
+
+logger = logging.getLogger(__name__)
+
+Columns = Mapping[str, Sequence[str] | Sequence[float]]
+
+_MOST_ROWS_IN_A_SHEET = 1 << 20
+_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+
+
+def require_writable_format(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        raise ConfigError(f"Cannot write a table as {path}. Name a file that ends in one of {listing(_SUFFIXES)}.")
+
+
+def write_table(path: Path, pieces: Iterable[Columns]) -> None:
+    """All pieces have the same columns. If one cannot be made, `path` stays as it was."""
+    suffix, pieces = path.suffix.lower(), iter(pieces)
+    first = next(pieces)
+    pieces = itertools.chain([first], ({name: piece[name] for name in first} for piece in pieces))
+    rows = itertools.chain([tuple(first)], (row for piece in pieces for row in zip(*piece.values(), strict=True)))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        if suffix == ".parquet":
+            import pyarrow as pa
+            import pyarrow.parquet as pq
+
+            with pq.ParquetWriter(scratch, pa.table(dict(first)).schema) as writer:
+                for piece in pieces:
+                    writer.write_table(pa.table(dict(piece)))
+        elif suffix == ".xlsx":
+            _write_workbook(scratch, rows)
+        else:
+            _write_delimited(scratch, rows, "\t" if suffix == ".tsv" else ",")
+
+
+def _write_delimited(path: Path, rows: Iterable[Sequence[object]], separator: str) -> None:
+    changed = None
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+        for row in rows:
+            writer.writerow(inert := list(map(_inert, row)))
+            changed = changed or next((old for old, new in zip(row, inert, strict=True) if old is not new), None)
+    if changed:
+        logger.warning(
+            "Text such as %r is written with an apostrophe before it, or a spreadsheet would take it for "
+            "a formula. In .xlsx and .parquet files it is written as it is.",
+            changed,
+        )
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that looks like a formula. The apostrophe tells it not to."""
+    if isinstance(cell, str) and re.match(r"[=+\-@].*\w", cell, re.DOTALL) and not is_number(cell):
+        return f"'{cell}"
+    return cell
+
+
+def _write_workbook(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def as_text(value: str) -> object:
+        cell = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", value))
+        cell.data_type = "s"  # not a formula, whatever it starts with
+        return cell
+
+    for number, row in enumerate(rows, 1):
+        if number > _MOST_ROWS_IN_A_SHEET:
+            raise ConfigError(
+                f"A sheet holds {_MOST_ROWS_IN_A_SHEET:,} rows, and there are more. Write .csv or .parquet."
+            )
+        sheet.append([as_text(value) if isinstance(value, str) else value for value in row])
+    book.save(path)

@@ -1,0 +1,137 @@
+"""The bytes and the text of a file, however it was compressed or encoded."""
+
+import bz2
+import codecs
+import gzip
+import io
+import logging
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from samerun.base.errors import DataError
+from samerun.readers.paths import missing
+
+logger = logging.getLogger(__name__)
+
+LONGEST_LINE = 1 << 29
+
+_BYTES_TO_JUDGE_BY = 1 << 20
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+# UTF-32 first, because its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """The file's bytes, decompressed."""
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise missing(path) from None
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Name a file that you can read.") from None
+    with file:
+        unpack = next((each for magic, each in _COMPRESSIONS.items() if re.match(magic, file.peek(10))), None)
+        try:
+            yield file if unpack is None else unpack(file)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            how = "cannot be read to its end" if unpack is None else "is compressed, but cut short or damaged"
+            raise DataError(f"{path} {how} ({error}). Copy it again.") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    with opened(path) as file:
+        return file.read()
+
+
+def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Without their ends, and a few at a time. The encoding is judged by the first text that is not ASCII."""
+    with opened(path) as file:
+        head = file.read(_BYTES_TO_JUDGE_BY)
+        is_wide = head.count(0) > 0
+        head += b"" if is_wide else file.readline(_BYTES_TO_JUDGE_BY * 64)  # so that no character is cut in two
+        chosen = _encoding_of(head, encoding)
+        if not is_wide or len(head) < _BYTES_TO_JUDGE_BY:
+            decode(head, path, encoding)
+        file.seek(0)
+        is_undecided, is_western = encoding is None and head.isascii() and not is_wide, False
+        decoded = io.TextIOWrapper(file, chosen, errors="surrogateescape")
+        for number, line in enumerate(iter(lambda: decoded.readline(LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE:
+                raise DataError(
+                    f"{path}, line {number}, has over {LONGEST_LINE:,} characters. Save it with a record on each line."
+                )
+            if not line.isascii():
+                if is_undecided:
+                    is_undecided, is_western = False, _guess(line.encode("utf-8", "surrogateescape")) == "cp1252"
+                if is_western:
+                    line = _as_western(line.encode("utf-8", "surrogateescape"), path, number)
+                if re.search("[\udc80-\udcff]", line):
+                    raise _undecodable(path, number, f"is not valid {chosen}")
+            yield line.rstrip("\n").lstrip("\ufeff")  # files that were joined have a mark each
+
+
+def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
+    chosen = _encoding_of(content, encoding)
+    try:
+        text = content.decode(chosen)
+    except LookupError:
+        raise DataError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gbk.") from None
+    except UnicodeDecodeError as error:
+        raise _undecodable(path, content.count(b"\n", 0, error.start) + 1, f"is not valid {chosen}") from None
+    if re.search(r"[\x01-\x06\x0e-\x19]", text[:4096]):
+        raise DataError(f"{path} is not a text file. Save it as text, such as CSV for a table.")
+    if chosen == "cp1252" and encoding is None:
+        _as_western(content, path, 1)
+        logger.info("%s is not UTF-8, and is read as Windows-1252.", path.name)
+    return text
+
+
+def mended(text: str) -> str:
+    """JSON can hold half of a surrogate pair, as where an emoji was cut in two, and no tokenizer takes that."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n")
+
+
+def _as_western(content: bytes, path: Path, first_line: int) -> str:
+    # Western text has an accent here and there. Runs of such bytes are another script, or UTF-8.
+    if run := re.search(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]", content):
+        line = first_line + content.count(b"\n", 0, run.start())
+        raise _undecodable(path, line, "is neither all UTF-8 nor all Windows-1252")
+    return content.decode("cp1252", "surrogateescape")
+
+
+def _encoding_of(content: bytes, stated: str | None) -> str:
+    return next((name for mark, name in _MARKS.items() if content.startswith(mark)), stated or _guess(content))
+
+
+def _guess(content: bytes) -> str:
+    head = content[:4096]
+    if head.count(0) > len(head) // 4:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    try:
+        content.decode("utf-8")
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8"
+
+
+def _undecodable(path: Path, line: int, problem: str) -> DataError:
+    return DataError(
+        f"{path} {problem}: see line {line}. Save it as UTF-8 or, for a data file, "
+        "name its encoding, as in data.encoding=cp1251."
+    )
