@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 from samerun.config.loading import load_config
 from samerun.experiments.experiment import Experiment
-from samerun.experiments.trained import Trained
+from samerun.experiments.trained import TrainedRun
 from samerun.tracking.folder import RunFolder
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -26,7 +26,7 @@ def accuracies(settings, seed):
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(scratch)
         experiment.fit(folder, resume_from=None, accept_changes=False, debug=False)
-        ours = [Trained(folder, [], which, None).evaluate()["accuracy"] for which in ("final", "best")]
+        ours = [TrainedRun(folder, [], which, None).evaluate()["accuracy"] for which in ("final", "best")]
     train, valid = ((x, y[:, 0]) for x, y in (experiment.train, experiment.valid))
     return [*ours, LogisticRegression(max_iter=1000).fit(*train).score(*valid)]
 

@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 from sklearn.datasets import load_digits
 
 import samerun as sr
-from samerun.experiments.trained import Trained
+from samerun.experiments.trained import TrainedRun
 from samerun.recipes.classify.data import validation_rows
 from samerun.tracking.folder import RunFolder
 
@@ -40,7 +40,7 @@ def last_sample(run, name):
 def mnist():
     """Every mistake on the held-out digits, and then a spread of the others."""
     table = [f"data.train={DATA}/mnist/mnist_5k.csv.gz", "data.image_shape=[28,28]", "data.target=-1"]
-    run = Trained(RunFolder(trained("mnist", "classify", *table)), [], "final", None)
+    run = TrainedRun(RunFolder(trained("mnist", "classify", *table)), [], "final", None)
     classifier = run.parts["_classifier"]
     rows = validation_rows(classifier.config, classifier.fitted)
     truth, guesses = classifier.labels(rows)[:, 0].numpy(), classifier.logits(run.trainer, rows).argmax(1).numpy()

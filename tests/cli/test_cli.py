@@ -217,7 +217,7 @@ def test_evaluate_gives_the_logged_values_for_the_weights_asked_for():
         assert outcome.json() == expected | {"confusion": confusion}
         assert f"from step {step}." in outcome.err
     assert "It has: best, final, 12" in refuse("evaluate", "run", "--weights", "5")
-    assert "cannot change a model" in refuse("evaluate", "run", "train.seed=2")
+    assert "cannot change a trained model" in refuse("evaluate", "run", "train.seed=2")
     assert "Did you mean 'run'" in refuse("evaluate", "runn")
 
 

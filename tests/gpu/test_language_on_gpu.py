@@ -77,7 +77,7 @@ def test_the_loss_of_an_odd_vocabulary_in_several_chunks_is_torchs(dtype, smooth
     head, count = torch.nn.Linear(64, 50257).cuda(), loss.targets_at_once(torch.device("cuda"), 50257) + 100
     states, targets = torch.randn(count, 64, device="cuda", requires_grad=True), torch.randint(50257, [count]).cuda()
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
-        found = loss.of_states(head, states, targets, smoothing, is_compiled).smoothed
+        found = loss.from_hidden_states(head, states, targets, smoothing, is_compiled).smoothed
     expected = F.cross_entropy(head(states), targets, label_smoothing=smoothing)
     assert found.item() == pytest.approx(expected.item(), rel=1e-4)
     assert_near(*(torch.autograd.grad(each, [states, *head.parameters()]) for each in (found, expected)), 0.01)

@@ -17,8 +17,8 @@ from samerun.config.loading import load_config
 from samerun.readers import documents, text
 from samerun.readers.conversations.files import Reader, find_files
 from samerun.readers.images import reading
-from samerun.readers.records import Rejects
-from samerun.readers.tables.reading import read_pieces
+from samerun.readers.records import BadRecordPolicy
+from samerun.readers.tables.reading import read_chunks
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.segment import signals
 
@@ -61,11 +61,11 @@ CONTENTS = st.one_of(
     st.binary(max_size=30),
 )
 READERS = {
-    "table": lambda path: list(read_pieces(path, ["text"])),
-    "table without a header": lambda path: list(read_pieces(path, ["-1"], needs_header=False)),
+    "table": lambda path: list(read_chunks(path, ["text"])),
+    "table without a header": lambda path: list(read_chunks(path, ["-1"], needs_header=False)),
     "conversations": lambda path: list(Reader(options := Data(on_error="skip")).read(find_files([path], options))),
     "documents": lambda path: list(
-        documents.pieces(path, documents.container_of(path, None, None), "text", None, Rejects("skip"))
+        documents.chunks(path, documents.container_of(path, None, None), "text", None, BadRecordPolicy("skip"))
     ),
     "image": lambda path: reading.load(path, 3, (4, 4)),
     "signals": lambda path: signals.read(path, None, needs_labels=True),

@@ -11,7 +11,7 @@ from PIL import Image
 import samerun as sr
 from samerun.modeling.augment import Augment, warp, warp_labels
 from samerun.readers.images import reading
-from samerun.readers.images.survey import Survey
+from samerun.readers.images.scan import ImageScan
 
 GREY = np.arange(0, 240, 10, np.uint8).reshape(4, 6)
 
@@ -50,8 +50,8 @@ def test_an_image_reads_as_a_viewer_shows_it(name):
         expected = torch.tensor(GREY / 255, dtype=torch.float32).expand(channels, 4, 6)
         torch.testing.assert_close(reading.load(Path(name), channels), expected)
     assert reading.load(Path(name), 1, (5, 2), crop=True).shape == (1, 5, 2)
-    survey = Survey.of([Path(name)], 0)
-    assert (survey.channels, survey.usual_size) == (1, (4, 6))
+    survey = ImageScan.of([Path(name)], 0)
+    assert (survey.channels, survey.median_size) == (1, (4, 6))
     assert survey.levels() == {"mean": [pytest.approx(GREY.mean() / 255)], "std": [pytest.approx(GREY.std() / 255)]}
 
 
@@ -67,9 +67,9 @@ def test_every_broken_image_is_named_and_one_that_was_mended_is_looked_at_again(
     with pytest.raises(
         sr.DataError, match=r"3 of the 4 .*cut.jpg \(.*truncated.*huge.png \(.*5,000.*page.png \(it is no"
     ):
-        Survey.of(files, 2).whole_ones("stop")
+        ImageScan.of(files, 2).readable_rows("stop")
     Path("all/page.png").write_bytes(Path("all/good.png").read_bytes())
-    assert [files[row].name for row in Survey.of(files, 0).whole_ones("skip")] == ["good.png", "page.png"]
+    assert [files[row].name for row in ImageScan.of(files, 0).readable_rows("skip")] == ["good.png", "page.png"]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -77,9 +77,9 @@ def test_a_mask_moves_with_its_image_and_a_turn_keeps_a_circle_round(seed):
     rows, columns = torch.meshgrid(torch.arange(40) - 19.5, torch.arange(90) - 44.5, indexing="ij")
     disc, off_centre = (rows**2 + (columns - shift) ** 2 < 100 for shift in (0, 8))
     sr.seed(seed)
-    turn = Augment(shift=0, zoom=0, rotate=180, brightness=0).draw()[None]
+    turn = Augment(shift=0, zoom=0, rotate=180, brightness=0).sample_params()[None]
     assert (warp(disc[None, None].float(), turn)[0, 0] - disc.float()).abs().sum() < 0.15 * disc.sum()
-    anything = Augment(rotate=180, flip="both", brightness=0).draw()[None]
+    anything = Augment(rotate=180, flip="both", brightness=0).sample_params()[None]
     image, labels = (
         warp(off_centre[None, None].float(), anything)[0, 0],
         warp_labels(off_centre[None].long(), anything, -100)[0],

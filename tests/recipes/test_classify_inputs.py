@@ -34,7 +34,7 @@ def test_a_cnn_learns_class_folders_and_predicts_for_a_folder_or_a_table_of_its_
     words = [pictures.class_folders(), *QUICK]
     Path("photos/LICENSE").write_text("free")
     Path("photos/red/broken.jpg").write_text("oops")
-    assert "photos/red/broken.jpg (it is no image)" in refuse("train", "classify", *words)
+    assert "photos/red/broken.jpg (it is not an image)" in refuse("train", "classify", *words)
     assert not Path("runs").exists()
     outcome = succeed("train", "classify", *words, "data.on_error=skip", "run_dir=run")
     assert "LICENSE" in outcome.err
@@ -209,7 +209,7 @@ def test_a_text_model_learns_a_column_and_transformers_alone_gives_its_predictio
     ("words", "message"),
     [
         (["data.train=photos/red"], "no folder for each class"),
-        (["data.train=parts"], "are parts of a data set"),
+        (["data.train=parts"], "are splits of a data set"),
         (["data.train=files.csv", "data.target=y"], "data.image_root=FOLDER"),
         (["data.train=files.csv", "data.target=y", "data.image_root=photos/red"], "red9.png (No such file"),
         (["data.train=table.csv", "data.target=root", "model.name=cnn"], "data.image_shape=[28,28]"),

@@ -115,7 +115,7 @@ def test_a_frozen_image_encoder_conditions_the_u_net(reads, words):
     words = [pictures.class_folders(each=2), saved_pipeline(reads), *words, *FEW, "model.lora.rank=2", "train.steps=1"]
     succeed("train", "diffusion", *words, "run_dir=run")
     assert "time/image_encoder" in Path("run/metrics.jsonl").read_text()
-    assert "draws from an image" in refuse("predict", "run", "--out", "drawn")
+    assert "is conditioned on an image" in refuse("predict", "run", "--out", "drawn")
     for colour in ("red", "blue"):
         succeed(
             "predict",
@@ -192,7 +192,7 @@ def test_captions_come_from_any_of_three_files_and_a_missing_one_is_named():
         (["model.lora.rank=2"], "need a pretrained pipeline"),
         (["data.caption=a cat"], "cannot read captions"),
         (["data.image_size=9", "model.channels=[8,8]"], "multiples of 2"),
-        (["model.name=photos"], "no whole pipeline"),
+        (["model.name=photos"], "not a whole pipeline"),
         (["model.name=base", "data.control=photos/red"], "have no conditioning image"),
     ],
 )

@@ -80,8 +80,8 @@ def test_an_ensemble_lines_classes_up_by_name_and_writes_each_row_once_in_pieces
     for run, words in {"all": [], "no_a": ["data.train=no_a.csv"], "other": ["data.target=vowel"]}.items():
         succeed(*TRAIN, "data.target=root", *words, f"run_dir={run}")
     one, other = (predicted(run, "table.csv").filter(like="probability") for run in ("all", "no_a"))
-    monkeypatch.setattr(reading, "CELLS_IN_A_PIECE", 1)
-    assert len(list(reading.read_pieces(Path("table.csv"), []))) == 3
+    monkeypatch.setattr(reading, "CELLS_PER_CHUNK", 1)
+    assert len(list(reading.read_chunks(Path("table.csv"), []))) == 3
     for procs, out, read in [
         (1, "p.parquet", pd.read_parquet),
         (3, "p.csv", lambda f: pd.read_csv(f, dtype={"id": str})),

@@ -141,8 +141,8 @@ def test_a_kernel_that_lines_its_queries_up_otherwise_is_not_used(kernel_on_cpu)
 
 def joined():
     talkers.saved_bert(), talkers.saved("GPT2", initializer_range=0.2)
-    model = pretrained.joined("bert", "base")[0].eval()
-    pretrained.make_room(model, range(17, 100))
+    model = pretrained.join_encoder_decoder("bert", "base")[0].eval()
+    pretrained.resize_embeddings(model, range(17, 100))
     return model
 
 
@@ -209,7 +209,7 @@ def test_the_loss_that_makes_its_own_gradient_is_torchs(count, smoothing, trains
     torch.manual_seed(count)
     head, states, targets = torch.nn.Linear(5, 11).double(), torch.randn(count, 5).double(), torch.randint(11, [count])
     inputs = [each.requires_grad_(flag) for each, flag in zip([states, *head.parameters()], trains, strict=True)]
-    found = loss.of_states(head, states, targets, smoothing)
+    found = loss.from_hidden_states(head, states, targets, smoothing)
     expected = [F.cross_entropy(head(states), targets, label_smoothing=each) for each in (smoothing, 0)]
     torch.testing.assert_close(list(found), expected)
     trained = list(itertools.compress(inputs, trains))
@@ -221,7 +221,7 @@ def test_the_loss_takes_three_matrix_products_in_its_forward_pass_and_none_after
     head, states, targets = torch.nn.Linear(5, 11), torch.randn(20, 5, requires_grad=True), torch.randint(11, [20])
     in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
     with torch.set_grad_enabled(is_training), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        found = loss.of_states(head, states, targets, 0).smoothed
+        found = loss.from_hidden_states(head, states, targets, 0).smoothed
         forward = counter.get_total_flops()
         if is_training:
             found.backward()
@@ -230,7 +230,7 @@ def test_the_loss_takes_three_matrix_products_in_its_forward_pass_and_none_after
 
 def test_a_rows_layout_is_made_once_for_all_layers():
     made = []
-    layout = row_parts.once_for_a_row(lambda parts, device: made.append(parts))
+    layout = row_parts.cached_per_row(lambda parts, device: made.append(parts))
     rows = [[[2, 1, 0, 3], [3, 0]]] * 3 + [[[2, 1], [0, 3, 3, 0]]]
     for parts in rows:
         layout(row_parts.parts_tensor(parts), torch.device("cpu"))

@@ -63,7 +63,7 @@ def test_the_loss_is_the_stock_models_on_each_document_by_itself():
 
 
 def test_a_long_text_gives_the_same_tokens_in_pieces_and_however_it_was_saved(monkeypatch):
-    monkeypatch.setattr(documents, "PIECE_LENGTH", 40)
+    monkeypatch.setattr(documents, "CHUNK_LENGTH", 40)
     text, model = "é\n\n".join(TEXTS) + "\n", talkers.saved()
     Path("folder").mkdir()
     Path("folder/a.txt.gz").write_bytes(gzip.compress(text.encode("cp1252")))
@@ -138,7 +138,7 @@ def test_a_killed_mixture_ends_bit_identical_and_two_processes_agree_to_rounding
         (["data.weights=[1,2]"], "give as many in data.weights"),
         (["model.config.hidden_size=8"], "Add model.pretrained=false"),
         (["model.pretrained=false", "model.config.hiden_size=8"], "Did you mean 'hidden_size'?"),
-        (["model.pretrained=false", "model.config.num_attention_heads=5"], "makes no causal model"),
+        (["model.pretrained=false", "model.config.num_attention_heads=5"], "not a valid causal model"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(words, message):

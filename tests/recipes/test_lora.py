@@ -13,7 +13,7 @@ from processes import refuse, succeed
 from safetensors.torch import load_file
 
 from samerun.checkpoint.format import Checkpoint
-from samerun.experiments.trained import Trained
+from samerun.experiments.trained import TrainedRun
 from samerun.modeling import loss
 from samerun.tracking.folder import RunFolder
 
@@ -43,7 +43,7 @@ def test_only_what_trains_is_saved_and_every_export_gives_the_trained_models_log
     assert template or not all(each[0].equal(each[1]) for each in rows)  # they started alike
 
     auto = transformers.AutoModelForSeq2SeqLM if "T5" in kind else transformers.AutoModelForCausalLM
-    trained = logits(Trained(RunFolder("run"), [], "final", None).trainer.model)
+    trained = logits(TrainedRun(RunFolder("run"), [], "final", None).trainer.model)
     assert not torch.allclose(trained[..., :300], logits(auto.from_pretrained("base"))[..., :300], atol=0.01)
     torch.testing.assert_close(logits(auto.from_pretrained("run/model")), trained, rtol=0, atol=2e-5)
     if template:

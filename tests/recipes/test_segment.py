@@ -105,7 +105,7 @@ def test_average_precision_from_a_histogram_is_scikit_learns_in_constant_memory(
 
 SPOILED = {
     "1 of the 10 images have no mask in": lambda: Path("masks/3.png").unlink(),
-    "3.bmp (it is no image)": lambda: Path("images/3.bmp").write_text("?"),
+    "3.bmp (it is not an image)": lambda: Path("images/3.bmp").write_text("?"),
     "A mask cannot be read": lambda: Path("masks/3.png").write_text("?"),
     "is 19 by 17 pixels, and its mask": lambda: pictures.save(np.zeros((19, 17), np.uint8), "masks/3.png"),
     "data.threshold=128": lambda: pictures.save(np.arange(17 * 19).astype(np.uint8).reshape(17, 19), "masks/3.png"),

@@ -139,7 +139,7 @@ def test_the_example_warms_up_decays_in_steps_and_on_a_plateau_and_stops_early_o
 
 def test_the_built_in_data_says_that_it_is_generated():
     outcome = succeed("train", "segment", "train.steps=1", "model.width=4", "run_dir=run")
-    assert "no real weather" in outcome.err
+    assert "not real weather" in outcome.err
     assert toys.curve("run", "valid/ap/river")
 
 

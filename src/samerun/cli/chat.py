@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from samerun.base import seeds
 from samerun.cli.output import show
-from samerun.experiments.trained import Trained
+from samerun.experiments.trained import TrainedRun
 from samerun.recipes.language.generation import Sampling
 
 
-def chat_command(trained: Trained, system: str, speaker: str | None, sampling: Sampling, seed: int | None) -> None:
+def chat_command(trained: TrainedRun, system: str, speaker: str | None, sampling: Sampling, seed: int | None) -> None:
     chat = trained.chat(system, speaker, sampling)
-    seeds.seed(secrets.randbits(32) if seed is None else seed)  # building the model has seeded everything
+    seeds.seed(secrets.randbits(32) if seed is None else seed)  # or every chat would start from train.seed
     for line in _lines():
         if line.strip():
             chat.reply(line.strip(), lambda text: show(text, end=""))

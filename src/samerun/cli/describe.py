@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from samerun.base.errors import listing
 from samerun.cli.output import rows
 from samerun.config.keys import keys_of
-from samerun.config.loading import find_recipe, load_config
+from samerun.config.loading import find_recipe
 from samerun.data.spec import describe, named_sets
 from samerun.experiments.experiment import Experiment
 
@@ -27,11 +27,11 @@ def recipe_help(source: str) -> str:
     on: dict[str, str] = {}
     off: dict[str, str] = {}
     for key, field in fields.items():
-        if key in ("data", "model"):  # the recipe has not typed them, so only a config file can tell
-            on |= {f"{name}={_shown(value)}": "" for name, value in given.items() if name.startswith(f"{key}.")}
+        if key in ("data", "model"):  # untyped sections, whose keys only a config file can tell
+            on |= {f"{name}={_format_value(value)}": "" for name, value in given.items() if name.startswith(f"{key}.")}
         elif key != "recipe":
             value = given.get(key, known.get(key, field.get_default(call_default_factory=True)))
-            shown = "(needed)" if field.is_required() and key not in given else _shown(value)
+            shown = "(needed)" if field.is_required() and key not in given else _format_value(value)
             is_off = key not in given and known.get(key.rpartition(".")[0], "") is None
             (off if is_off else on)[f"{key}={shown}"] = field.description or ""
     about = (inspect.getdoc(recipe.build) or "").partition("\n")[0]
@@ -39,10 +39,6 @@ def recipe_help(source: str) -> str:
         f"\n{recipe.name}: {about}\n\nKeys, with their defaults:\n{rows(on, '  ')}\n\n"
         f"Off until one of their keys is set, or as in handlers.ema=true:\n{rows(off, '  ')}"
     )
-
-
-def build(source: str, overrides: Sequence[str]) -> Experiment:
-    return Experiment(*load_config(source, overrides))
 
 
 def data_summary(experiment: Experiment) -> dict[str, dict[str, Any]]:
@@ -56,30 +52,30 @@ def data_summary(experiment: Experiment) -> dict[str, dict[str, Any]]:
     return {split: {"examples": count, "skipped": 0, **own.get(split, {})} for split, count in examples.items()}
 
 
-def in_words(experiment: Experiment, summary: Mapping[str, Mapping[str, Any]]) -> str:
+def format_summary(experiment: Experiment, summary: Mapping[str, Mapping[str, Any]]) -> str:
     shown = {}
     for split, facts in summary.items():
         examples = "a stream" if facts["examples"] is None else f"{facts['examples']:,} examples"
         shown[split] = examples + (f", {facts['skipped']:,} skipped" if facts["skipped"] else "")
     for name, value in summary["train"].items():
         if name not in ("examples", "skipped", "shown"):
-            shown[name.replace("_", " ")] = _spelled_out(value)
+            shown[name.replace("_", " ")] = _format_fact(value)
     model = experiment.parts["model"]
-    total, trained = (sum(p.numel() for p in model.parameters() if p.requires_grad or every) for every in (True, False))
-    shown["model"] = f"{type(model).__name__} with {total:,} parameters" + f", of which {trained:,} train" * (
-        trained < total
-    )
+    total = sum(p.numel() for p in model.parameters())
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    of_which = f", of which {trained:,} train" if trained < total else ""
+    shown["model"] = f"{type(model).__name__} with {total:,} parameters{of_which}"
     shown["run folder"] = str(experiment.folder().path)
     return "\n\n".join([rows(shown), *summary["train"].get("shown", ())])
 
 
-def _spelled_out(value: Any) -> str:
+def _format_fact(value: Any) -> str:
     if isinstance(value, Mapping):
-        value = [f"{name} ({_spelled_out(item)})" for name, item in value.items()]
+        value = [f"{name} ({_format_fact(item)})" for name, item in value.items()]
     return (listing(value, most=30) or "none") if isinstance(value, list) else str(value)
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     plain = to_jsonable_python(value, fallback=str)
     text = plain if isinstance(plain, str) else json.dumps(plain, separators=(",", ":"))
     return f'"{text}"' if " " in text else text

@@ -25,7 +25,7 @@ from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, read_lines
 
 _ONE_PROCESS = {"shard": False, "shard_size": None, "tensor_parallel": 1}
-_MOST_SAMPLES, _MOST_LAYERS, _LONGEST_TEXT = 20, 20, 160
+_MAX_SAMPLES, _MAX_LAYERS, _LONGEST_TEXT = 20, 20, 160
 _ROUNDING = 1e-4
 
 
@@ -57,7 +57,7 @@ def replay_command(
     starts = [each for each in folder.read_record().get("starts", ()) if each["step"] < step]
     layout = starts[-1]["layout"] if starts else {"processes": 1, "tensor_parallel": 1, "threads": 1}
     config = _only_training(config).changed("handlers", roll_back_on_spike=None, log_samples=None)
-    if config.runtime.micro_batch_size is None:  # as it was cut, so that dropout draws the same
+    if config.runtime.micro_batch_size is None:  # split as in the run, so that dropout masks match
         ranks = layout["processes"] // layout["tensor_parallel"]
         config = config.changed("runtime", micro_batch_size=-(-config.train.batch_size // ranks))
     torch.set_num_threads(layout["threads"])
@@ -76,7 +76,7 @@ def replay_command(
         "logged_loss": logged.get("train/loss"),
         "matches": _agreement(found, logged),
     }
-    show(json.dumps(facts, default=str) if as_json else _in_words(facts))
+    show(json.dumps(facts, default=str) if as_json else _format_replay(facts))
 
 
 def _only_training(config: Config) -> Config:
@@ -85,7 +85,7 @@ def _only_training(config: Config) -> Config:
 
 
 def _config_at(folder: RunFolder, step: int) -> tuple[Path, int]:
-    """The config under which that update was made, and the step after which it came in."""
+    """The config in force at `step`, and the step after which it took effect."""
     path = folder.config
     for earlier in reversed(folder.read_record().get("earlier_configs", [])):
         if earlier["until"] < step:
@@ -95,7 +95,7 @@ def _config_at(folder: RunFolder, step: int) -> tuple[Path, int]:
 
 
 def _history(folder: RunFolder, step: int) -> tuple[Line, set[int]]:
-    """The line of that update, and the steps that a rollback has skipped."""
+    """The log line of `step`, and the steps that a rollback skipped."""
     last, skipped = 0, set()
     for line in read_lines(folder.history) if folder.history.exists() else ():
         if "train/loss" in line:
@@ -112,7 +112,7 @@ def _checkpoint_before(folder: RunFolder, step: int) -> tuple[int, Path | None]:
         try:
             return earlier, store.open(earlier).path
         except CheckpointError as error:
-            show(f"Passing over a checkpoint: {error}", sys.stderr)
+            show(f"Skipping a checkpoint: {error}", sys.stderr)
     return 0, None
 
 
@@ -125,15 +125,15 @@ def _agreement(found: Replayed, logged: Line) -> str:
     return "to rounding" if ours is not None and math.isclose(ours, theirs, rel_tol=_ROUNDING) else "no"
 
 
-def _in_words(facts: dict[str, Any]) -> str:
+def _format_replay(facts: dict[str, Any]) -> str:
     agreement = {
         "skipped": "The run skipped this update, so its log has no loss.",
         "no": f"The log has {facts['logged_loss']}, so the run did something else. Has its code or layout changed?",
     }.get(facts["matches"], f"It matches the log {facts['matches']}.")
     head = {"step": facts["step"], "loss": f"{facts['loss']}. {agreement}", "gradient norm": facts["grad_norm"]}
     head["first not finite"] = facts["non_finite"] or "nothing"
-    samples = sorted(facts["samples"], key=lambda each: _worst_first(each["loss"]))[:_MOST_SAMPLES]
-    layers = sorted(facts["norms"].items(), key=lambda pair: _worst_first(pair[1]))[:_MOST_LAYERS]
+    samples = sorted(facts["samples"], key=lambda each: _worst_first(each["loss"]))[:_MAX_SAMPLES]
+    layers = sorted(facts["norms"].items(), key=lambda pair: _worst_first(pair[1]))[:_MAX_LAYERS]
     listed = {str(each["sample"]): f"{number(each['loss']):<10} {_shortened(each['text'])}" for each in samples}
     return (
         f"{rows(head)}\n\nSamples by their own loss, highest first ({len(samples)} of {len(facts['samples'])}):\n"
@@ -147,6 +147,6 @@ def _worst_first(value: float | None) -> float:
 
 
 def _shortened(text: str) -> str:
-    """Its end, which is where a reply is."""
+    """Keeps the end, where a dialogue sample has its reply."""
     line = " ".join(text.split())
     return line if len(line) <= _LONGEST_TEXT else f"…{line[-_LONGEST_TEXT:]}"

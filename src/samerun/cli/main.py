@@ -1,7 +1,9 @@
 """The commands and their flags. Each imports its work when it runs, so that `--help` is instant."""
 
+import functools
 import json
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +13,7 @@ import typer
 import samerun
 from samerun.base.errors import ConfigError
 from samerun.cli.output import reporting_errors, rows, show
+from samerun.parallel.place import Place
 from samerun.tracking import folds
 from samerun.tracking.folder import existing_run
 
@@ -36,6 +39,14 @@ RecipeName = Annotated[
     str | None,
     typer.Option(metavar="MODULE:FUNCTION", help="The run's recipe, if it is your own: allows importing it."),
 ]
+
+
+def _run(command: Callable[[], None], processes: int, max_restarts: int = 0) -> None:
+    if processes == 1 and not max_restarts:
+        return command()
+    from samerun.parallel.launcher import launch
+
+    sys.exit(launch(functools.partial(reporting_errors, command), processes, max_restarts))
 
 
 def _print_version(asked: bool) -> None:
@@ -81,32 +92,36 @@ def train(
         raise ConfigError("Say what to train: a recipe or a config file, as in `samerun train classify`.")
     if resume_from and init_from:
         raise ConfigError("--resume-from continues a run and --init-from starts a new one. Give only one of them.")
-    from samerun.cli.train import Flags, train_command, train_on_processes
+    if (procs > 1 or max_restarts) and (launched := Place.of_this_process().size) > 1:
+        raise ConfigError(
+            f"This is one of {launched} processes that torchrun or srun has started. "
+            "Leave out --procs and --max-restarts, or give them to that launcher."
+        )
+    from samerun.cli.train import Flags, train_command
 
     settings = [*(overrides or ()), *([f"train.init_from={init_from}"] if init_from else ())]
     flags = Flags(fresh, accept_changes, resume_from, debug)
-    if procs == 1 and not max_restarts:
-        train_command(source, settings, flags)
-    else:
-        sys.exit(train_on_processes(source, settings, flags, procs, max_restarts))
+    _run(functools.partial(train_command, source, settings, flags), procs, max_restarts)
 
 
 @app.command()
 def inspect(source: Annotated[str, _SOURCE], overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show what the model would be trained on. Trains nothing."""
     from samerun.cli import describe
+    from samerun.config.loading import load_config
+    from samerun.experiments.experiment import Experiment
 
     with redirect_stdout(sys.stderr):
-        experiment = describe.build(source, overrides or [])
+        experiment = Experiment(*load_config(source, overrides or []))
         summary = describe.data_summary(experiment)
-    show(json.dumps(summary) if as_json else describe.in_words(experiment, summary))
+    show(json.dumps(summary) if as_json else describe.format_summary(experiment, summary))
 
 
 @app.command()
 def evaluate(
     run: Run, overrides: Overrides = None, weights: Weights = None, recipe: RecipeName = None, as_json: AsJson = False
 ) -> None:
-    """Evaluate a run on its validation data, or on data.valid=FILE. Of a cross-validation, the out-of-fold scores."""
+    """Evaluate a run on its validation data, or on data.valid=FILE. For a cross-validation, out of fold."""
     folders = folds.runs_in(run)
     from samerun.cli.predict import Runs, out_of_fold
 
@@ -141,13 +156,10 @@ def predict(
             )
     if id_column is not None and template is None:
         raise ConfigError("--id names a column of a template. Add --template FILE.")
-    from samerun.cli.predict import Request, Runs, predict_command, predict_on_processes
+    from samerun.cli.predict import Request, Runs, predict_command
 
     runs, request = Runs(folders, overrides, weights, recipe), Request(data, out, template, id_column)
-    if procs == 1:
-        predict_command(runs, request)
-    else:
-        sys.exit(predict_on_processes(runs, request, procs))
+    _run(functools.partial(predict_command, runs, request), procs)
 
 
 @app.command()
@@ -159,9 +171,9 @@ def export(
 ) -> None:
     """Write a run's model as a folder that stands alone. Adapters are merged into it."""
     folder = existing_run(run)
-    from samerun.experiments.trained import Trained
+    from samerun.experiments.trained import TrainedRun
 
-    Trained(folder, [], weights, recipe).export(out)
+    TrainedRun(folder, [], weights, recipe).export(out)
     show(f"Wrote {out}")
 
 
@@ -175,19 +187,19 @@ def chat(
     speaker: Annotated[str | None, typer.Option(metavar="NAME", help="Who replies: one of data.reply_as.")] = None,
     max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The longest reply.")] = 200,
     temperature: Annotated[float, typer.Option(metavar="T", min=0, help="0 takes the likeliest token.")] = 0.7,
-    top_p: Annotated[float, typer.Option(metavar="P", min=0, max=1, help="Draw from this much probability.")] = 0.9,
-    top_k: Annotated[int, typer.Option(metavar="K", min=0, help="Draw from this many tokens; 0 is all.")] = 0,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Makes the replies repeat.")] = None,
+    top_p: Annotated[float, typer.Option(metavar="P", min=0, max=1, help="Nucleus sampling threshold.")] = 0.9,
+    top_k: Annotated[int, typer.Option(metavar="K", min=0, help="Sample from the K likeliest; 0 is all.")] = 0,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Makes the replies reproducible.")] = None,
     weights: Weights = None,
 ) -> None:
     """Chat with a run of the dialogue recipe. From a pipe, it answers each line."""
     folder = existing_run(run)
     from samerun.cli.chat import chat_command
-    from samerun.experiments.trained import Trained
+    from samerun.experiments.trained import TrainedRun
     from samerun.recipes.language.generation import Sampling
 
     sampling = Sampling(max_tokens, temperature, top_p, top_k)
-    chat_command(Trained(folder, overrides or [], weights, None), system, speaker, sampling, seed)
+    chat_command(TrainedRun(folder, overrides or [], weights, None), system, speaker, sampling, seed)
 
 
 @app.command()
@@ -238,14 +250,14 @@ def report(
 @app.command()
 def status(run: Run, as_json: AsJson = False) -> None:
     """Show how far a run has come, and whether it is alive."""
-    from samerun.cli.status import in_words, status_of
+    from samerun.cli.status import format_status, status_of
 
     if folds.holds_folds(run):
         each = list(map(status_of, folds.started_runs_in(run)))
-        show(json.dumps({"folds": each}) if as_json else "\n\n".join(map(in_words, each)))
+        show(json.dumps({"folds": each}) if as_json else "\n\n".join(map(format_status, each)))
     else:
         facts = status_of(existing_run(run))
-        show(json.dumps(facts) if as_json else in_words(facts))
+        show(json.dumps(facts) if as_json else format_status(facts))
 
 
 def main() -> None:

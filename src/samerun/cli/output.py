@@ -1,4 +1,4 @@
-"""Printing. Text from users' files is shown as text, on any terminal and in any locale."""
+"""Printing. Control characters in users' data are escaped, and any locale works."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ def show(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
 
 
 def reporting_errors(work: Callable[[], object]) -> int:
-    """The exit status. One of our errors is shown as a message, and only once however many ranks have it."""
+    """Runs `work` and returns the exit status. A samerun error is printed once, however many ranks raise it."""
     try:
         with logs.to_terminal("info", rank()):
             work()

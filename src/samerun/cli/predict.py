@@ -1,17 +1,15 @@
 """`samerun predict` and `samerun evaluate`, for one run or for several."""
 
-import functools
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samerun.cli.output import reporting_errors, show
+from samerun.cli.output import show
 from samerun.experiments.ensemble import Ensemble
 from samerun.experiments.submission import SubmissionTemplate
-from samerun.experiments.trained import Trained, as_plain
-from samerun.parallel.launcher import launch
+from samerun.experiments.trained import TrainedRun, as_plain
 from samerun.parallel.place import rank
 from samerun.parallel.world import join
 from samerun.readers.tables.writing import Columns, require_writable_format, write_table
@@ -25,8 +23,8 @@ class Runs:
     weights: str | None = None
     recipe: str | None = None
 
-    def opened(self) -> list[Trained]:
-        return [Trained(folder, self.overrides, self.weights, self.recipe) for folder in self.folders]
+    def opened(self) -> list[TrainedRun]:
+        return [TrainedRun(folder, self.overrides, self.weights, self.recipe) for folder in self.folders]
 
 
 @dataclass(frozen=True)
@@ -37,14 +35,10 @@ class Request:
     id_column: str | None
 
 
-def predict_on_processes(runs: Runs, request: Request, processes: int) -> int:
-    return launch(functools.partial(reporting_errors, functools.partial(predict_command, runs, request)), processes, 0)
-
-
 def predict_command(runs: Runs, request: Request) -> None:
     join()
     first, *others = members = runs.opened()
-    with tempfile.TemporaryDirectory() as scratch:  # every rank has all the predictions, and rank 0's are kept
+    with tempfile.TemporaryDirectory() as scratch:  # every rank has all predictions, and only rank 0's file is kept
         out = Path(scratch, request.out.name) if rank() else request.out
         if others or request.template or "_classifier" in first.parts:
             _classify(Ensemble(members), first.data_to_predict(request.data), out, request)
@@ -61,7 +55,7 @@ def out_of_fold(runs: Runs) -> tuple[Mapping[str, Any], list[Columns]]:
 def _classify(ensemble: Ensemble, data: Path, out: Path, request: Request) -> None:
     require_writable_format(out)
     if request.template is None:
-        write_table(out, (piece.columns() for piece in ensemble.predict(data)))
+        write_table(out, (chunk.columns() for chunk in ensemble.predict(data)))
     else:
         write_table(
             out,

@@ -1,4 +1,4 @@
-"""What `samerun status` tells. It reads only a run's small files, and needs no torch."""
+"""`samerun status`. It reads only a run's small files, and needs no torch."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from samerun.cli.output import number, rows
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, read_backwards
 
-_MOST_SCORES = 8
+_MAX_SCORES = 8
 _GO_ON = "Start the same command again to go on."
 _ADVICE = {"paused": _GO_ON, "killed": _GO_ON}
 
@@ -42,7 +42,7 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def in_words(facts: Mapping[str, Any]) -> str:
+def format_status(facts: Mapping[str, Any]) -> str:
     of_total = f" of {facts['total_steps']}" if facts["total_steps"] else ""
     best = facts["best"]
     shown = {
@@ -62,7 +62,7 @@ def in_words(facts: Mapping[str, Any]) -> str:
 def scores(metrics: Mapping[str, Any]) -> str:
     numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
     overall = [name for name in numbers if "/" not in name] or list(numbers)  # without the entries of arrays
-    return ", ".join(f"{name} {number(numbers[name])}" for name in overall[:_MOST_SCORES])
+    return ", ".join(f"{name} {number(numbers[name])}" for name in overall[:_MAX_SCORES])
 
 
 def _evaluation(folder: RunFolder, step: int | None = None) -> dict[str, Any]:

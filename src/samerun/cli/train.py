@@ -1,6 +1,5 @@
-"""`samerun train`: choose the folder, train, and say what came of it."""
+"""`samerun train`: choose the run folder, train, and print the result."""
 
-import functools
 import logging
 import os
 import shlex
@@ -15,7 +14,7 @@ from samerun.base.errors import ConfigError
 from samerun.base.files import unused_path, writing
 from samerun.checkpoint.finding import open_checkpoint
 from samerun.checkpoint.mirror import Mirror
-from samerun.cli.output import reporting_errors, rows, show
+from samerun.cli.output import rows, show
 from samerun.cli.predict import Runs, out_of_fold
 from samerun.cli.status import scores, status_of
 from samerun.config.loading import load_config
@@ -23,7 +22,6 @@ from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config
 from samerun.experiments.experiment import Experiment, point_latest_at
 from samerun.parallel import place
-from samerun.parallel.launcher import launch
 from samerun.parallel.world import join, rank_zero_first
 from samerun.readers.tables.writing import write_table
 from samerun.tracking import folds, logs
@@ -31,7 +29,7 @@ from samerun.tracking.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_PREDICTING = {
+_PREDICT_EXAMPLES = {
     "classify": "--data NEW.csv --out predictions.csv",
     "segment": "--data NEW --out masks",
     "diffusion": "--out generated",
@@ -46,32 +44,22 @@ class Flags:
     debug: bool
 
 
-def train_on_processes(source: str, overrides: Sequence[str], flags: Flags, processes: int, max_restarts: int) -> int:
-    if (launched := place.Place.of_this_process().size) > 1:
-        raise ConfigError(
-            f"This is one of {launched} processes that torchrun or srun has started. "
-            "Leave out --procs and --max-restarts, or give them to that launcher."
-        )
-    command = functools.partial(train_command, source, overrides, flags)
-    return launch(functools.partial(reporting_errors, command), processes, max_restarts)
-
-
 def train_command(source: str, overrides: Sequence[str], flags: Flags) -> None:
     peers = join().peers
     with redirect_stdout(Path(os.devnull).open("w")) if peers.rank else nullcontext():
         recipe, config = load_config(source, overrides)
         with logs.to_terminal(config.runtime.log_level, peers.rank):
-            experiment = _built(recipe, config)
+            experiment = _build(recipe, config)
             if config.folds() and not flags.debug:
                 _train_folds(recipe, experiment, flags)
             elif (folder := _train(experiment, flags)) and peers.rank == 0:
-                show(_closing_words(experiment, folder))
+                show(_final_summary(experiment, folder))
 
 
-def _built(recipe: Recipe, config: Config) -> Experiment:
+def _build(recipe: Recipe, config: Config) -> Experiment:
     with rank_zero_first():
         experiment = Experiment(recipe, config)
-        experiment.valid  # noqa: B018  (a recipe may read it only when asked)
+        experiment.valid  # noqa: B018  (loads lazy validation data while the other ranks wait
     return experiment
 
 
@@ -83,7 +71,7 @@ def _train(experiment: Experiment, flags: Flags) -> RunFolder | None:
         folder = RunFolder(tempfile.mkdtemp(prefix="samerun-debug-")) if flags.debug else experiment.folder()
         if folds.holds_folds(folder.path):
             raise ConfigError(f"{folder.path} holds the folds of a cross-validation. Name another run_dir.")
-        return _clear_the_way(config, folder, flags)
+        return _prepare_folder(config, folder, flags)
 
     path, resume_from, config.train.init_from = join().peers.from_first("the choice of a folder", choose)
     logger.info("Training in %s", path)
@@ -93,65 +81,67 @@ def _train(experiment: Experiment, flags: Flags) -> RunFolder | None:
 
 
 def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
-    """Each in a folder of its own, so that the same command passes over those that have finished."""
-    peers, home, configs = join().peers, whole.folder(), whole.config.folds()
+    """Each fold has its own run folder, so that the same command skips those that have finished."""
+    peers, parent, configs = join().peers, whole.folder(), whole.config.folds()
     if flags.resume_from is not None:
         raise ConfigError("--resume-from names a checkpoint of one fold. Choose that fold, as in data.fold=0.")
     for number, config in enumerate(configs):
-        config.run_dir, mirror = str(folds.fold_of(home.path, number).path), config.checkpoints.mirror
+        config.run_dir, mirror = str(folds.fold_of(parent.path, number).path), config.checkpoints.mirror
         config.checkpoints.mirror = mirror and f"{mirror.rstrip('/')}/{Path(config.run_dir).name}"
     runs = [RunFolder(str(config.run_dir)) for config in configs]
 
     def begin() -> None:
-        if home.holds_run:
-            raise ConfigError(f"{home.path} holds a single run, and cannot hold folds too. Name another run_dir.")
-        if folds.holds_folds(home.path) and flags.fresh and not place.is_restart():
-            logger.info("The old folds are set aside as %s.", folds.set_aside(home.path, _place_for_the_old(home)))
-        elif runs[0].holds_run and (count := folds.count_in(home.path)) not in (None, len(runs)):
-            raise ConfigError(f"{home.path} has {count} folds, whose rows are others. Use --fresh, or another run_dir.")
+        if parent.holds_run:
+            raise ConfigError(f"{parent.path} holds a single run, and cannot hold folds too. Name another run_dir.")
+        if folds.holds_folds(parent.path) and flags.fresh and not place.is_restart():
+            logger.info("The old folds are set aside as %s.", folds.set_aside(parent.path, _backup_path(parent)))
+        elif runs[0].holds_run and (count := folds.count_in(parent.path)) not in (None, len(runs)):
+            raise ConfigError(
+                f"{parent.path} has {count} folds, and data.folds differs. Use --fresh, or another run_dir."
+            )
         for config, run in zip(configs, runs, strict=True):  # their mirrors too
-            _clear_the_way(config, run, flags)
+            _prepare_folder(config, run, flags)
         if not runs[0].holds_run:
-            folds.record(home.path, len(runs))
-        point_latest_at(home)
+            folds.record(parent.path, len(runs))
+        point_latest_at(parent)
 
     peers.from_first("the choice of a folder", begin)
     began = time.monotonic()
     for config in configs:
-        experiment = _built(recipe, config)
+        experiment = _build(recipe, config)
         experiment.seconds_spent = time.monotonic() - began
         if not _train(experiment, replace(flags, fresh=False)):
             return
     kinds = ["final", *["best"] * all(run.best.is_dir() for run in runs)]
     found = {which: out_of_fold(Runs(runs, weights=which)) for which in kinds}
     if peers.rank == 0:
-        write_table(home.path / folds.PREDICTIONS, found[kinds[-1]][1])
-        folds.record(home.path, len(runs), out_of_fold={which: each[0] for which, each in found.items()})
+        write_table(parent.path / folds.PREDICTIONS, found[kinds[-1]][1])
+        folds.record(parent.path, len(runs), out_of_fold={which: each[0] for which, each in found.items()})
         results = rows({f"{which} models": scores(each[0]) for which, each in found.items()}, "  ")
-        ensemble = f"samerun predict {shlex.quote(str(home.path))} --data NEW --out predictions.csv"
+        ensemble = f"samerun predict {shlex.quote(str(parent.path))} --data NEW --out predictions.csv"
         show(
-            f"\nOut-of-fold scores of {home.path}\n{results}\n\nTry next, with all folds as an ensemble:\n  {ensemble}"
+            f"\nOut-of-fold scores of {parent.path}\n{results}\n\nTry next, with all folds as an ensemble:\n  {ensemble}"
         )
 
 
-def _clear_the_way(config: Config, folder: RunFolder, flags: Flags) -> tuple[Path, Path | None, Path | None]:
-    """The run's folder, and where `resume_from` and `init_from` are once --fresh has moved the old run."""
+def _prepare_folder(config: Config, folder: RunFolder, flags: Flags) -> tuple[Path, Path | None, Path | None]:
+    """Applies --fresh. Returns the run folder, and `resume_from` and `init_from` after the move."""
     moved = {}
     if flags.fresh and not flags.debug and not place.is_restart():
         if folder.is_live:
             raise folder.in_use()
         if flags.resume_from is not None:
-            open_checkpoint(flags.resume_from)  # so that a mistake in it moves nothing
+            open_checkpoint(flags.resume_from)  # fails on a wrong path before anything is moved
         if config.checkpoints.mirror is not None:
             Mirror(config.checkpoints.mirror, folder).set_aside()
         moved = _set_aside(folder) if folder.holds_run else {}
-    return folder.path, _follow(flags.resume_from, moved), _follow(config.train.init_from, moved)
+    return folder.path, _after_move(flags.resume_from, moved), _after_move(config.train.init_from, moved)
 
 
 def _set_aside(folder: RunFolder) -> dict[Path, Path]:
     """Move the run's own files, and none that the user keeps with them. Returns where each has gone."""
     path = folder.path.resolve()
-    old = _place_for_the_old(folder)
+    old = _backup_path(folder)
     with folder.owned(), writing(old):
         old.mkdir()
         moved = {path / entry.name: entry.rename(old / entry.name) for entry in folder.entries()}
@@ -159,12 +149,12 @@ def _set_aside(folder: RunFolder) -> dict[Path, Path]:
     return moved
 
 
-def _place_for_the_old(folder: RunFolder) -> Path:
+def _backup_path(folder: RunFolder) -> Path:
     path = folder.path.resolve()
     return unused_path(path.with_name(f"{path.name}.old-{time.strftime('%Y%m%d-%H%M%S')}"))
 
 
-def _follow(path: Path | None, moved: dict[Path, Path]) -> Path | None:
+def _after_move(path: Path | None, moved: dict[Path, Path]) -> Path | None:
     """Where `path` is, now that the run it may have pointed into has moved."""
     for before, after in moved.items():
         if path is not None and path.resolve() == before.parent:
@@ -174,7 +164,7 @@ def _follow(path: Path | None, moved: dict[Path, Path]) -> Path | None:
     return path
 
 
-def _closing_words(experiment: Experiment, folder: RunFolder) -> str:
+def _final_summary(experiment: Experiment, folder: RunFolder) -> str:
     facts, config = status_of(folder), experiment.config
     results = {"final model": f"{folder.final}  {scores(facts['metrics'])}"}
     if facts["best"] is not None:
@@ -185,7 +175,8 @@ def _closing_words(experiment: Experiment, folder: RunFolder) -> str:
     can_predict = "predict_fn" in experiment.parts or "_classifier" in experiment.parts
     steps = [
         *[f"samerun evaluate {opened}"] * bool(facts["metrics"]),
-        *[f"samerun predict {opened} {_PREDICTING.get(config.recipe, _PREDICTING['classify'])}"] * can_predict,
+        *[f"samerun predict {opened} {_PREDICT_EXAMPLES.get(config.recipe, _PREDICT_EXAMPLES['classify'])}"]
+        * can_predict,
         *[f"samerun chat {run}"] * ("_chat" in experiment.parts),
         f"tensorboard --logdir {shlex.quote(str(folder.tensorboard))}",
     ]

@@ -4,34 +4,34 @@ from typing import Literal
 
 from pydantic import Field
 
-from samerun.config.section import Count, Names, Section, Span, Switches
+from samerun.config.section import Count, Names, Period, Section, Switches
 
 
-class Watching(Section):
+class Monitor(Section):
     metric: str = "loss"
-    """The validation metric to follow."""
+    """The validation metric to monitor."""
     mode: Literal["min", "max"] | None = None
     """min or max; null takes it from the metric."""
 
 
-class EarlyStopping(Watching):
+class EarlyStopping(Monitor):
     patience: Count = 5
-    """Evaluations without a gain before the run finishes."""
+    """Evaluations without improvement before the run finishes."""
     min_delta: float = Field(default=0.0, ge=0)
-    """The least that counts as a gain."""
+    """The smallest improvement that counts."""
 
 
-class ReduceOnPlateau(Watching):
+class ReduceOnPlateau(Monitor):
     factor: float = Field(default=0.1, gt=0, lt=1)
-    """What each reduction multiplies the rate by."""
+    """What each reduction multiplies the learning rate by."""
     patience: int = Field(default=10, ge=0)
-    """Evaluations without a gain that are put up with."""
+    """Evaluations without improvement that are tolerated before a reduction."""
     threshold: float = Field(default=1e-4, ge=0)
-    """The least that counts as a gain, as a share of the best."""
+    """The smallest improvement that counts, as a fraction of the best value."""
     cooldown: int = Field(default=0, ge=0)
     """Evaluations after a reduction that are not counted."""
     min_factor: float = Field(default=1e-8, gt=0, lt=1)
-    """The least that all reductions together may come to."""
+    """The lower limit of all reductions multiplied together."""
 
 
 class Ema(Section):
@@ -48,9 +48,9 @@ class RollBackOnSpike(Section):
     every: Count = 100
     """Steps between the checkpoints that the run may go back to."""
     window: int = Field(default=50, ge=10)
-    """The updates that a loss is compared with."""
+    """How many recent updates a loss is compared with."""
     threshold: float = Field(default=8.0, gt=0)
-    """Standard deviations above their mean at which a loss is high."""
+    """Standard deviations above their mean at which a loss is a spike."""
     tries: Count = 4
     """Rollbacks in a row before the run gives up."""
 
@@ -62,10 +62,10 @@ class TimeLimit(Section):
 
 class Freeze(Section):
     modules: Names
-    """Names of parts of the model; they may have wildcards."""
-    at: Span = 0
+    """Names of submodules; they may have wildcards."""
+    at: Period = 0
     """When they are frozen."""
-    until: Span | None = None
+    until: Period | None = None
     """When they train again; null is never."""
 
 

@@ -1,4 +1,4 @@
-"""The keys of a config class: listing them, and saying what is wrong with the ones that were given."""
+"""Listing the keys of a config class, and explaining mistakes in the keys that a user gave."""
 
 import logging
 from collections.abc import Collection
@@ -9,12 +9,12 @@ from pydantic.fields import FieldInfo
 
 from samerun.base.errors import ConfigError, closest, listing
 from samerun.config.schema import Config
-from samerun.config.section import OpenSection, asked_for, section_of
+from samerun.config.section import UntypedSection, keys_read, section_of
 
 logger = logging.getLogger(__name__)
 
 # What other trainers call our keys.
-_ELSEWHERE = {
+_ALIASES = {
     "learning_rate": "train.lr",
     "max_epochs": "train.epochs",
     "num_epochs": "train.epochs",
@@ -51,53 +51,53 @@ def explain(error: ValidationError, schema: type[Config]) -> ConfigError:
         elif each["type"] == "model_type":
             inside = [key for key in keys if key.startswith(f"{name}.")]
             problems[name] = f"{name} is a section, and cannot be {value!r}. Set one of its keys: {listing(inside)}."
-        else:  # of a value that may have several types, the first complaint will do
+        else:  # a union type gives one error per member, and the first is enough
             name = next((key for key in keys if f"{name}.".startswith(f"{key}.")), name)
             problems.setdefault(name, _invalid(name, each, keys.get(name)))
     return ConfigError("\n".join(problems.values()))
 
 
 def require_all_read(config: Config) -> None:
-    """After a recipe with untyped sections is built: a key that it never asked for is probably a mistake."""
+    """Call it after `build`: a key in an untyped section that the recipe never read is probably a typo."""
     known = keys_of(type(config))
     for name, section in config:
-        if not isinstance(section, OpenSection):
+        if not isinstance(section, UntypedSection):
             continue
-        asked = asked_for(section)
+        asked = keys_read(section)
         for key in sorted(set(section) - asked):
-            if meant := _meant(f"{name}.{key}", [*known, *(f"{name}.{other}" for other in asked)]):
-                raise ConfigError(f"The recipe does not read {name}.{key}. Did you mean {meant}?")
+            if likely := _likely_key(f"{name}.{key}", [*known, *(f"{name}.{other}" for other in asked)]):
+                raise ConfigError(f"The recipe does not read {name}.{key}. Did you mean {likely}?")
             logger.warning("The recipe did not read %s.%s while it was built.", name, key)
 
 
 def _unknown(name: str, value: Any, keys: Collection[str]) -> str:
     section = name.rpartition(".")[0]
-    meant = _meant(name, keys)
-    if meant is None and isinstance(value, dict) and value:
+    likely = _likely_key(name, keys)
+    if likely is None and isinstance(value, dict) and value:
         inner, inner_value = next(iter(value.items()))
         return _unknown(f"{name}.{inner}", inner_value, keys)
-    if meant is not None:
-        return f"There is no key {name}. Did you mean {meant}?"
-    beside = [key.removeprefix(f"{section}.") for key in keys if key.startswith(f"{section}.")]
-    if beside:
-        return f"There is no key {name}. The keys under {section} are: {listing(beside, most=30)}."
+    if likely is not None:
+        return f"There is no key {name}. Did you mean {likely}?"
+    siblings = [key.removeprefix(f"{section}.") for key in keys if key.startswith(f"{section}.")]
+    if siblings:
+        return f"There is no key {name}. The keys under {section} are: {listing(siblings, most=30)}."
     return f"There is no key {name}. A config has: {listing(dict.fromkeys(key.partition('.')[0] for key in keys))}."
 
 
-def _meant(name: str, keys: Collection[str]) -> str | None:
-    """The same name in another section, else a close one in this section, else a close one anywhere."""
+def _likely_key(name: str, keys: Collection[str]) -> str | None:
+    """Prefers the same name in another section, then a similar name in this section, then one anywhere."""
     section, _, leaf = name.rpartition(".")
-    if _ELSEWHERE.get(leaf) in keys:
-        return _ELSEWHERE[leaf]
-    places: dict[str, dict[str, None]] = {}  # of keys and of sections, by the last part of their names
+    if _ALIASES.get(leaf) in keys:
+        return _ALIASES[leaf]
+    full_names: dict[str, dict[str, None]] = {}  # full names of keys and sections, by their last component
     for words in (key.split(".") for key in keys):
         for depth, word in enumerate(words, 1):
-            places.setdefault(word, {})[".".join(words[:depth])] = None
-    beside = {word: path for word in places if (path := f"{section}.{word}".lstrip(".")) in places[word]}
-    if leaf not in places and (match := closest(leaf, beside)):
-        return beside[match]
-    match = closest(leaf, places)
-    return " or ".join(places[match]) if match else None
+            full_names.setdefault(word, {})[".".join(words[:depth])] = None
+    siblings = {word: path for word in full_names if (path := f"{section}.{word}".lstrip(".")) in full_names[word]}
+    if leaf not in full_names and (match := closest(leaf, siblings)):
+        return siblings[match]
+    match = closest(leaf, full_names)
+    return " or ".join(full_names[match]) if match else None
 
 
 def _invalid(name: str, error: Any, field: FieldInfo | None) -> str:

@@ -1,4 +1,4 @@
-"""From a recipe's name or a config file, and `key=value` overrides, to a checked config. And back to YAML."""
+"""Loading a validated config from a recipe name or a file plus `key=value` overrides, and saving it as YAML."""
 
 import json
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ from samerun.config.schema import Config
 from samerun.config.section import section_of
 from samerun.readers import text
 
-_LARGEST_CONFIG, _DEEPEST_CONFIG, _MOST_CONFIG_VALUES = 1 << 20, 32, 10_000
+_MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = 1 << 20, 32, 10_000
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def find_recipe(source: str, overrides: Sequence[str] = ()) -> tuple[Recipe, dict[str, Any], Path]:
-    """The recipe that `source` names or, if it is a config file, that the file names; with its keys and folder."""
+    """The recipe, the config's values and its folder. `source` is a recipe's name or a config file."""
     path = Path(source).expanduser()
     if source in BUILT_IN or not (path.suffix.lower() in _CONFIG_SUFFIXES or path.exists()):
         values, folder = {"recipe": source}, Path()
@@ -50,15 +50,15 @@ def load_config(source: str, overrides: Sequence[str]) -> tuple[Recipe, Config]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's keys as plain data. References such as `${train.seed}` are left as they are."""
-    # No-break spaces come with text that was copied from a web page.
+    # Text copied from a web page often has no-break spaces.
     with text.opened(path) as file:
-        if len(raw := file.read(_LARGEST_CONFIG + 1)) > _LARGEST_CONFIG:
-            raise _no_config(path, "has over 1 MB, and no config has")
+        if len(raw := file.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+            raise _not_a_config(path, "has over 1 MB, which is too large for a config")
     content = text.decode(raw, path).replace("\u00a0", " ")
     try:
         if path.suffix.lower() == ".json":
-            values = _bounded(json.loads(content, object_pairs_hook=lambda pairs: _without_repeats(pairs, path)), path)
-        elif isinstance(_bounded(yaml.safe_load(content), path), dict):  # it also refuses tags that build objects
+            values = _bounded(json.loads(content, object_pairs_hook=lambda pairs: _unique_keys(pairs, path)), path)
+        elif isinstance(_bounded(yaml.safe_load(content), path), dict):  # safe_load also refuses object tags
             values = OmegaConf.to_container(OmegaConf.create(content))
         else:
             values = None
@@ -76,7 +76,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply to be a config.") from None
     if not isinstance(values, dict):
-        raise _no_config(path, "is not a config, which has keys such as 'recipe: classify'")
+        raise _not_a_config(path, "is not a config, which has keys such as 'recipe: classify'")
     config: dict[str, Any] = {}
     for key, value in values.items():
         if value is not None or key == "run_dir":  # a section whose keys are all commented out is null
@@ -85,18 +85,18 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _bounded(values: Any, path: Path) -> Any:
-    """A few lines of YAML can refer to each other so as to stand for billions of values."""
+    """Limits size and depth: a few lines of YAML aliases can expand to billions of values."""
     level, count = [values], 0
-    for _ in range(_DEEPEST_CONFIG + 1):
+    for _ in range(_MAX_DEPTH + 1):
         containers = [each for each in level if isinstance(each, dict | list)]
-        if (count := count + sum(map(len, containers))) > _MOST_CONFIG_VALUES:
-            raise ConfigError(f"{path} stands for over {_MOST_CONFIG_VALUES:,} values. Keep data in a file of its own.")
+        if (count := count + sum(map(len, containers))) > _MAX_VALUES:
+            raise ConfigError(f"{path} stands for over {_MAX_VALUES:,} values. Keep data in a file of its own.")
         if not (level := [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]):
             return values
     raise RecursionError
 
 
-def _no_config(path: Path, problem: str) -> ConfigError:
+def _not_a_config(path: Path, problem: str) -> ConfigError:
     return ConfigError(
         f"{path} {problem}. To train on a table: samerun train classify data.train={path} data.target=COLUMN"
     )
@@ -107,7 +107,7 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: ty
     for key, written in map(_split, overrides):
         kind = fields[key].annotation if key in fields else None
         is_text = not written.startswith("[") if kind == list[str] else key in fields and _takes_only_text(kind)
-        # Text is taken as it is typed, so that a column called 007 or no stays one.
+        # String keys are not parsed as YAML, so that a column called 007 or no keeps its name.
         _assign(values, key, written if is_text and written not in ("null", "") else _parse_value(key, written))
     return values
 
@@ -115,15 +115,15 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str], schema: ty
 def validate(values: Any, schema: type[Config], folder: Path = Path()) -> Config:
     try:
         config = schema.model_validate(_with_defaults(values, schema), context={"folder": folder})
-        if suited := {name: own | values.get(name, {}) for name, own in config.suited_defaults().items()}:
-            return schema.model_validate(_with_defaults(values | suited, schema), context={"folder": folder})
+        if dependent := {name: own | values.get(name, {}) for name, own in config.dependent_defaults().items()}:
+            return schema.model_validate(_with_defaults(values | dependent, schema), context={"folder": folder})
         return config
     except ValidationError as error:
         raise keys.explain(error, schema) from None
 
 
 def _with_defaults(values: Any, schema: type[BaseModel]) -> Any:
-    """Setting one key of a section must not undo what a recipe chose for the others: `train = Train(lr=...)`."""
+    """Fills in a recipe's section defaults, such as `train = Train(lr=...)`, around the keys that a user set."""
     if not isinstance(values, dict):
         return values
     filled = dict(values)
@@ -141,7 +141,7 @@ def to_yaml(config: Config) -> str:
 
 
 def read_saved_config(path: Path) -> dict[str, Any]:
-    """What `to_yaml` wrote. No reference is followed, since a run's files are only ever data."""
+    """Reads what `to_yaml` wrote. References are not resolved, since a run's files are only data."""
     return dict(_map_text(read_config(path), "\\${", "${"))
 
 
@@ -185,7 +185,7 @@ def _takes_only_text(kind: Any) -> bool:
     )
 
 
-def _without_repeats(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
     names = [name for name, _ in pairs]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ConfigError(f"{path} has the key {repeated[0]!r} twice. Keep one.")

@@ -17,7 +17,7 @@ class Parts(TypedDict, total=False):
 
     model: Required[nn.Module]
     train: Any
-    valid: Any  # or a function that loads it, which is called only when it is needed
+    valid: Any  # or a function that loads it on demand
     step_fn: Callable[[Any, Any], Any]
     loss_fn: Callable[[Any, Any], Any]
     count_fn: Callable[[Any], Any]
@@ -26,7 +26,7 @@ class Parts(TypedDict, total=False):
     # Plain data that was fitted on the training set. It is saved with the weights, and comes back as
     # `build(config, preprocessing)` when a run is opened to evaluate or predict.
     preprocessing: Any
-    # Stands for the content of the data. Without it, the files that the config's `data` names are hashed.
+    # Identifies the content of the data. Without it, the files that the config's `data` names are hashed.
     fingerprint: str
     # What `samerun inspect` shows under "train" and "valid".
     summary: Mapping[str, Mapping[str, Any]]

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, model_validator
 
 from samerun.config.handlers import Handlers, Trackers
-from samerun.config.section import Count, InputPath, Names, Section, Share, Span, duration, open_section
+from samerun.config.section import Count, Fraction, InputPath, Names, Period, Section, duration, untyped_section
 from samerun.data.spec import DataSpec, describe
 
 
@@ -25,12 +25,12 @@ class Train(Section):
     """The learning rate at its peak."""
     schedule: str | list[tuple[int | str, float]] = "cosine"
     """constant, linear, cosine, or points such as [[0, 1], [80%, 1], [100%, 0.1]]."""
-    warmup: Span = "5%"
-    """How long the rate takes to rise to its peak."""
+    warmup: Period = "5%"
+    """How long the learning rate takes to rise to its peak."""
     max_grad_norm: float | None = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm; null for no clipping."""
     seed: int = Field(default=0, ge=0)
-    """Decides the first weights, the split, the order of the data and all noise."""
+    """Seeds the initial weights, the split, the data order and all noise."""
     evaluate_every: Annotated[int | str, duration(never=True)] = "1 epoch"
     """A duration, or never."""
     evaluate_first: bool = False
@@ -48,7 +48,7 @@ class Optimizer(Section):
     """For adamw and adam; null is torch's default."""
     eps: float | None = Field(default=None, gt=0)
     """For adamw and adam; null is torch's default."""
-    momentum: Share | None = None
+    momentum: Fraction | None = None
     """For sgd; null is none."""
     fused: bool | None = None
     """Use torch's fused kernel, which is faster on a large model; null is torch's default."""
@@ -60,7 +60,7 @@ class Lora(Section):
     alpha: float | None = Field(default=None, gt=0)
     """Adapters are scaled by alpha / rank; null is twice the rank."""
     targets: Names = Field(default=[])
-    """The layers that get one, such as [q_proj, v_proj]; [] is the recipe's choice."""
+    """The layers that get an adapter, such as [q_proj, v_proj]; [] is the recipe's choice."""
 
     @model_validator(mode="after")
     def _require_rank(self) -> Self:
@@ -98,7 +98,7 @@ class Runtime(Section):
     compile: bool = False
     """Run training through torch.compile."""
     deterministic: bool | Literal["auto"] = "auto"
-    """Use GPU kernels that repeat exactly. At an operation that has none, auto warns and true stops."""
+    """Use deterministic GPU kernels. If an operation has none, auto warns and true stops."""
     shard: bool = False
     """Split weights, gradients and optimizer over the processes (FSDP2)."""
     shard_size: Count | None = None
@@ -106,15 +106,15 @@ class Runtime(Section):
     tensor_parallel: Count = 1
     """Split single layers over this many processes."""
     tensor_plan: dict[str, str] | None = None
-    """Layer to colwise or rowwise; null takes a Hugging Face model's own plan."""
+    """Maps a layer to colwise or rowwise; null takes a Hugging Face model's own plan."""
     recompute: bool = False
-    """Save memory by running each block again in the backward pass."""
+    """Activation checkpointing: save memory by running each block again in the backward pass."""
     timeout: str | float = "30 minutes"
     """How long a process may keep the others waiting."""
     progress: bool = True
     """Show progress."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least that is shown on the terminal."""
+    """The lowest level of message that is shown on the terminal."""
 
 
 class Config(Section):
@@ -122,8 +122,8 @@ class Config(Section):
     """classify, segment, diffusion, dialogue, lm, or my_module:build."""
     run_dir: str | None = None
     """Where the run is kept; null is runs/<recipe>-<hash of the experiment>."""
-    data: Annotated[Any, *open_section("data")]
-    model: Annotated[Any, *open_section("model")]
+    data: Annotated[Any, *untyped_section("data")]
+    model: Annotated[Any, *untyped_section("model")]
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     checkpoints: Checkpoints = Checkpoints()
@@ -131,26 +131,26 @@ class Config(Section):
     trackers: Trackers = Trackers()
     runtime: Runtime = Runtime()
 
-    # The methods are for the built-in recipes.
+    # These methods are hooks for the built-in recipes.
 
-    def suited_defaults(self) -> dict[str, Any]:
-        """Defaults by section that depend on other keys, as the learning rate does on the kind of model."""
+    def dependent_defaults(self) -> dict[str, Any]:
+        """Defaults, by section, that depend on other keys, such as a lower learning rate for a pretrained model."""
         return {}
 
     def folds(self) -> list[Self]:
-        """The runs of a cross-validation, if this config stands for all of them."""
+        """One config per fold, if this config describes a whole cross-validation."""
         return []
 
     def changed(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: self[section].model_copy(update=values)}, deep=True)
 
     def for_weights(self, path: Path) -> Self:
-        """The config with which to open the weights that a run of this one has left at `path`."""
+        """The config for opening the weights that a run of this config saved at `path`."""
         return self
 
 
 def automatic_precision(frozen_dtype: str = "float32") -> dict[str, Any]:
-    """The default of a recipe with a pretrained or large model, unless its frozen weights are float16."""
+    """Defaults to mixed precision, unless frozen float16 weights would clash with bf16."""
     return {} if frozen_dtype == "float16" else {"runtime": {"mixed_precision": "auto"}}
 
 

@@ -1,4 +1,4 @@
-"""What the sections of a config are made of."""
+"""The base class of config sections, and the types of their keys."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -38,7 +38,7 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_yes_for_one(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_bool_for_other_types(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and {bool, Any}.isdisjoint([kind, *get_args(kind)]):
             raise ValueError(f"It cannot be {value}. If that is meant as text, such as no, put it in quotes.")
@@ -46,7 +46,7 @@ class Section(BaseModel):
 
 
 class Switches(Section):
-    """A section within it may be set to true, for its defaults, or to false."""
+    """Its subsections can be set to true, which turns them on with their defaults, or to false."""
 
     @model_validator(mode="before")
     @classmethod
@@ -65,8 +65,8 @@ class MissingKeyError(ConfigError, AttributeError, KeyError):
         return str(self.args[0])
 
 
-class OpenSection(Mapping[str, Any]):
-    """The keys of a recipe that has not typed them. It notes what is asked for, so that a typo shows."""
+class UntypedSection(Mapping[str, Any]):
+    """A section with no schema. It records which keys are read, so that a typo can be reported."""
 
     def __init__(self, name: str, values: Mapping[str, Any]) -> None:
         self._name = name
@@ -81,7 +81,7 @@ class OpenSection(Mapping[str, Any]):
                 f"under {self._name}. Add {self._name}.{key}=VALUE."
             )
         value = self._values[key]
-        return OpenSection(f"{self._name}.{key}", value) if isinstance(value, dict) else value
+        return UntypedSection(f"{self._name}.{key}", value) if isinstance(value, dict) else value
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):
@@ -95,20 +95,20 @@ class OpenSection(Mapping[str, Any]):
         return len(self._values)
 
 
-def asked_for(section: OpenSection) -> set[str]:
-    """A function, because a method's name would hide the user's key of the same name."""
+def keys_read(section: UntypedSection) -> set[str]:
+    """Not a method, which would hide a user's key of the same name."""
     return section._asked
 
 
 def _find_file(path: Path, info: ValidationInfo) -> Path:
-    """Relative to the working directory, else to the config file. Absolute, so that it works from anywhere."""
+    """Looks in the working directory, then beside the config. The result is absolute, to work from anywhere."""
     path = path.expanduser()
     beside_config = (info.context or {}).get("folder", Path()) / path
     return (beside_config if beside_config.exists() and not path.exists() else path).absolute()
 
 
 def _find_model(name: str, info: ValidationInfo) -> str:
-    """A name on the hub stays as it is."""
+    """Resolves a local folder, and leaves a name on the Hugging Face hub unchanged."""
     path = _find_file(Path(name), info)
     return str(path) if name and path.exists() else name
 
@@ -128,11 +128,11 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, int) else value
 
 
-def open_section(name: str) -> Any:
-    def wrap(values: Any) -> OpenSection:
+def untyped_section(name: str) -> Any:
+    def wrap(values: Any) -> UntypedSection:
         if not isinstance(values, Mapping):
             raise ValueError(f"It must hold keys, as in {name}.KEY=VALUE.")
-        return OpenSection(name, values)
+        return UntypedSection(name, values)
 
     return Field(default_factory=dict), AfterValidator(wrap), PlainSerializer(lambda section: section._values)
 
@@ -143,7 +143,7 @@ def section_of(field: FieldInfo) -> type[BaseModel] | None:
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
 
 
-Span = Annotated[int | str, duration(zero=True)]
+Period = Annotated[int | str, duration(zero=True)]
 InputPath = Annotated[Path, AfterValidator(_find_file)]
 Paths = Annotated[
     list[InputPath], BeforeValidator(lambda value: value if isinstance(value, list) else [value] * bool(value))
@@ -154,4 +154,4 @@ Count = Annotated[int, Field(ge=1)]
 ImageSize = Annotated[
     tuple[Count, Count] | None, BeforeValidator(lambda value: (value, value) if type(value) is int else value)
 ]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]

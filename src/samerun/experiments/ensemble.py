@@ -1,4 +1,4 @@
-"""The predictions of one run or of several, a piece of the data at a time."""
+"""Predictions of one `classify` run or the mean of several, computed a chunk of the data at a time."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from samerun.base.errors import ConfigError, listing
-from samerun.experiments.trained import Trained
+from samerun.experiments.trained import TrainedRun
 from samerun.readers.tables.writing import Columns
 from samerun.recipes.classify.classifier import Classifier
 from samerun.recipes.classify.rows import FILE, Rows
@@ -20,16 +20,16 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Predicted:
     rows: Rows
-    ids: list[str]  # the columns that say which row is which
+    ids: list[str]  # the columns that identify a row
     classes: dict[str, list[str]]
     probabilities: dict[str, np.ndarray]
 
     def labels(self, target: str) -> list[str]:
         return [self.classes[target][at] for at in self.probabilities[target].argmax(1)]
 
-    def shares(self, target: str) -> dict[str, list[float]]:
+    def by_class(self, target: str) -> dict[str, list[float]]:
         each = zip(self.classes[target], self.probabilities[target].T.tolist(), strict=True)
-        return {label: [float(f"{share:.8g}") for share in shares] for label, shares in each}
+        return {label: [float(f"{probability:.8g}") for probability in by_class] for label, by_class in each}
 
     def columns(self) -> Columns:
         """The ids, the likeliest labels, and the probability of every label."""
@@ -37,15 +37,15 @@ class Predicted:
         columns |= {target: self.labels(target) for target in self.classes}
         for target in self.classes:
             prefix = "probability_" + f"{target}_" * (len(self.classes) > 1)
-            columns |= {prefix + label: shares for label, shares in self.shares(target).items()}
+            columns |= {prefix + label: by_class for label, by_class in self.by_class(target).items()}
         return columns
 
 
 class Ensemble:
-    def __init__(self, runs: Sequence[Trained]) -> None:
+    def __init__(self, runs: Sequence[TrainedRun]) -> None:
         if other := next((run for run in runs if "_classifier" not in run.parts), None):
-            raise ConfigError(f"{other.folder.path} is no run of classify, which ensembles and --template need.")
-        self._members: list[tuple[Trained, Classifier]] = [(run, run.parts["_classifier"]) for run in runs]
+            raise ConfigError(f"{other.folder.path} is not a run of classify, which ensembles and --template need.")
+        self._members: list[tuple[TrainedRun, Classifier]] = [(run, run.parts["_classifier"]) for run in runs]
         first, self.classes = runs[0].folder.path, dict(self._members[0][1].heads.classes)
         for run, member in self._members[1:]:
             own = member.heads.classes
@@ -54,22 +54,26 @@ class Ensemble:
                     f"{first} predicts {listing(self.classes)} and {run.folder.path} predicts {listing(own)}. "
                     "The runs of an ensemble must have the same targets."
                 )
-            self.classes = {t: _joined(t, known, own[t], run.folder.path) for t, known in self.classes.items()}
+            self.classes = {
+                t: _union_of_classes(t, known, own[t], run.folder.path) for t, known in self.classes.items()
+            }
 
     def predict(self, path: Path) -> Iterator[Predicted]:
-        """The mean of the members' probabilities. To one that never saw a class, its probability is 0."""
-        for pieces in zip(*(member.pieces(path) for _, member in self._members), strict=True):
-            if len(set(map(len, pieces))) > 1:
-                raise ConfigError("Only some of these runs skip broken images. Remove those rows, or mend the images.")
-            totals = {target: np.zeros((len(pieces[0]), len(labels))) for target, labels in self.classes.items()}
-            for (run, member), piece in zip(self._members, pieces, strict=True):
-                for target, shares in member.probabilities(member.logits(run.trainer, piece)).items():
-                    totals[target][:, list(map(self.classes[target].index, member.heads.classes[target]))] += shares
-            yield self._predicted(pieces[0], {target: each / len(pieces) for target, each in totals.items()})
+        """The mean of the members' probabilities. A member gives 0 to a class that it never saw."""
+        for chunks in zip(*(member.chunks(path) for _, member in self._members), strict=True):
+            if len(set(map(len, chunks))) > 1:
+                raise ConfigError(
+                    "Only some of these runs skip broken images. Remove those rows, or repair the images."
+                )
+            totals = {target: np.zeros((len(chunks[0]), len(labels))) for target, labels in self.classes.items()}
+            for (run, member), chunk in zip(self._members, chunks, strict=True):
+                for target, by_class in member.probabilities(member.logits(run.trainer, chunk)).items():
+                    totals[target][:, list(map(self.classes[target].index, member.heads.classes[target]))] += by_class
+            yield self._predicted(chunks[0], {target: each / len(chunks) for target, each in totals.items()})
 
     def out_of_fold(self) -> tuple[dict[str, Any], list[Columns]]:
-        """Of the folds of one run: the metrics, and each row as the fold that held it out predicts it."""
-        metrics, pieces = self._members[0][1].heads.metrics(), list[Any]()
+        """For the folds of one run: the metrics, and each row's prediction by the fold that held it out."""
+        metrics, chunks = self._members[0][1].heads.metrics(), list[Any]()
         sources = {source: None for metric in metrics.values() for source in metric.sources()}
         for fold, (run, member) in enumerate(self._members):
             if member.config.data.valid is not None:
@@ -79,14 +83,14 @@ class Ensemble:
                 )
             rows = member.validation_rows()
             logits = member.logits(run.trainer, rows)
-            judged = member.heads.judge(logits.float(), member.labels(rows))
+            output = member.heads.compute_loss(logits.float(), member.labels(rows))
             for source in sources:
-                source.update(source.output_transform(judged))  # type: ignore[misc]
+                source.update(source.output_transform(output))  # type: ignore[misc]
             predicted = self._predicted(rows, member.probabilities(logits))
             truth = {f"true_{t}": rows.table.columns[rows.table.require(t, "holds the labels")] for t in self.classes}
             lines = {} if rows.table.lists_files else {"line": rows.table.lines}
-            pieces.append({**lines, "fold": [fold] * len(rows), **truth, **predicted.columns()})
-        return {name: metric.compute() for name, metric in metrics.items()}, pieces
+            chunks.append({**lines, "fold": [fold] * len(rows), **truth, **predicted.columns()})
+        return {name: metric.compute() for name, metric in metrics.items()}, chunks
 
     def _predicted(self, rows: Rows, probabilities: dict[str, np.ndarray]) -> Predicted:
         fitted = self._members[0][1].fitted
@@ -96,14 +100,14 @@ class Ensemble:
         return Predicted(rows, list(filter(None, map(rows.table.find, wanted))), self.classes, probabilities)
 
 
-def _joined(target: str, known: list[str], more: list[str], run: Path) -> list[str]:
+def _union_of_classes(target: str, known: list[str], more: list[str], run: Path) -> list[str]:
     if set(known).isdisjoint(more):
         raise ConfigError(
             f"The classes of {target} in {run} ({listing(more)}) are none of those in the runs before it "
             f"({listing(known)}). The runs of an ensemble must agree on their labels."
         )
-    if odd := sorted(set(known) ^ set(more)):
+    if missing := sorted(set(known) ^ set(more)):
         logger.warning(
-            "Not every run knows %s of %s. Those that do not give it a probability of 0.", listing(odd), target
+            "Not every run knows %s of %s. Those that do not give it a probability of 0.", listing(missing), target
         )
     return list(dict.fromkeys(known + more))

@@ -41,8 +41,8 @@ _DEBUG_STEPS = 5
 class Experiment:
     def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
         self.config = config
-        self.seconds_spent = 0.0  # of the time limit, by earlier folds: it is the whole command that must end in time
-        # Before the recipe, which may take a while to read its data.
+        self.seconds_spent = 0.0  # by earlier folds, since the time limit applies to the whole command
+        # Built first, so that a mistake shows before the recipe spends time reading data.
         self._runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
         self._schedule = Schedule(config.train.schedule, warmup=config.train.warmup)
         self._optimizer_options = _optimizer_options(config)
@@ -74,7 +74,7 @@ class Experiment:
         return RunFolder(RUNS / hashing.run_name(self.config, self.recipe_settings))
 
     def trainer(self, **arguments: Any) -> Trainer:
-        """One that can evaluate and predict. `arguments` add what training needs."""
+        """A trainer that can evaluate and predict. `arguments` add what training needs."""
         parts, train = self.parts, self.config.train
         arguments.setdefault("batch_size", train.batch_size)
         return Trainer(
@@ -91,14 +91,14 @@ class Experiment:
     def assembled(self, folder: RunFolder | None, *, debug: bool = False) -> tuple[Trainer, Any, Any]:
         """The trainer, and the data to fit it on."""
         config, train, valid = self.config, with_workers(self.train, self.config), self.valid
-        valid = _changed_sets(self.train, valid, lambda data: with_workers(data, config))
+        valid = _map_valid_sets(self.train, valid, lambda data: with_workers(data, config))
         # A handler in a user's recipe might change the data between steps. The built-in ones do not.
         if config.recipe in BUILT_IN and train.loader_options.get("pin_memory") and not config.runtime.workers:
             train = dataclasses.replace(train, may_read_ahead=True)
         steps, saving = config.train.steps, dict(config.checkpoints)
         if debug:
             train, steps = dataclasses.replace(train, max_batches=_DEBUG_STEPS), _DEBUG_STEPS
-            valid = _changed_sets(self.train, valid, lambda source: dataclasses.replace(source, max_batches=2))
+            valid = _map_valid_sets(self.train, valid, lambda source: dataclasses.replace(source, max_batches=2))
         if valid is None or config.train.evaluate_every == "never":
             saving["best"] = None
         if debug:
@@ -170,7 +170,7 @@ class Experiment:
         write_text(folder.config, text)
 
     def _kept_settings(self, trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
-        """Those that are "auto" now, and that the run goes on with as its saved config has them."""
+        """The runtime keys that are "auto" in this command, and for which the run keeps its saved value."""
         runtime, saved = trainer.runtime, {}
         with suppress(ConfigError):
             saved = dict(read_saved_config(folder.config).get("runtime", {})) if folder.config.exists() else {}
@@ -181,7 +181,7 @@ class Experiment:
 
 @dataclasses.dataclass
 class RecipeRecord:
-    """Ties a run to its recipe: what may not change on resume, and what goes with each set of weights."""
+    """The recipe's part of a checkpoint: settings that may not change on resume, and fitted preprocessing."""
 
     settings: dict[str, Any]
     preprocessing: Any
@@ -193,7 +193,7 @@ class RecipeRecord:
         return {"preprocessing": self.preprocessing}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Training goes on with what was fitted on the data now in use, which is the same unless accepted."""
+        """Restores nothing: training uses the preprocessing that was just fitted on the current data."""
 
     def write_beside_weights(self, folder: Path) -> None:
         if self.preprocessing is not None:
@@ -203,15 +203,15 @@ class RecipeRecord:
 def _optimizer_options(config: Config) -> dict[str, Any]:
     options = {key: value for key, value in config.optimizer if key != "name" and value is not None}
     accepted = inspect.signature(_OPTIMIZERS[config.optimizer.name]).parameters
-    if foreign := [key for key in options if key not in accepted]:
+    if unknown := [key for key in options if key not in accepted]:
         raise ConfigError(
-            f"optimizer.{foreign[0]} is not an option of {config.optimizer.name}. "
+            f"optimizer.{unknown[0]} is not an option of {config.optimizer.name}. "
             "Leave it out, or change optimizer.name."
         )
     return {"lr": config.train.lr, **options}
 
 
-def _changed_sets(train: Any, valid: Any, change: Callable[[Any], DataSpec]) -> Any:
+def _map_valid_sets(train: Any, valid: Any, change: Callable[[Any], DataSpec]) -> Any:
     sets = {prefix: change(data) for prefix, data in named_sets(train, valid).items()}
     return sets.get("valid/") or {prefix.removeprefix("valid/")[:-1]: each for prefix, each in sets.items()} or None
 

@@ -1,4 +1,4 @@
-"""Filling a competition's submission file. Its rows come in its own order, so predictions wait for them on disk."""
+"""Filling a competition's submission file. It has its own row order, so predictions are buffered on disk."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 
 from samerun.base.errors import ConfigError, DataError, listing, suggestion
 from samerun.experiments.ensemble import Predicted
-from samerun.readers.tables.reading import read_pieces
+from samerun.readers.tables.reading import read_chunks
 from samerun.readers.tables.table import Table, name_key
 from samerun.readers.tables.writing import Columns
 from samerun.recipes.classify.rows import FILE
@@ -24,9 +24,9 @@ class SubmissionTemplate:
         self._path = path
         self._classes = classes
         self._id_name = id_name
-        self._head = next(self._pieces())
+        self._head = next(self._chunks())
         self._is_long = all(map(self._head.find, (_ROW_ID, _COMPONENT)))
-        # For each column to fill: its target, and the class whose probability it takes, if it takes no label.
+        # For each column to fill: its target, and the class whose probability it holds, or None for the label.
         self._filled: dict[str, tuple[str, str | None]] = {}
 
     def filled(self, predictions: Iterable[Predicted]) -> Iterator[Columns]:
@@ -34,24 +34,24 @@ class SubmissionTemplate:
         first = next(predictions)
         own_id, data_id = self._id_columns(first)
         self._filled = {} if self._is_long else self._columns_to_fill(own_id)
-        with closing(sqlite3.connect("")) as known:  # a temporary file
-            known.execute("CREATE TABLE predicted (id TEXT, answer TEXT)")
+        with closing(sqlite3.connect("")) as database:  # a temporary file
+            database.execute("CREATE TABLE predicted (id TEXT, answer TEXT)")
             numbers = map(str, itertools.count(0 if "0" in self._head.columns[own_id] else 1))
-            for piece in itertools.chain([first], predictions):
-                ids = piece.rows.table.columns[data_id] if data_id else itertools.islice(numbers, len(piece.rows))
-                known.executemany("INSERT INTO predicted VALUES (?, ?)", self._answers(piece, ids))
-            known.execute("CREATE INDEX by_id ON predicted (id)")
-            for table in self._pieces():
+            for chunk in itertools.chain([first], predictions):
+                ids = chunk.rows.table.columns[data_id] if data_id else itertools.islice(numbers, len(chunk.rows))
+                database.executemany("INSERT INTO predicted VALUES (?, ?)", self._answers(chunk, ids))
+            database.execute("CREATE INDEX by_id ON predicted (id)")
+            for table in self._chunks():
                 answers = [
-                    _look_up(known, table, own_id, cell, first.rows.table.source) for cell in table.columns[own_id]
+                    _look_up(database, table, own_id, cell, first.rows.table.source) for cell in table.columns[own_id]
                 ]
                 yield self._long(table, answers) if self._is_long else self._wide(table, answers)
 
-    def _pieces(self) -> Iterator[Table]:
-        return read_pieces(self._path, [*self._classes, _ROW_ID, _COMPONENT, *filter(None, [self._id_name])])
+    def _chunks(self) -> Iterator[Table]:
+        return read_chunks(self._path, [*self._classes, _ROW_ID, _COMPONENT, *filter(None, [self._id_name])])
 
     def _id_columns(self, first: Predicted) -> tuple[str, str | None]:
-        """In the template and in the data. A table of nothing but pixels has only the numbers of its rows."""
+        """The id column of the template and of the data. A table with only pixels is identified by row number."""
         head, rows = self._head, first.rows
         if self._id_name is not None:
             own = head.require(self._id_name, "--id names")
@@ -83,16 +83,16 @@ class SubmissionTemplate:
             return {others[0]: (target, None)}
         return {head.require(each, "the runs predict"): (each, None) for each in self._classes}
 
-    def _answers(self, piece: Predicted, ids: Iterable[str]) -> Iterator[tuple[str, str]]:
-        """An image in a folder answers to its path, its name, and its name without the extension."""
-        columns: dict[str, list[Any]] = {target: piece.labels(target) for target in self._classes if self._is_long}
-        shares = functools.cache(piece.shares)
+    def _answers(self, chunk: Predicted, ids: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """(id, answer) pairs. An image's id may be its path, its name, or its name without the extension."""
+        columns: dict[str, list[Any]] = {target: chunk.labels(target) for target in self._classes if self._is_long}
+        by_class = functools.cache(chunk.by_class)
         for name, (target, label) in self._filled.items():
-            columns[name] = piece.labels(target) if label is None else shares(target)[label]
+            columns[name] = chunk.labels(target) if label is None else by_class(target)[label]
         for cell, *values in zip(ids, *columns.values(), strict=True):
             path, answer = PurePosixPath(cell), json.dumps(dict(zip(columns, values, strict=True)))
             yield from (
-                (key, answer) for key in ({cell, path.name, path.stem} if piece.rows.table.lists_files else [cell])
+                (key, answer) for key in ({cell, path.name, path.stem} if chunk.rows.table.lists_files else [cell])
             )
 
     def _wide(self, table: Table, answers: list[dict[str, Any]]) -> Columns:
@@ -101,20 +101,20 @@ class SubmissionTemplate:
     def _long(self, table: Table, answers: list[dict[str, Any]]) -> Columns:
         column, heads = table.require(_COMPONENT, "names the head"), {name_key(each): each for each in self._classes}
         components = table.columns[column]
-        if odd := [cell for cell in components if name_key(cell) not in heads]:
+        if unknown := [cell for cell in components if name_key(cell) not in heads]:
             raise DataError(
-                f"{table.place(column, odd[0])}: no head is called {odd[0]!r}. {suggestion(odd[0], self._classes)}"
+                f"{table.location(column, unknown[0])}: no head is called {unknown[0]!r}. {suggestion(unknown[0], self._classes)}"
             )
         labels = [answer[heads[name_key(cell)]] for answer, cell in zip(answers, components, strict=True)]
         return {_ROW_ID: table.columns[table.require(_ROW_ID, "names the row")], _TARGET: labels}
 
 
-def _look_up(known: sqlite3.Connection, table: Table, column: str, cell: str, source: str) -> dict[str, Any]:
-    found = known.execute("SELECT answer FROM predicted WHERE id = ? LIMIT 2", [cell]).fetchall()
+def _look_up(database: sqlite3.Connection, table: Table, column: str, cell: str, source: str) -> dict[str, Any]:
+    found = database.execute("SELECT answer FROM predicted WHERE id = ? LIMIT 2", [cell]).fetchall()
     if len(found) != 1:
         problem = "is there more than once" if found else "has no prediction, since it is not"
         raise DataError(
-            f"{table.place(column, cell)}: the id {cell!r} {problem} in {source}. Each id must be there once, "
+            f"{table.location(column, cell)}: the id {cell!r} {problem} in {source}. Each id must be there once, "
             "spelled alike: 7 is not 007."
         )
     return dict(json.loads(found[0][0]))

@@ -1,4 +1,4 @@
-"""Opening a run's weights to evaluate or predict. The run is only read, and no code in it is run."""
+"""Opening a run's weights to evaluate or predict. The run is only read, and no code in it is executed."""
 
 import json
 import logging
@@ -23,11 +23,11 @@ from samerun.tracking.folder import RunFolder
 logger = logging.getLogger(__name__)
 
 _ATTEMPTS_ON_A_LIVE_RUN = 5
-_OPEN_TO_CHANGE = ("data.", "runtime.", "sampling.", "train.batch_size=")
+_OVERRIDABLE = ("data.", "runtime.", "sampling.", "train.batch_size=")
 _LAYOUT_KEYS = ("shard_size", "tensor_parallel")
 
 
-class Trained:
+class TrainedRun:
     def __init__(self, folder: RunFolder, overrides: Sequence[str], which: str | None, recipe_name: str | None) -> None:
         recipe, config = saved_config(folder, overrides, recipe_name)
         for attempts_left in reversed(range(_ATTEMPTS_ON_A_LIVE_RUN if folder.is_live else 1)):
@@ -35,7 +35,7 @@ class Trained:
                 path = find_weights(folder, which)
                 step = sealed.read_manifest(path)["step"]
                 self._experiment = Experiment(recipe, config.for_weights(path), _preprocessing_in(path))
-                self.trainer = self._experiment.trainer()  # first, since it gives a meta model its memory
+                self.trainer = self._experiment.trainer()  # first, since it materialises a model on the meta device
                 weights.load_weights(self.trainer.model, path)
                 break
             except (CheckpointError, FileNotFoundError):  # a live run replaces weights while we read them
@@ -72,16 +72,16 @@ class Trained:
 
     def export(self, out: Path) -> None:
         model = self.trainer.model.cpu()
-        with new_folder(out) as draft:
-            weights.export(model, nested.detach(weights.model_state(model)), draft, stands_alone=True)
+        with new_folder(out) as staging:
+            weights.export(model, nested.detach(weights.model_state(model)), staging, stands_alone=True)
             for part in (*self.parts.get("handlers", ()), RecipeRecord({}, self.parts.get("preprocessing"))):
                 if hasattr(part, "write_beside_weights"):
-                    part.write_beside_weights(draft)
+                    part.write_beside_weights(staging)
 
     def chat(self, *options: Any) -> Any:
         chat_fn = self.parts.get("_chat")
         if chat_fn is None:
-            raise ConfigError(f"This is a run of {self._experiment.config.recipe}, and only one of dialogue can chat.")
+            raise ConfigError(f"This is a run of {self._experiment.config.recipe}, and only dialogue runs can chat.")
         return chat_fn(self.trainer.model, *options)
 
 
@@ -102,17 +102,17 @@ def saved_config(
             f"If you trust that code, add --recipe {saved_name}"
         )
     recipe = Recipe.load(recipe_name or saved_name)
-    # How the run was laid out says nothing about the processes that open it.
+    # The training layout does not apply to the processes that open the run.
     if isinstance(runtime := values.get("runtime"), dict):
         values["runtime"] = {key: value for key, value in runtime.items() if key not in _LAYOUT_KEYS}
     config = loading.validate(loading.apply_overrides(values, overrides, recipe.schema), recipe.schema)
-    if idle := [text for text in overrides if not text.startswith(_OPEN_TO_CHANGE)]:
-        raise ConfigError(f"{idle[0]} cannot change a model that is trained. Only data, runtime and sampling keys do.")
+    if refused := [text for text in overrides if not text.startswith(_OVERRIDABLE)]:
+        raise ConfigError(f"{refused[0]} cannot change a trained model. Give only data, runtime and sampling keys.")
     return recipe, config
 
 
 def as_plain(results: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers and texts, and each matrix as its rows in the place of its entries."""
+    """JSON-ready results: scalars and strings, and each matrix as nested lists instead of its entries."""
     matrices = {name: value.tolist() for name, value in results.items() if getattr(value, "ndim", 0) == 2}
     entries = tuple(f"{name}/" for name in matrices)
     plain = {name: value for name, value in results.items() if isinstance(value, int | float | str)}

@@ -1,4 +1,4 @@
-"""Block-diagonal attention: all else runs over one long row, and no score is computed between two examples."""
+"""Block-diagonal attention over one packed row of examples: no score is computed between two examples."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ from samerun.parallel.compiling import declare_varying_axes
 logger = logging.getLogger(__name__)
 
 _NAME = "samerun_blocks"
-_SHORTEST_COMPILED_ROW = 5  # below it, another axis may have the row's length, as the three of multimodal positions do
+_SHORTEST_COMPILED_ROW = 5  # a shorter row could be confused with another axis, such as 3 multimodal positions
 
 
 def install(model: Any) -> bool:
@@ -76,7 +76,7 @@ def _say_once(reason: str) -> None:
 def _varying_axes(
     hidden_states: Tensor, *args: Any, row_parts: Tensor | None = None, **kwargs: Any
 ) -> list[tuple[Tensor, int]]:
-    """Of a transformer block's arguments. With none, the block runs uncompiled."""
+    """The sequence axes of a transformer block's arguments. If there are none, the block runs uncompiled."""
     if row_parts is None or (length := hidden_states.shape[1]) < _SHORTEST_COMPILED_ROW:
         return []
     tensors = (each for each in nested.leaves([hidden_states, args, kwargs]) if isinstance(each, Tensor))

@@ -1,6 +1,6 @@
-"""A row's attention in one call for each example, which any device and precision can do.
+"""Attention over a packed row with one SDPA call per example, which works on any device and in any precision.
 
-Queries, keys and values are (1, heads, places, width).
+Queries, keys and values are (1, heads, tokens, head_dim).
 """
 
 from typing import Any
@@ -9,20 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samerun.modeling.row_parts import once_for_a_row
+from samerun.modeling.row_parts import cached_per_row
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None) -> Tensor:
-    """Returns (1, places, heads, width)."""
+    """Returns (1, tokens, heads, head_dim)."""
     if torch.compiler.is_compiling():
-        output: Tensor = _hidden_from_the_compiler(query, key, value, parts, dropout, scale)[0]
+        output: Tensor = _attend_op(query, key, value, parts, dropout, scale)[0]
         return output
     return _attend(query, key, value, parts, dropout, scale)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None) -> Tensor:
     lengths, masks = _lengths_and_masks(parts, query.device)
-    if not query.is_cpu and (groups := query.shape[1] // key.shape[1]) > 1:  # or it would hold every score at once
+    if (
+        not query.is_cpu and (groups := query.shape[1] // key.shape[1]) > 1
+    ):  # GQA would fall back to the slow math kernel
         key, value = (each[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for each in (key, value))
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] > key.shape[1]}
     outputs = [
@@ -32,7 +34,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: f
     return torch.cat(outputs, dim=1).contiguous()
 
 
-@once_for_a_row
+@cached_per_row
 def _lengths_and_masks(parts: list[list[int]], device: torch.device) -> tuple[list[int], list[Tensor | None]]:
     """An example with one candidate needs no mask, which lets torch choose a faster kernel."""
     return list(map(sum, parts)), [_tree_mask(own, device) if len(own) > 2 else None for own in parts]
@@ -44,37 +46,37 @@ def _tree_mask(lengths: list[int], device: torch.device) -> Tensor:
 
 
 @torch.library.custom_op("samerun::attention_by_example", mutates_args=())
-def _hidden_from_the_compiler(
+def _attend_op(
     query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """It would unroll the loop, and so make a graph for each row. Also returns the state that dropout drew from."""
+    """A custom operator, or the compiler would unroll the loop for each row. Also returns dropout's RNG state."""
     rng_state = _rng_state(query.device)
     return _attend(query, key, value, parts, dropout, scale), rng_state
 
 
-@_hidden_from_the_compiler.register_fake
+@_attend_op.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     rng_state = torch.empty(len(_rng_state(query.device)), dtype=torch.uint8, device="cpu")
     return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3]), rng_state
 
 
 @torch.library.custom_op("samerun::attention_by_example_backward", mutates_args=())
-def _gradients(
+def _backward_op(
     gradient: Tensor, saved: list[Tensor], dropout: float, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """An operator can save only its outputs, so the forward pass runs again."""
+    """A custom operator can save only its inputs and outputs, so the forward pass is recomputed."""
     query, key, value, parts, rng_state = saved
     later_state = _rng_state(query.device)
     _set_rng_state(rng_state, query.device)
     try:
-        pull_back = torch.func.vjp(lambda q, k, v: _attend(q, k, v, parts, dropout, scale), query, key, value)[1]
+        vjp = torch.func.vjp(lambda q, k, v: _attend(q, k, v, parts, dropout, scale), query, key, value)[1]
     finally:
         _set_rng_state(later_state, query.device)
-    of_query, of_key, of_value = (each.contiguous() for each in pull_back(gradient))
-    return of_query, of_key, of_value
+    grad_query, grad_key, grad_value = (each.contiguous() for each in vjp(gradient))
+    return grad_query, grad_key, grad_value
 
 
-@_gradients.register_fake
+@_backward_op.register_fake
 def _(gradient: Tensor, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     return tuple(each.new_empty(each.shape) for each in saved[:3])
 
@@ -85,10 +87,10 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor, unused: Any) -> Any:
-    return *_gradients(gradient, list(ctx.saved_tensors), *ctx.options), None, None, None
+    return *_backward_op(gradient, list(ctx.saved_tensors), *ctx.options), None, None, None
 
 
-_hidden_from_the_compiler.register_autograd(_backward, setup_context=_save)
+_attend_op.register_autograd(_backward, setup_context=_save)
 
 
 def _rng_state(device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Optional libraries, and loading what they keep on the Hugging Face hub or in a folder."""
+"""Importing optional libraries, and loading from the Hugging Face hub or a local folder."""
 
 import functools
 import importlib
@@ -13,12 +13,12 @@ from safetensors import SafetensorError
 from samerun.base.errors import ConfigError
 from samerun.base.modules import quiet_transformers as quiet_transformers  # recipes import it from here
 
-SAFELY = {"use_safetensors": True, "trust_remote_code": False}
+SAFE_LOADING = {"use_safetensors": True, "trust_remote_code": False}
 
 _EXTRAS = {"transformers": "text", "peft": "text", "diffusers": "diffusion"}
 
 
-def library(name: str) -> Any:
+def import_optional(name: str) -> Any:
     try:
         found = importlib.import_module(name)
         if name == "transformers":
@@ -51,7 +51,7 @@ def _keep_hub_kernels_out() -> None:
 
 @contextmanager
 def loading(key: str, name: str) -> Iterator[None]:
-    library("transformers")
+    import_optional("transformers")
     if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         raise ConfigError(
             f"{key} is {name}, which holds only adapters. Merge them with samerun export and name that folder, or "
@@ -71,25 +71,27 @@ def loading(key: str, name: str) -> Iterator[None]:
 
 def tokenizer(key: str, name: str) -> Any:
     with loading(key, name):
-        found = library("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(found) <= len(found.added_tokens_decoder):  # what transformers makes of a folder without one
+        found = import_optional("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if len(found) <= len(
+        found.added_tokens_decoder
+    ):  # transformers returns an empty tokenizer for a folder without one
         raise ConfigError(f"{key} is {name}, which has no tokenizer. Save one there with save_pretrained.")
     return found
 
 
-def positions_of(model: Any) -> int | None:
-    """How long a sequence a text model can take."""
+def max_positions(model: Any) -> int | None:
+    """The longest sequence that a text model can take."""
     limits = []
     for config in (
         getattr(model.config, half, None) or model.config.get_text_config() for half in ("encoder", "decoder")
     ):
         if limit := getattr(config, "max_position_embeddings", None):
-            limits.append(limit - 2 * config.model_type.endswith(("roberta", "mpnet", "camembert")))  # after padding's
+            limits.append(limit - 2 * config.model_type.endswith(("roberta", "mpnet", "camembert")))  # 2 are reserved
     return min((limit for limit in limits if limit > 0), default=None)
 
 
 def max_length_for(model: Any, wanted: int | None, usual: int) -> int:
-    limit = positions_of(model)
+    limit = max_positions(model)
     if wanted is not None and limit is not None and wanted > limit:
         raise ConfigError(f"data.max_length is {wanted}, and the model has only {limit} positions. Lower it.")
     return wanted or min(usual, limit or usual)

@@ -1,4 +1,4 @@
-"""Pretrained weights that do not train. A checkpoint refers to them by a digest, and holds no copy."""
+"""LoRA, and frozen pretrained weights, which a checkpoint identifies by a digest instead of copying them."""
 
 import hashlib
 import warnings
@@ -10,17 +10,17 @@ from torch import nn
 from samerun.base.errors import ConfigError, listing
 from samerun.base.modules import own_parameters
 from samerun.config.schema import Lora
-from samerun.modeling.hub import library
+from samerun.modeling.hub import import_optional
 from samerun.training.handler import Handler
 
 _KEY = "frozen_weights"
 
 
 class Reference(Handler):
-    """As a handler, it makes other pretrained weights a changed setting on resume."""
+    """A handler that refuses a resume if the frozen pretrained weights have changed."""
 
     def __init__(self, model: nn.Module, name: str, preprocessing: dict[str, Any]) -> None:
-        """From now on, the model's state is only what trains. `preprocessing` keeps the digest with the weights."""
+        """Removes frozen weights from the model's `state_dict`, and stores their digest in `preprocessing`."""
         digest, trained = hashlib.sha256(), set()
         for key, parameter in own_parameters(model).items():
             if parameter.requires_grad:
@@ -34,27 +34,29 @@ class Reference(Handler):
                 "Put those back."
             )
 
-        def keep_what_trains(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        def keep_trainable(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
             for key in [key for key in state if key.startswith(prefix) and key.removeprefix(prefix) not in trained]:
                 del state[key]
 
-        model.register_state_dict_post_hook(keep_what_trains)
+        model.register_state_dict_post_hook(keep_trainable)
 
     def resume_settings(self) -> dict[str, Any]:
         return {_KEY: self._digest}
 
 
-def add_lora(model: Any, options: Lora, usual_targets: Any, **more: Any) -> Any:
+def add_lora(model: Any, options: Lora, default_targets: Any, **more: Any) -> Any:
     """Freezes the model and adds adapters in place, so that it keeps its class. Returns peft's config."""
-    peft = library("peft")
+    peft = import_optional("peft")
     layers = [name for name, module in model.named_modules() if _is_matrix(module)]
-    for target in options.targets:  # peft lets a name pass that matches nothing, if another one does
+    for target in options.targets:  # peft ignores a target that matches nothing, if another one matches
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             kinds = listing(dict.fromkeys(name.rpartition(".")[2] for name in layers), most=20)
             raise ConfigError(f"model.lora.targets names {target}, and the model has no such layer. It has: {kinds}.")
     alpha = options.alpha or 2 * (options.rank or 0)
-    config = peft.LoraConfig(r=options.rank, lora_alpha=alpha, target_modules=options.targets or usual_targets, **more)
-    with warnings.catch_warnings(action="ignore"):  # such as that it has noticed GPT-2's transposed layers
+    config = peft.LoraConfig(
+        r=options.rank, lora_alpha=alpha, target_modules=options.targets or default_targets, **more
+    )
+    with warnings.catch_warnings(action="ignore"):  # such as the one about GPT-2's transposed layers
         peft.inject_adapter_in_model(config, model)
     for parameter in model.parameters():
         if parameter.requires_grad:

@@ -15,7 +15,7 @@ def parts_tensor(parts: list[list[int]]) -> torch.Tensor:
     return torch.tensor([(number, length) for number, own in enumerate(parts) for length in own], device="cpu")
 
 
-def once_for_a_row(build: Callable[[list[list[int]], torch.device], T]) -> Callable[[torch.Tensor, torch.device], T]:
+def cached_per_row(build: Callable[[list[list[int]], torch.device], T]) -> Callable[[torch.Tensor, torch.device], T]:
     """Lets `build` take a `parts_tensor`, and caches the last result so that all layers share it."""
 
     @functools.lru_cache(maxsize=1)

@@ -1,6 +1,6 @@
-"""A whole row's attention in one call of the variable-length flash kernel, which needs a GPU and half precision.
+"""Attention over a packed row in one call of the variable-length flash kernel. It needs a GPU and half precision.
 
-Queries, keys and values are (places, heads, width). It is a custom operator so that the compiler sees neither the
+Queries, keys and values are (tokens, heads, head_dim). It is a custom operator so that the compiler sees neither the
 number of sequences nor their lengths.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from samerun.base import torch_compat
-from samerun.modeling.row_parts import once_for_a_row, parts_tensor
+from samerun.modeling.row_parts import cached_per_row, parts_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -22,19 +22,19 @@ logger = logging.getLogger(__name__)
 class _Sequences(NamedTuple):
     """The kernel takes no tree mask. So each distractor is a sequence whose keys begin with a copy of the context's."""
 
-    bounds: tuple[Tensor, Tensor, int, int]  # the edges of the queries and of the keys, and the most of each
-    key_places: Tensor | None  # unless they are the row as it stands
+    bounds: tuple[Tensor, Tensor, int, int]  # cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    key_indices: Tensor | None  # None if the keys are the row itself
 
     def gathered(self, keys: Tensor) -> Tensor:
-        return keys if self.key_places is None else keys.index_select(0, self.key_places)
+        return keys if self.key_indices is None else keys.index_select(0, self.key_indices)
 
     def scattered(self, gradient: Tensor, length: int) -> Tensor:
-        if self.key_places is None:
+        if self.key_indices is None:
             return gradient.contiguous()
-        return gradient.new_zeros(length, *gradient.shape[1:]).index_add_(0, self.key_places, gradient)
+        return gradient.new_zeros(length, *gradient.shape[1:]).index_add_(0, self.key_indices, gradient)
 
 
-@once_for_a_row
+@cached_per_row
 def _sequences(parts: list[list[int]], device: torch.device) -> _Sequences:
     queries, keys, start = [], [], 0
     for context, reply, *distractors in parts:
@@ -46,13 +46,13 @@ def _sequences(parts: list[list[int]], device: torch.device) -> _Sequences:
             start += length
     sizes = [len(each) for each in keys]
 
-    def sent(values: Any) -> Tensor:
+    def to_device(values: Any) -> Tensor:
         tensor = torch.from_numpy(np.array(values, np.int32))
         return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
-    query_edges, key_edges = (sent([0, *itertools.accumulate(each)]) for each in (queries, sizes))
-    places = None if sizes == queries else sent(np.concatenate(keys))
-    return _Sequences((query_edges, key_edges, max(queries), max(sizes)), places)
+    cu_seqlens_q, cu_seqlens_k = (to_device([0, *itertools.accumulate(each)]) for each in (queries, sizes))
+    tokens = None if sizes == queries else to_device(np.concatenate(keys))
+    return _Sequences((cu_seqlens_q, cu_seqlens_k, max(queries), max(sizes)), tokens)
 
 
 @torch.library.custom_op("samerun::varlen_attention", mutates_args=())
@@ -68,25 +68,25 @@ def attend(
 
 @attend.register_fake
 def _(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    places, heads, _ = query.shape
-    logsumexp = query.new_empty(heads, places, dtype=torch.float32)
+    tokens, heads, _ = query.shape
+    logsumexp = query.new_empty(heads, tokens, dtype=torch.float32)
     return query.new_empty(query.shape), logsumexp, query.new_empty(2, dtype=torch.uint64)
 
 
 @torch.library.custom_op("samerun::varlen_attention_backward", mutates_args=())
-def _gradients(
+def _backward_op(
     gradient: Tensor, saved: list[Tensor], dropout: float, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     query, key, value, parts, output, logsumexp, rng_state = saved
     found = _sequences(parts, query.device)
     inputs = gradient, query, found.gathered(key), found.gathered(value), output, logsumexp, *found.bounds
-    of_query, of_key, of_value = torch_compat.causal_flash_attention_backward(
+    grad_query, grad_key, grad_value = torch_compat.causal_flash_attention_backward(
         *inputs, dropout=dropout, rng_state=rng_state, scale=scale
     )
-    return of_query.contiguous(), found.scattered(of_key, len(key)), found.scattered(of_value, len(value))
+    return grad_query.contiguous(), found.scattered(grad_key, len(key)), found.scattered(grad_value, len(value))
 
 
-@_gradients.register_fake
+@_backward_op.register_fake
 def _(gradient: Tensor, saved: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     return tuple(each.new_empty(each.shape) for each in saved[:3])
 
@@ -98,7 +98,7 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor, *unused: Any) -> Any:
-    return *_gradients(gradient, list(ctx.saved_tensors), *ctx.options), None, None, None
+    return *_backward_op(gradient, list(ctx.saved_tensors), *ctx.options), None, None, None
 
 
 attend.register_autograd(_backward, setup_context=_save)
@@ -106,28 +106,25 @@ attend.register_autograd(_backward, setup_context=_save)
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_supported(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, int]) -> bool:
-    """`shapes` are the heads and the width of the queries, keys and values."""
+    """`shapes` are the (heads, head_dim) of the queries, keys and values."""
     return _passes_a_trial(device, dtype, *shapes)
 
 
 @functools.cache
 @torch.no_grad()
 def _passes_a_trial(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, int]) -> bool:
-    """Which devices, types and widths it takes depends on how torch was built, so it is tried on a small tree."""
+    """Support depends on how torch was built, so the kernel is checked against a reference on a small example."""
     generator = torch.Generator().manual_seed(0)
     query, key, value = (torch.randn(5, *shape, generator=generator, device="cpu").to(dtype) for shape in shapes)
     inputs = [query.to(device), key.to(device), value.to(device), parts_tensor([[2, 1, 2]])]
     try:
         output, logsumexp, rng_state = attend(*inputs, 0.0, 0.1)
-        of_value = _gradients(torch.ones_like(output), [*inputs, output, logsumexp, rng_state], 0.0, 0.1)[2]
+        grad_value = _backward_op(torch.ones_like(output), [*inputs, output, logsumexp, rng_state], 0.0, 0.1)[2]
     except torch.OutOfMemoryError:
         raise  # which says nothing about the kernel
     except RuntimeError as error:
-        logger.log(
-            logging.INFO if device.type == "cuda" else logging.DEBUG,
-            "Flash attention: %s",
-            str(error).partition("\n")[0],
-        )
+        level = logging.INFO if device.type == "cuda" else logging.DEBUG
+        logger.log(level, "Flash attention: %s", str(error).partition("\n")[0])
         return False
     visible = torch.ones(5, 5, dtype=torch.bool, device="cpu").tril()
     visible[3:, 2] = False
@@ -135,6 +132,6 @@ def _passes_a_trial(device: torch.device, dtype: torch.dtype, *shapes: tuple[int
     scores = torch.einsum("qhgw,khw->hgqk", query.double().unflatten(1, (-1, groups)), key.double())
     weights = (0.1 * scores).masked_fill(~visible, -torch.inf).softmax(-1)
     expected = torch.einsum("hgqk,khw->qhgw", weights, value.double()).flatten(1, 2), weights.sum((1, 2)).T[..., None]
-    pairs = zip((output, of_value), expected, strict=True)
+    pairs = zip((output, grad_value), expected, strict=True)
     is_right = all(torch.allclose(found.cpu().double(), each, rtol=0.05, atol=0.05) for found, each in pairs)
     return is_right and logsumexp.shape == (query.shape[1], 5)

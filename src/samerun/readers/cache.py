@@ -1,4 +1,4 @@
-"""Prepared data on disk, made once and then mapped, so that neither its size nor the workers cost memory."""
+"""A disk cache of prepared data. It is memory-mapped, so neither its size nor the workers cost memory."""
 
 import hashlib
 import json
@@ -16,21 +16,21 @@ from samerun.base.files import writing
 from samerun.checkpoint import sealed
 
 
-class Cached:
-    """A sealed folder of flat arrays."""
+class CacheEntry:
+    """A folder of flat arrays with a checksummed manifest."""
 
     def __init__(self, folder: Path) -> None:
         manifest = sealed.verify(folder)
-        self.facts: dict[str, Any] = manifest["facts"]
+        self.metadata: dict[str, Any] = manifest["facts"]
         self.fingerprint = "".join(entry["sha256"][:8] for entry in manifest["files"].values())
         self._folder = folder
         self._maps: dict[str, np.ndarray] = {}
 
     @classmethod
-    def of(cls, kind: str, key: Any, write: Callable[[Path], dict[str, Any]]) -> "Cached":
+    def of(cls, kind: str, key: Any, write: Callable[[Path], dict[str, Any]]) -> "CacheEntry":
         """`key` is everything that decides the content, where a `Path` stands for the file's hash.
 
-        On a cache miss, `write` fills a folder and returns the facts to store with it.
+        On a cache miss, `write` fills a folder and returns the metadata to store with it.
         """
         root = os.environ.get("SAMERUN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samerun")
         digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=sealed.sha256).encode()).hexdigest()[:32]
@@ -39,7 +39,7 @@ class Cached:
             return cls(folder)
         with writing(folder):
             folder.parent.mkdir(parents=True, exist_ok=True)
-            # Apart from any other process that is making the same one. Whichever is first is kept.
+            # Another process may be building the same entry. The first to finish is kept.
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
                 drafts, made = Path(scratch, "drafts"), Path(scratch, "made")
                 drafts.mkdir()
@@ -62,8 +62,8 @@ class Cached:
         return vars(self) | {"_maps": {}}  # a spawned worker maps the files again
 
 
-def stamp_of(path: Path) -> Any:
-    """Stands for a file that is too slow to read at every start."""
+def file_stamp(path: Path) -> Any:
+    """Path, size and times: a cache key for a file that is too slow to hash at every start."""
     try:
         status = path.stat()
     except OSError:

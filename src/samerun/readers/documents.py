@@ -1,4 +1,4 @@
-"""The documents in files of text or of records, a piece at a time."""
+"""Reading documents from text files or records, a chunk at a time."""
 
 import json
 import logging
@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 from samerun.base.errors import DataError, listing, suggestion
 from samerun.readers import records, text
 from samerun.readers.paths import files_in, matches_of
-from samerun.readers.records import BadRecord, Rejects
+from samerun.readers.records import BadRecord, BadRecordPolicy
 
 logger = logging.getLogger(__name__)
 
 # A tokenizer needs a few hundred times the memory of its text.
-PIECE_LENGTH = 1 << 16
+CHUNK_LENGTH = 1 << 16
 _END_OF_A_WORD = re.compile(r"(?<=\w)\s")
 _RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet"}
 _TEXT_SUFFIXES = {".txt", ".md", ".rst", ".text"}
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     text: str
     ends_document: bool
 
@@ -57,34 +57,34 @@ def container_of(path: Path, stated_format: str | None, encoding: str | None) ->
     return "json" if _suffixes(path) & _RECORD_SUFFIXES else "text"
 
 
-def pieces(path: Path, container: str, field: str, encoding: str | None, rejects: Rejects) -> Iterator[Piece]:
+def chunks(path: Path, container: str, field: str, encoding: str | None, rejects: BadRecordPolicy) -> Iterator[Chunk]:
     """A text file is one document, and so is the `field` of each record."""
     if container == "text":
-        yield from _cut_up(f"{line}\n" for line in text.lines(path, encoding))
+        yield from _split_long(f"{line}\n" for line in text.lines(path, encoding))
         return
     for record in records.from_file(path, container, encoding):
         if isinstance(record, BadRecord):
             rejects.add(record)
         elif isinstance(content := _field(record.value, field), str):
-            yield from _cut_up([text.mended(content)])
+            yield from _split_long([text.sanitised(content)])
         else:
-            rejects.add(BadRecord(record.place, _problem(record.value, field)))
+            rejects.add(BadRecord(record.location, _problem(record.value, field)))
 
 
-def _cut_up(parts: Iterable[str]) -> Iterator[Piece]:
-    """After a word if there is one near, where a tokenizer would cut too. A blank document gives nothing."""
-    held, is_blank = "", True
+def _split_long(parts: Iterable[str]) -> Iterator[Chunk]:
+    """Splits after a word where possible, as a tokenizer would. A blank document yields nothing."""
+    buffer, is_blank = "", True
     for part in parts:
-        held, start = held + part, 0
+        buffer, start = buffer + part, 0
         is_blank = is_blank and not part.strip()
-        while len(held) - start > 2 * PIECE_LENGTH and not is_blank:
-            found = _END_OF_A_WORD.search(held, start + PIECE_LENGTH, start + 2 * PIECE_LENGTH)
-            end = found.start() if found else start + PIECE_LENGTH
-            yield Piece(held[start:end], False)
+        while len(buffer) - start > 2 * CHUNK_LENGTH and not is_blank:
+            found = _END_OF_A_WORD.search(buffer, start + CHUNK_LENGTH, start + 2 * CHUNK_LENGTH)
+            end = found.start() if found else start + CHUNK_LENGTH
+            yield Chunk(buffer[start:end], False)
             start = end
-        held = held[start:]
+        buffer = buffer[start:]
     if not is_blank:
-        yield Piece(held, True)
+        yield Chunk(buffer, True)
 
 
 def _field(record: Any, name: str) -> Any:
@@ -93,9 +93,9 @@ def _field(record: Any, name: str) -> Any:
 
 def _problem(record: Any, name: str) -> str:
     if not isinstance(record, dict) or name in record:
-        return f"its {name} is no text"
+        return f"its {name} is not text"
     if "messages" in record or "conversations" in record:
-        return "it is a conversation, which the recipe dialogue learns"
+        return "it is a conversation, which is for the dialogue recipe"
     return f"it has no {name!r}. {suggestion(name, record)} Name the right key in data.field"
 
 

@@ -15,16 +15,16 @@ R = TypeVar("R")
 
 
 def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int, at_once: int) -> Iterator[R]:
-    """On a DataLoader, whose workers read only a little ahead and end when their parent is killed."""
+    """Uses a DataLoader, whose workers prefetch only a little and exit when their parent is killed."""
     applier: Any = _Applier(function)
-    with warnings.catch_warnings(action="ignore"):  # that there are more workers than cores: training will say so
+    with warnings.catch_warnings(action="ignore"):  # about more workers than cores, which training reports
         loader = iter(
             DataLoader(
                 applier,
                 batch_sampler=chunks(items, at_once),
                 collate_fn=list,
                 num_workers=workers,
-                generator=torch.Generator(),  # or it would draw from the global one
+                generator=torch.Generator(),  # leaves the global generator untouched
             )
         )
     for results in loader:
@@ -41,5 +41,5 @@ class _Applier:
     def __getitem__(self, item: Any) -> Any:
         try:
             return self._function(item)
-        except SamerunError as error:  # torch would put a traceback into its message
+        except SamerunError as error:  # raised in a worker, it would get a traceback added to its message
             return error

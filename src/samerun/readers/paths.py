@@ -1,4 +1,4 @@
-"""From the paths that a user gives to files, and to a folder of results."""
+"""Expanding the paths that a user gives into files, and creating output folders."""
 
 import glob
 import re
@@ -21,17 +21,17 @@ def matches_of(given: Path) -> list[Path]:
     raise DataError(f"No file matches {given}. Check the pattern.")
 
 
-def files_in(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """At any depth, through links too, without what editors and systems leave lying around."""
-    is_a_run = bool(above) and any((folder / name).exists() for name in ("run.json", "folds.json"))
-    if folder.resolve() in above or is_a_run:  # a link may lead in a circle, and a run's samples are no data
+def files_in(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
+    """Recursive and follows links. Skips hidden and temporary files, and run folders."""
+    is_a_run = bool(ancestors) and any((folder / name).exists() for name in ("run.json", "folds.json"))
+    if folder.resolve() in ancestors or is_a_run:  # links may form a cycle
         return []
     try:
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~", "__MACOSX")))
     except OSError as error:
         raise DataError(f"Cannot read {folder}: {error.strerror}. Name a folder that you can read.") from None
-    above |= {folder.resolve()}
-    return [file for entry in entries for file in (files_in(entry, above) if entry.is_dir() else [entry])]
+    ancestors |= {folder.resolve()}
+    return [file for entry in entries for file in (files_in(entry, ancestors) if entry.is_dir() else [entry])]
 
 
 def missing(path: Path) -> DataError:
@@ -41,7 +41,7 @@ def missing(path: Path) -> DataError:
 
 
 def output_names(names: Sequence[Path], suffix: str) -> list[Path]:
-    """Each with `suffix` for its own, or after its own where two would otherwise be the same."""
+    """Replaces each name's suffix with `suffix`, or appends it where two names would otherwise collide."""
     counts = Counter(name.with_suffix(suffix) for name in names)
     is_free = [counts[name.with_suffix(suffix)] == 1 or name.suffix == suffix for name in names]
     return [
@@ -51,12 +51,12 @@ def output_names(names: Sequence[Path], suffix: str) -> list[Path]:
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """Yields a scratch folder to fill. All of it then appears as `out`, or none."""
+    """Yields a staging folder to fill, which then becomes `out` atomically."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"--out {out} is in use, and nothing in it is overwritten. Name a new or empty folder.")
     with writing(out):
         (out := out.resolve()).parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:
-            (draft := Path(scratch, "draft")).mkdir()
-            yield draft
-            draft.rename(out)
+            (staging := Path(scratch, "draft")).mkdir()
+            yield staging
+            staging.rename(out)

@@ -1,4 +1,4 @@
-"""The records of a JSON, JSON Lines or Parquet file, each with its place."""
+"""The records of a JSON, JSON Lines or Parquet file, each with its location for error messages."""
 
 import itertools
 import json
@@ -13,25 +13,25 @@ from samerun.readers import text
 
 logger = logging.getLogger(__name__)
 
-_PARTS = {"train": False, "valid": True, "validation": True, "dev": True}  # whether each is held out
+_SPLITS = {"train": False, "valid": True, "validation": True, "dev": True}  # whether each is held out
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_LINES_TO_JUDGE_BY = 20
-_MOST_SHOWN = 5
+_LINES_TO_SNIFF = 20
+_MAX_SHOWN = 5
 
 
 class Record(NamedTuple):
     value: Any
-    place: str
+    location: str
     is_held_out: bool = False
 
 
 class BadRecord(NamedTuple):
-    place: str
+    location: str
     problem: str
 
 
-class Rejects:
-    """Does with bad records what `data.on_error` says."""
+class BadRecordPolicy:
+    """Raises at a bad record or counts it, as `data.on_error` says."""
 
     def __init__(self, on_error: str) -> None:
         self.count = 0
@@ -39,10 +39,10 @@ class Rejects:
 
     def add(self, bad: BadRecord) -> None:
         if self._stops:
-            raise DataError(f"{bad.place}: {bad.problem}. Mend it, or pass over such records with data.on_error=skip.")
+            raise DataError(f"{bad.location}: {bad.problem}. Fix it, or skip such records with data.on_error=skip.")
         self.count += 1
-        if self.count <= _MOST_SHOWN:
-            logger.warning("Skipping %s: %s.", bad.place, bad.problem)
+        if self.count <= _MAX_SHOWN:
+            logger.warning("Skipping %s: %s.", bad.location, bad.problem)
 
 
 def from_file(path: Path, container: str, encoding: str | None) -> Iterator[Record | BadRecord]:
@@ -60,20 +60,20 @@ def _from_parquet(path: Path) -> Iterator[Record]:
         raise DataError(f"{path} is Parquet, but cut short or damaged ({error}). Copy it again.") from None
 
 
-def without_remarks(lines: Iterable[str]) -> Iterator[str]:
-    """Comment lines and Markdown's fences become blank. No line of JSON can start as they do."""
+def without_comments(lines: Iterable[str]) -> Iterator[str]:
+    """Blanks comment lines and Markdown fences. No line of JSON can start as they do."""
     return ("" if line.lstrip().startswith(("```", "//", "#")) else line for line in lines)
 
 
 def _from_json(path: Path, encoding: str | None) -> Iterator[Record | BadRecord]:
     """JSON Lines is read a line at a time. Any other JSON has to be in memory whole."""
     numbered = (
-        (number, line) for number, line in enumerate(without_remarks(text.lines(path, encoding)), 1) if line.strip()
+        (number, line) for number, line in enumerate(without_comments(text.lines(path, encoding)), 1) if line.strip()
     )
-    head = list(itertools.islice(numbered, _LINES_TO_JUDGE_BY))
+    head = list(itertools.islice(numbered, _LINES_TO_SNIFF))
     first = head[0][1].strip() if head else "{"
     if first[0] == "[" or first == "{" or not any(line[0] == "{" and _is_json(line) for _, line in head):
-        yield from _from_document("\n".join(without_remarks(text.lines(path, encoding))), path)
+        yield from _from_document("\n".join(without_comments(text.lines(path, encoding))), path)
         return
     for number, line in itertools.chain(head, numbered):
         try:
@@ -85,7 +85,7 @@ def _from_json(path: Path, encoding: str | None) -> Iterator[Record | BadRecord]
 
 
 def _from_document(content: str, path: Path) -> Iterator[Record]:
-    """The items of a list are decoded one by one, so that each knows its line."""
+    """A list's items are decoded one by one, so that each gets its line number."""
     decoder, start = json.JSONDecoder(), len(content) - len(content.lstrip())
     is_list = content.startswith("[", start)
     at, line, counted = start + is_list, 1, 0
@@ -102,15 +102,15 @@ def _from_document(content: str, path: Path) -> Iterator[Record]:
         raise DataError(f"{path}, line {line} is nested too deeply to be a record.") from None
 
 
-def _unpacked(value: Any, place: str) -> Iterator[Record]:
-    """A file may bring its own parts for training and validation."""
-    parts = [value.get(part) for part in _PARTS] if isinstance(value, dict) else []
-    if not any(isinstance(part, list) and part and isinstance(part[0], dict) for part in parts):
-        yield Record(value, place)
+def _unpacked(value: Any, location: str) -> Iterator[Record]:
+    """Unpacks a record that holds the file's own training and validation splits."""
+    splits = [value.get(split) for split in _SPLITS] if isinstance(value, dict) else []
+    if not any(isinstance(split, list) and split and isinstance(split[0], dict) for split in splits):
+        yield Record(value, location)
         return
-    for part in (part for part in _PARTS if isinstance(value.get(part), list)):
-        for number, item in enumerate(value[part], 1):
-            yield Record(item, f"{place.rpartition(',')[0]}, record {number} of {part}", _PARTS[part])
+    for split in (split for split in _SPLITS if isinstance(value.get(split), list)):
+        for number, item in enumerate(value[split], 1):
+            yield Record(item, f"{location.rpartition(',')[0]}, record {number} of {split}", _SPLITS[split])
 
 
 def _is_json(line: str) -> bool:

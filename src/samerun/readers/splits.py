@@ -1,4 +1,4 @@
-"""Which samples are held out."""
+"""Splitting samples into training and validation sets."""
 
 import math
 from typing import Any
@@ -16,9 +16,9 @@ def stratified_split(labels: np.ndarray, fraction: float, seed: int) -> Split:
     sizes = np.bincount(labels)
     exact = sizes * fraction
     held = np.minimum(exact.astype(int), sizes - 1).clip(0)
-    owed = max(round(len(labels) * fraction), 1) - held.sum()
+    missing = max(round(len(labels) * fraction), 1) - held.sum()
     by_remainder = [label for label in np.argsort(held - exact, kind="stable") if held[label] < sizes[label] - 1]
-    held[by_remainder[:owed]] += 1
+    held[by_remainder[:missing]] += 1
     shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
     is_held = np.zeros(len(labels), dtype=bool)
     for label, count in enumerate(held):
@@ -33,7 +33,7 @@ def random_split(count: int, fraction: float, seed: int) -> Split:
 
 
 def fold_split(labels: np.ndarray, folds: int, fold: int, seed: int) -> Split:
-    """Rows are dealt class by class, so that folds differ by one row at most, in all and in each class."""
+    """Rows are assigned class by class, so fold sizes differ by at most one, overall and within each class."""
     if len(labels) < folds:
         raise DataError(f"The data has {len(labels)} rows, which is fewer than data.folds. Lower it.")
     shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
@@ -53,7 +53,7 @@ def keyed_generator(*key: int | str) -> np.random.RandomState:
 
 
 def require_unchanged(now: list[Any], in_training: list[Any]) -> None:
-    """Each is the fingerprint of the data, and how it is split."""
+    """Each list holds the data's fingerprint and the settings of its split."""
     if now != in_training:
         raise DataError(
             "data.train or its split is not what the model was trained with, so the samples that it never saw "

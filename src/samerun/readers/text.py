@@ -20,14 +20,14 @@ logger = logging.getLogger(__name__)
 
 LONGEST_LINE = 1 << 29
 
-_BYTES_TO_JUDGE_BY = 1 << 20
+_BYTES_TO_SNIFF = 1 << 20
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d1AY&SY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
-# UTF-32 first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
+# UTF-32 first, because its little-endian byte order mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -60,16 +60,16 @@ def read_bytes(path: Path) -> bytes:
 
 
 def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Without their ends, and a few at a time. The encoding is judged by the first text that is not ASCII."""
+    """Streams lines without their endings. The encoding is detected from the first non-ASCII text."""
     with opened(path) as file:
-        head = file.read(_BYTES_TO_JUDGE_BY)
-        is_wide = head.count(0) > 0
-        head += b"" if is_wide else file.readline(_BYTES_TO_JUDGE_BY * 64)  # so that no character is cut in two
+        head = file.read(_BYTES_TO_SNIFF)
+        has_nulls = head.count(0) > 0
+        head += b"" if has_nulls else file.readline(_BYTES_TO_SNIFF * 64)  # so that no character is split
         chosen = _encoding_of(head, encoding)
-        if not is_wide or len(head) < _BYTES_TO_JUDGE_BY:
+        if not has_nulls or len(head) < _BYTES_TO_SNIFF:
             decode(head, path, encoding)
         file.seek(0)
-        is_undecided, is_western = encoding is None and head.isascii() and not is_wide, False
+        is_undecided, is_cp1252 = encoding is None and head.isascii() and not has_nulls, False
         decoded = io.TextIOWrapper(file, chosen, errors="surrogateescape")
         for number, line in enumerate(iter(lambda: decoded.readline(LONGEST_LINE + 1), ""), 1):
             if len(line) > LONGEST_LINE:
@@ -78,12 +78,12 @@ def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
                 )
             if not line.isascii():
                 if is_undecided:
-                    is_undecided, is_western = False, _guess(line.encode("utf-8", "surrogateescape")) == "cp1252"
-                if is_western:
-                    line = _as_western(line.encode("utf-8", "surrogateescape"), path, number)
+                    is_undecided, is_cp1252 = False, _guess(line.encode("utf-8", "surrogateescape")) == "cp1252"
+                if is_cp1252:
+                    line = _decode_cp1252(line.encode("utf-8", "surrogateescape"), path, number)
                 if re.search("[\udc80-\udcff]", line):
                     raise _undecodable(path, number, f"is not valid {chosen}")
-            yield line.rstrip("\n").lstrip("\ufeff")  # files that were joined have a mark each
+            yield line.rstrip("\n").lstrip("\ufeff")  # concatenated files have a byte order mark each
 
 
 def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
@@ -97,18 +97,18 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
     if re.search(r"[\x01-\x06\x0e-\x19]", text[:4096]):
         raise DataError(f"{path} is not a text file. Save it as text, such as CSV for a table.")
     if chosen == "cp1252" and encoding is None:
-        _as_western(content, path, 1)
+        _decode_cp1252(content, path, 1)
         logger.info("%s is not UTF-8, and is read as Windows-1252.", path.name)
     return text
 
 
-def mended(text: str) -> str:
-    """JSON can hold half of a surrogate pair, as where an emoji was cut in two, and no tokenizer takes that."""
+def sanitised(text: str) -> str:
+    """Normalises line endings and replaces lone surrogates, which JSON allows and tokenizers refuse."""
     return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n")
 
 
-def _as_western(content: bytes, path: Path, first_line: int) -> str:
-    # Western text has an accent here and there. Runs of such bytes are another script, or UTF-8.
+def _decode_cp1252(content: bytes, path: Path, first_line: int) -> str:
+    # Windows-1252 text has isolated accents. A run of high bytes means another script, or UTF-8.
     if run := re.search(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]", content):
         line = first_line + content.count(b"\n", 0, run.start())
         raise _undecodable(path, line, "is neither all UTF-8 nor all Windows-1252")
@@ -116,7 +116,7 @@ def _as_western(content: bytes, path: Path, first_line: int) -> str:
 
 
 def _encoding_of(content: bytes, stated: str | None) -> str:
-    return next((name for mark, name in _MARKS.items() if content.startswith(mark)), stated or _guess(content))
+    return next((name for bom, name in _BYTE_ORDER_MARKS.items() if content.startswith(bom)), stated or _guess(content))
 
 
 def _guess(content: bytes) -> str:

@@ -1,4 +1,4 @@
-"""The formats in which one record is one conversation. Each reader raises `Unfit` for a record that it cannot take."""
+"""Formats in which one record is one conversation. Each reader raises `RecordError` at a malformed record."""
 
 import json
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ SILENCE = "__SILENCE__"  # PersonaChat's first turn, where the assistant opens
 _EXTRAS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
 
 
-class Unfit(Exception):
+class RecordError(Exception):
     pass
 
 
@@ -30,21 +30,21 @@ def alpaca(record: Record) -> Iterator[Conversation]:
     request = "\n\n".join(filter(None, [field(value, "instruction", str), field(value, "input", str, "")]))
     earlier = field(value, "history", list, [])
     if not all(len(_texts(pair, "history")) == 2 for pair in earlier):
-        raise Unfit('"history" must hold pairs of a request and a reply')
+        raise RecordError('"history" must hold pairs of a request and a reply')
     turns = [Turn("system", field(value, "system", str, ""))]
     for asked, answered in [*earlier, (request, field(value, "output", str))]:
         turns += [Turn("user", asked), Turn("assistant", answered)]
-    yield Conversation(turns, record.place, is_held_out=record.is_held_out)
+    yield Conversation(turns, record.location, is_held_out=record.is_held_out)
 
 
 def personachat(record: Record) -> Iterator[Conversation]:
-    """Each utterance repeats its history. As long as that goes on from the one before, they are one conversation."""
+    """Each utterance repeats its history. Utterances whose histories extend each other form one conversation."""
     persona = Turn("system", " ".join(_texts(field(record.value, "personality", list), "personality")))
     runs: list[list[Turn]] = [[]]
     for utterance in field(record.value, "utterances", list):
         history, candidates = (_texts(field(utterance, key, list), key) for key in ("history", "candidates"))
         if not candidates:
-            raise Unfit("an utterance has no candidates, of which the last is the reply")
+            raise RecordError("an utterance has no candidates, of which the last is the reply")
         if [turn.text for turn in runs[-1]] != history[: len(runs[-1])]:
             runs.append([])
         for number in range(len(runs[-1]), len(history)):
@@ -53,33 +53,33 @@ def personachat(record: Record) -> Iterator[Conversation]:
     thread = persona.text + runs[0][-1].text if len(runs) > 1 else None
     for turns in runs:
         spoken = [turn for turn in turns if turn.text != SILENCE]
-        yield Conversation([persona, *spoken], record.place, thread, record.is_held_out)
+        yield Conversation([persona, *spoken], record.location, thread, record.is_held_out)
 
 
 def field(value: Any, key: str, kind: Any, default: Any = None) -> Any:
-    """Without a `default`, it has to be there."""
+    """`value[key]`, checked to be a `kind`. It is required unless there is a `default`."""
     if not isinstance(value, dict):
-        raise Unfit(f'there is a {type(value).__name__} where an object with "{key}" should be')
+        raise RecordError(f'there is a {type(value).__name__} where an object with "{key}" should be')
     found = default if value.get(key) is None else value[key]
     if found is None:
-        raise Unfit(f'"{key}" is missing')
+        raise RecordError(f'"{key}" is missing')
     if kind is str and type(found) in (int, float):
         return str(found)
     if not isinstance(found, kind):
-        raise Unfit(f'"{key}" cannot be a {type(found).__name__}')
+        raise RecordError(f'"{key}" cannot be a {type(found).__name__}')
     return found
 
 
 def _chat(record: Record, key: str, role: str, content: str) -> Conversation:
     items = _decoded(field(record.value, key, list | str))
     if not isinstance(items, list):
-        raise Unfit(f'"{key}" must be a list')
+        raise RecordError(f'"{key}" must be a list')
     turns = [Turn("system", field(record.value, "system", str, ""))]
     for item in items:
         speaker = field(item, role, str).strip()
         extras = {name: item[name] for name in _EXTRAS if item.get(name)}
         if content not in item and "tool_calls" not in extras:
-            raise Unfit(f'a turn of {speaker} has no "{content}"')
+            raise RecordError(f'a turn of {speaker} has no "{content}"')
         said = _joined(item.get(content))
         if speaker == "function_call":  # ShareGPT's way
             speaker, said, extras = "assistant", "", {"tool_calls": [{"type": "function", "function": _decoded(said)}]}
@@ -87,7 +87,7 @@ def _chat(record: Record, key: str, role: str, content: str) -> Conversation:
             extras["tool_calls"] = [_with_arguments_decoded(call) for call in field(extras, "tool_calls", list)]
         turns.append(Turn(speaker, said, item.get("weight") == 0, extras=extras))
     tools = _decoded(record.value.get("tools")) or None
-    return Conversation(turns, record.place, is_held_out=record.is_held_out, tools=tools)
+    return Conversation(turns, record.location, is_held_out=record.is_held_out, tools=tools)
 
 
 def _joined(content: Any) -> str:
@@ -95,7 +95,7 @@ def _joined(content: Any) -> str:
     if not isinstance(content, list):
         return str(field({"content": content}, "content", str, ""))
     if other := [part.get("type") for part in content if isinstance(part, dict) and part.get("text") is None]:
-        raise Unfit(f"a turn has a part of the type {other[0]!r}, and only text can be learned from")
+        raise RecordError(f"a turn has a part of the type {other[0]!r}, and only text can be learned from")
     return "".join(part if isinstance(part, str) else field(part, "text", str) for part in content)
 
 
@@ -113,5 +113,5 @@ def _decoded(value: Any) -> Any:
 
 def _texts(items: Any, key: str) -> list[str]:
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-        raise Unfit(f'"{key}" must be a list of texts')
+        raise RecordError(f'"{key}" must be a list of texts')
     return items

@@ -1,4 +1,4 @@
-"""The data that `dialogue` learns when it is given none: real chats, from the chitchat-dataset package."""
+"""The demo data of `dialogue`: real chats, from the chitchat-dataset package."""
 
 import importlib.util
 import itertools
@@ -10,16 +10,16 @@ from samerun.base.errors import ConfigError
 from samerun.base.files import write_text, writing
 
 _CHATS, _TURNS, _LONGEST_TURN = 200, 10, 200
-# Coarse or grim words, and whatever may lead to a person: links, addresses and long numbers.
-_UNFIT = re.compile(
+# Offensive words, and personal data: links, addresses and long numbers.
+_UNSUITABLE = re.compile(
     r"https?:|www\.|\.com|@|\d{3}\D?\d{4}|fuck|shit|bitch|\b(ass|asshole|cunt|dick|cock|damn\w*|hell|crap\w*|piss\w*|"
     r"slut\w*|whore\w*|sex\w*|porn\w*|rap(e|ed|ist)|nigg\w*|fag\w*|retard\w*|nazi\w*|kill\w*|suicid\w*|drugs?|wtf)\b",
     re.IGNORECASE,
 )
 
 
-def written_to(folder: Path) -> Path:
-    """A file of the openings of the longer chats, in the `messages` format."""
+def write_demo(folder: Path) -> Path:
+    """Writes the first turns of the longer chats to a file in the `messages` format."""
     package = importlib.util.find_spec("chitchat_dataset")
     if package is None or package.origin is None:
         raise ConfigError(
@@ -27,15 +27,15 @@ def written_to(folder: Path) -> Path:
         )
     chats = json.loads(Path(package.origin).with_name("dataset.json").read_bytes()).values()
     openings = ([" ".join(each["text"] for each in turn) for turn in chat["messages"][:_TURNS]] for chat in chats)
-    fit = (turns for turns in openings if len(turns) == _TURNS and all(map(_is_fit, turns)))
+    suitable = (turns for turns in openings if len(turns) == _TURNS and all(map(_is_suitable, turns)))
     records = (
         {"messages": [{"role": ("user", "assistant")[at % 2], "content": said} for at, said in enumerate(turns)]}
-        for turns in itertools.islice(fit, _CHATS)
+        for turns in itertools.islice(suitable, _CHATS)
     )
     with writing(folder):
         write_text(path := folder / "chitchat.jsonl", "".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
-def _is_fit(said: str) -> bool:
-    return 0 < len(said.strip()) <= _LONGEST_TURN and not _UNFIT.search(said)
+def _is_suitable(said: str) -> bool:
+    return 0 < len(said.strip()) <= _LONGEST_TURN and not _UNSUITABLE.search(said)

@@ -1,4 +1,4 @@
-"""From the paths that a user gives to conversations, with each file's format found from its content."""
+"""Reading conversations from the paths that a user gives. Each file's format is detected from its content."""
 
 import itertools
 import logging
@@ -14,7 +14,7 @@ from samerun.readers.conversations import chats, transcripts, turns
 from samerun.readers.conversations.trees import Forest
 from samerun.readers.conversations.types import ROLES, Conversation, ReadOptions, Turn
 from samerun.readers.paths import files_in, matches_of
-from samerun.readers.records import BadRecord, Record, Rejects
+from samerun.readers.records import BadRecord, BadRecordPolicy, Record
 from samerun.readers.tables.reading import read_table
 from samerun.readers.tables.table import Table
 
@@ -26,7 +26,7 @@ _BY_RECORD = {
     "alpaca": chats.alpaca,
     "personachat": chats.personachat,
 }
-_TELLING_KEYS = {
+_FORMAT_BY_KEY = {
     "messages": "messages",
     "conversations": "sharegpt",
     "instruction": "alpaca",
@@ -42,7 +42,7 @@ _ALIASES = {
     **{role: role for role in ROLES},
 }
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
-_LINES_TO_JUDGE_BY = 50
+_LINES_TO_SNIFF = 50
 _SPEAKERS_KEPT = 1000
 
 
@@ -54,16 +54,18 @@ class File:
 
 
 def find_files(paths: Sequence[Path], options: ReadOptions) -> list[File]:
-    """Of a folder, the files that hold no conversations are left out."""
+    """In a folder, files that hold no conversations are left out."""
     files: list[File] = []
     for given in paths:
         for path in matches_of(given):
-            files += _in_folder(path, options) if path.is_dir() else [_judged(path, options.encoding, options.format)]
+            files += (
+                _in_folder(path, options) if path.is_dir() else [_detect_format(path, options.encoding, options.format)]
+            )
     return list(dict.fromkeys(files))
 
 
 def have_named_speakers(files: Sequence[File], options: ReadOptions) -> bool:
-    """Whether a reply may answer somebody who has a name, and not only a role."""
+    """Whether the speakers that are replied to have names, and not only roles."""
     if any(file.format in ("irc", "tree") for file in files):
         return True
     only_replier = options.reply_as[0].casefold() if len(options.reply_as) == 1 else None
@@ -73,9 +75,9 @@ def have_named_speakers(files: Sequence[File], options: ReadOptions) -> bool:
 
 class Reader:
     def __init__(self, options: ReadOptions) -> None:
-        self.rejects = Rejects(options.on_error)
+        self.rejects = BadRecordPolicy(options.on_error)
         self._empty_turns = 0
-        self.speakers: set[str] = set()  # those that the options name, and enough others to suggest one
+        self.speakers: set[str] = set()  # those that the options name, and enough others to suggest a spelling
         self._named = {name.casefold() for name in (*options.roles, *options.reply_as)}
         self._options = options
         self._roles = _ALIASES | {speaker.casefold(): role for speaker, role in options.roles.items()}
@@ -88,7 +90,7 @@ class Reader:
             if isinstance(each, BadRecord):
                 self.rejects.add(each)
             else:
-                yield replace(each, turns=list(filter(None, map(self._tidied, each.turns))))
+                yield replace(each, turns=list(filter(None, map(self._normalised, each.turns))))
         if self._empty_turns:
             logger.warning("Turns that are empty or deleted are left out: %d.", self._empty_turns)
 
@@ -111,8 +113,8 @@ class Reader:
                         forest.add(record, path)
                     else:
                         yield from list(map(self._with_known_roles, _BY_RECORD[file.format](record)))
-                except chats.Unfit as problem:
-                    yield BadRecord(record.place, str(problem))
+                except chats.RecordError as problem:
+                    yield BadRecord(record.location, str(problem))
 
     def _table(self, file: File) -> Table:
         options = self._options
@@ -124,7 +126,7 @@ class Reader:
                 rows.append(record.value)
             else:
                 self.rejects.add(
-                    record if isinstance(record, BadRecord) else BadRecord(record.place, "it is no object")
+                    record if isinstance(record, BadRecord) else BadRecord(record.location, "it is not an object")
                 )
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: ["" if row.get(name) is None else str(row[name]) for row in rows] for name in names}
@@ -132,25 +134,27 @@ class Reader:
 
     def _with_known_roles(self, conversation: Conversation) -> Conversation:
         if unknown := [turn.speaker for turn in conversation.turns if turn.speaker.casefold() not in self._roles]:
-            raise chats.Unfit(
+            raise chats.RecordError(
                 f"the role {unknown[0]!r} is not known. Say what it is, as in data.roles.{unknown[0]}=user"
             )
         return conversation
 
-    def _tidied(self, turn: Turn) -> Turn | None:
+    def _normalised(self, turn: Turn) -> Turn | None:
         if len(self.speakers) < _SPEAKERS_KEPT or turn.speaker.casefold() in self._named:
             self.speakers.add(turn.speaker)
-        speaker, said = self._roles.get(turn.speaker.casefold(), turn.speaker), _clean(turn.text)
+        speaker, content = self._roles.get(turn.speaker.casefold(), turn.speaker), _clean(turn.text)
         if speaker == "drop":
             return None
-        if not (said or turn.extras.get("tool_calls") or speaker == "tool"):
+        if not (content or turn.extras.get("tool_calls") or speaker == "tool"):
             self._empty_turns += speaker != "system"
             return None
-        return replace(turn, speaker=speaker, text=said, distractors=tuple(filter(None, map(_clean, turn.distractors))))
+        return replace(
+            turn, speaker=speaker, text=content, distractors=tuple(filter(None, map(_clean, turn.distractors)))
+        )
 
 
-def _clean(said: str) -> str:
-    return text.mended(said).strip()
+def _clean(content: str) -> str:
+    return text.sanitised(content).strip()
 
 
 def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
@@ -158,7 +162,7 @@ def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
     for path in files_in(folder):
         is_data = not {".json", ".jsonl", ".parquet", *_TABLE_SUFFIXES}.isdisjoint(path.suffixes)
         try:
-            file = _judged(path, options.encoding, None)
+            file = _detect_format(path, options.encoding, None)
         except DataError:
             if is_data and path.stat().st_size:
                 raise
@@ -174,25 +178,25 @@ def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
     return files
 
 
-def _judged(path: Path, encoding: str | None, stated: str | None) -> File:
+def _detect_format(path: Path, encoding: str | None, stated: str | None) -> File:
     with text.opened(path) as file:
         magic = file.read(4)
     if magic == b"PK\x03\x04":
         return File(path, "table", "text")
     container = "parquet"
     if magic != b"PAR1":
-        head = list(itertools.islice(filter(str.strip, text.lines(path, encoding)), _LINES_TO_JUDGE_BY))
+        head = list(itertools.islice(filter(str.strip, text.lines(path, encoding)), _LINES_TO_SNIFF))
         if not head:
             raise DataError(f"{path} has nothing in it. Export it again.")
-        first = next(filter(None, records.without_remarks(head)), "")
+        first = next(filter(None, records.without_comments(head)), "")
         is_json = first.lstrip().startswith(("[", "{")) and not transcripts.IRC_LINE.match(first)
         if not (is_json or stated in (*_BY_RECORD, "tree")):
             return File(path, _format_of_text(head, stated), "text")
         container = "json"
     values = (each.value for each in records.from_file(path, container, encoding) if isinstance(each, Record))
-    keys = [key for value in itertools.islice(values, _LINES_TO_JUDGE_BY) if isinstance(value, dict) for key in value]
-    told = next((kind for key, kind in _TELLING_KEYS.items() if key in keys), "table")
-    return File(path, stated or told, container)
+    keys = [key for value in itertools.islice(values, _LINES_TO_SNIFF) if isinstance(value, dict) for key in value]
+    detected = next((kind for key, kind in _FORMAT_BY_KEY.items() if key in keys), "table")
+    return File(path, stated or detected, container)
 
 
 def _format_of_text(head: list[str], stated: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The formats that are lines of plain text."""
+"""Plain-text formats: ParlAI, DailyDialog and IRC logs."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,18 +21,16 @@ def parlai(lines: Lines, path: Path) -> Iterator[Conversation | BadRecord]:
     """Each line is numbered, from 1 in each conversation: a persona, or a text, a reply, a reward and candidates."""
     persona: list[str] = []
     turns: list[Turn] = []
-    place = ""
+    location = ""
     for number, line in _numbered(lines):
         match = PARLAI_LINE.fullmatch(line)
         if match is None:
-            yield BadRecord(
-                f"{path}, line {number}", "it is no numbered persona, and no text and reply with a tab between"
-            )
+            yield BadRecord(f"{path}, line {number}", "it is neither a numbered persona nor a text, a tab and a reply")
             continue
-        if match[1] == "1" or not place:
+        if match[1] == "1" or not location:
             if turns:
-                yield Conversation([Turn("system", " ".join(persona)), *turns], place)
-            persona, turns, place = [], [], f"{path}, line {number}"
+                yield Conversation([Turn("system", " ".join(persona)), *turns], location)
+            persona, turns, location = [], [], f"{path}, line {number}"
         if match[2] == "your":
             persona.append(match[3].strip())
         elif match[2] is None:
@@ -40,28 +38,28 @@ def parlai(lines: Lines, path: Path) -> Iterator[Conversation | BadRecord]:
             others = tuple(each for each in candidates.split("|") if each and each != reply)
             turns += [Turn("user", match[4])] * (match[4] != SILENCE) + [Turn("assistant", reply, distractors=others)]
     if turns:
-        yield Conversation([Turn("system", " ".join(persona)), *turns], place)
+        yield Conversation([Turn("system", " ".join(persona)), *turns], location)
 
 
 def dailydialog(lines: Lines, path: Path) -> Iterator[Conversation | BadRecord]:
     """Two people, A and B, take turns."""
     for number, line in _numbered(lines):
-        place, texts = f"{path}, line {number}", filter(str.strip, line.split(END_OF_UTTERANCE))
+        location, texts = f"{path}, line {number}", filter(str.strip, line.split(END_OF_UTTERANCE))
         if END_OF_UTTERANCE in line:
-            yield Conversation([Turn("AB"[at % 2], said) for at, said in enumerate(texts)], place)
+            yield Conversation([Turn("AB"[at % 2], said) for at, said in enumerate(texts)], location)
         else:
-            yield BadRecord(place, f"it has no {END_OF_UTTERANCE} between its turns")
+            yield BadRecord(location, f"it has no {END_OF_UTTERANCE} between its turns")
 
 
 def irc(lines: Lines, path: Path, links: Lines | None) -> Iterator[Conversation]:
-    """With reply links it is trees of replies, and else one long conversation. Joins and quits are left out."""
+    """Reply trees if there are links, else one long conversation. Joins and quits are left out."""
     matches = ((number, IRC_LINE.fullmatch(line)) for number, line in enumerate(lines))
     turns = {at: Turn(m[1] or m[2], m[3] if m[1] else f"/me {m[3]}") for at, m in matches if m}
     if links is None:
         yield Conversation(list(turns.values()), f"{path}, line 1")
         return
     pairs = sorted(sorted(map(int, match.groups())) for match in map(LINK_LINE.fullmatch, links) if match)
-    parents = {child: parent for parent, child in pairs if parent != child}  # of several, the latest
+    parents = {child: parent for parent, child in pairs if parent != child}  # with several parents, the latest wins
     nodes = {
         at: trees.Node(turns[at], parents.get(at), f"{path}, line {at + 1}")
         for at in sorted({*parents, *parents.values()} & turns.keys())

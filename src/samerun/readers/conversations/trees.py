@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samerun.base.errors import ConfigError, suggestion
-from samerun.readers.conversations.chats import Unfit, field
+from samerun.readers.conversations.chats import RecordError, field
 from samerun.readers.conversations.types import Conversation, ReadOptions, Turn
 from samerun.readers.records import Record
 
@@ -19,12 +19,12 @@ _TEXT_KEYS = ("title", "selftext", "body", "text")
 
 class Node(NamedTuple):
     turn: Turn
-    parent: Any  # one that is not there makes this a root
-    place: str
+    parent: Any  # a missing parent makes this node a root
+    location: str
 
 
 def paths(nodes: Mapping[Any, Node]) -> Iterator[Conversation]:
-    """From a root to each leaf. What an earlier path had is only context."""
+    """One conversation per path from a root to a leaf. Turns that an earlier path had become context only."""
     children = defaultdict(list)
     for key, node in nodes.items():
         children[node.parent if node.parent in nodes else None].append(key)
@@ -37,7 +37,7 @@ def paths(nodes: Mapping[Any, Node]) -> Iterator[Conversation]:
             path[depth:] = [nodes[key].turn]
             pending += [(child, depth + 1) for child in reversed(children[key])]
             if not children[key]:
-                yield Conversation(path, nodes[key].place, thread)
+                yield Conversation(path, nodes[key].location, thread)
                 path = [replace(turn, is_context=True) for turn in path]
 
 
@@ -52,7 +52,7 @@ class Forest:
     def add(self, record: Record, path: Path) -> None:
         value, parent = record.value, field(record.value, "parent_id", str, "")
         if not any(key in value for key in _TEXT_KEYS):
-            raise Unfit('it has no "body", "text" or "title"')
+            raise RecordError('it has no "body", "text" or "title"')
         self._subreddits.add(subreddit := field(value, "subreddit", str, ""))
         if self._options.subreddits and _plain(subreddit) not in map(_plain, self._options.subreddits):
             return
@@ -62,7 +62,7 @@ class Forest:
         own = field(value, "id", str)
         is_reddits = re.match(r"t[13]_", parent) or (not parent and "title" in value)
         key = f"t{1 if parent else 3}_{own}" if is_reddits and not re.match(r"t[13]_", own) else own
-        self._nodes.setdefault((path, key), Node(turn, parent, record.place))
+        self._nodes.setdefault((path, key), Node(turn, parent, record.location))
 
     def conversations(self) -> Iterator[Conversation]:
         known = set(map(_plain, self._subreddits))

@@ -45,7 +45,7 @@ def _cells(table: Table, role: str, named: list[str]) -> list[tuple[str, ...]]:
     if not found and role != "order":
         raise DataError(
             f"Cannot tell which column of {table.source} holds the {role}. It has {listing(table.columns)}. "
-            f"Name it in data.columns.{role} or, if this is no table of turns, set data.format."
+            f"Name it in data.columns.{role} or, if this is not a table of turns, set data.format."
         )
     return list(zip(*(table.columns[name] for name in found), strict=True)) if found else [()] * len(table)
 

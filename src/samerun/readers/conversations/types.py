@@ -1,4 +1,4 @@
-"""What every format is read into, and the keys that say how."""
+"""The types that every conversation format is read into."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -13,17 +13,17 @@ ROLES = ("user", "assistant", "system", "tool")
 class Turn:
     speaker: str  # one of ROLES, or a name
     text: str
-    is_context: bool = False  # it is not learned here, whoever says it
+    is_context: bool = False  # never a training target, whoever says it
     distractors: tuple[str, ...] = ()
     extras: dict[str, Any] = field(default_factory=dict)  # tool calls and the like, as chat templates take them
 
 
 @dataclass(frozen=True)
 class Conversation:
-    turns: list[Turn]  # a persona is a turn of the system
-    place: str  # its file and line
+    turns: list[Turn]  # a persona is a system turn
+    location: str  # its file and line
     thread: str | None = None  # the paths through one tree of replies share this, and count as one conversation
-    is_held_out: bool = False  # by the file itself
+    is_held_out: bool = False  # by the file's own validation split
     tools: Any = None
 
 

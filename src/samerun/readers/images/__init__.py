@@ -1,1 +1,1 @@
-"""What the recipes for images share: finding, checking, reading and augmenting them."""
+"""Finding, checking and reading images and masks."""

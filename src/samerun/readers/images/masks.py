@@ -11,24 +11,24 @@ from PIL import Image
 
 from samerun.base.errors import DataError
 from samerun.checkpoint.sealed import sha256
-from samerun.readers.cache import Cached, stamp_of
+from samerun.readers.cache import CacheEntry, file_stamp
 from samerun.readers.images.reading import BrokenImage, decoded
 from samerun.readers.parallel_map import map_in_order
 
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
-_MOST_VALUES = 150  # in one mask; a blurred edge has nearly every grey
+_MAX_VALUES = 150  # in one mask; a blurred edge has nearly every grey level
 _GREY = 0x010101
 
 
-class Form(TypedDict):
+class MaskFormat(TypedDict):
     kind: Literal["grey", "palette", "colour"]
     palette: dict[str, int]  # index to colour
     threshold: int | None
 
 
-class Facts(TypedDict):
+class MaskInfo(TypedDict):
     size: list[int]
     colours: list[int]  # grey levels if it has more than 8 bits
     is_deep: bool
@@ -36,47 +36,47 @@ class Facts(TypedDict):
     digest: str
 
 
-def survey(paths: Sequence[Path], threshold: int | None, workers: int) -> list[Facts]:
+def survey(paths: Sequence[Path], threshold: int | None, workers: int) -> list[MaskInfo]:
     def write(folder: Path) -> dict[str, int]:
         logger.info("Checking %d masks.", len(paths))
-        found = map_in_order(_facts_of, ((path, threshold) for path in paths), workers, at_once=32)
+        found = map_in_order(_info_of, ((path, threshold) for path in paths), workers, at_once=32)
         (folder / "facts").write_text(json.dumps(list(found)))
         return {}
 
-    cached = Cached.of("masks", [_VERSION, threshold, list(map(stamp_of, paths))], write)
+    cached = CacheEntry.of("masks", [_VERSION, threshold, list(map(file_stamp, paths))], write)
     return list(json.loads(cached.array("facts", np.uint8).tobytes()))
 
 
-def form_of(surveyed: Sequence[Facts], threshold: int | None) -> Form:
-    """Indices count if all masks agree on what they stand for. Otherwise what is seen counts."""
+def format_of(surveyed: Sequence[MaskInfo], threshold: int | None) -> MaskFormat:
+    """Classes are palette indices if all masks agree on the palette, and otherwise the visible colours."""
     palette: dict[str, int] = {}
-    pairs = (pair for facts in surveyed for pair in facts["palette"].items())
-    if all(facts["palette"] for facts in surveyed) and all(palette.setdefault(at, c) == c for at, c in pairs):
-        return Form(kind="palette", palette=palette, threshold=None)
-    is_grey = all(facts["is_deep"] or all(c == c % 256 * _GREY for c in facts["colours"]) for facts in surveyed)
-    return Form(kind="grey" if is_grey else "colour", palette={}, threshold=threshold)
+    pairs = (pair for info in surveyed for pair in info["palette"].items())
+    if all(info["palette"] for info in surveyed) and all(palette.setdefault(at, c) == c for at, c in pairs):
+        return MaskFormat(kind="palette", palette=palette, threshold=None)
+    is_grey = all(info["is_deep"] or all(c == c % 256 * _GREY for c in info["colours"]) for info in surveyed)
+    return MaskFormat(kind="grey" if is_grey else "colour", palette={}, threshold=threshold)
 
 
-def values_in(facts: Facts, form: Form) -> list[int]:
-    """What `read` would find."""
-    if _goes_by_index(facts["palette"], form):
-        return list(map(int, facts["palette"]))
-    return list(_from_colours(np.array(facts["colours"]), facts["is_deep"], form).tolist())
+def values_in(info: MaskInfo, form: MaskFormat) -> list[int]:
+    """The values that `read` would return, without reading the file."""
+    if _uses_indices(info["palette"], form):
+        return list(map(int, info["palette"]))
+    return list(_from_colours(np.array(info["colours"]), info["is_deep"], form).tolist())
 
 
-def read(path: Path, form: Form) -> np.ndarray:
+def read(path: Path, form: MaskFormat) -> np.ndarray:
     image = decoded(path)
-    if form["kind"] == "palette" and _goes_by_index(_palette_of(image), form):
+    if form["kind"] == "palette" and _uses_indices(_palette_of(image), form):
         return np.asarray(image, np.int64)
     return _from_colours(_colours(image, form["threshold"]), _is_deep(image), form)
 
 
-def suffix_for(form: Form, classes: Sequence[int]) -> str:
+def suffix_for(form: MaskFormat, classes: Sequence[int]) -> str:
     """Never JPEG, which would change the values."""
     return ".png" if form["kind"] == "colour" or (min(classes) >= 0 and max(classes) < 1 << 16) else ".tif"
 
 
-def write(values: np.ndarray, form: Form, classes: Sequence[int], path: Path) -> None:
+def write(values: np.ndarray, form: MaskFormat, classes: Sequence[int], path: Path) -> None:
     if form["kind"] == "colour":
         image = Image.fromarray(np.stack([values >> 16, values >> 8, values], axis=2).astype(np.uint8))
     else:
@@ -87,16 +87,16 @@ def write(values: np.ndarray, form: Form, classes: Sequence[int], path: Path) ->
     image.save(path)
 
 
-def indices_by_colour(form: Form) -> dict[str, int]:
+def indices_by_colour(form: MaskFormat) -> dict[str, int]:
     """A palette's index may also be named by its colour."""
     return {f"#{colour:06x}": int(at) for at, colour in form["palette"].items()}
 
 
-def format_value(value: int, form: Form) -> str:
+def format_value(value: int, form: MaskFormat) -> str:
     return f"#{value:06x}" if form["kind"] == "colour" else str(value)
 
 
-def _goes_by_index(palette: dict[str, int], form: Form) -> bool:
+def _uses_indices(palette: dict[str, int], form: MaskFormat) -> bool:
     agrees = all(form["palette"].get(at, colour) == colour for at, colour in palette.items())
     return form["kind"] == "palette" and bool(palette) and agrees
 
@@ -108,13 +108,13 @@ def _palette_of(image: Image.Image) -> dict[str, int]:
     return {str(at): int.from_bytes(table[3 * at : 3 * at + 3]) for at in used}
 
 
-def _from_colours(colours: np.ndarray, is_deep: bool, form: Form) -> np.ndarray:
+def _from_colours(colours: np.ndarray, is_deep: bool, form: MaskFormat) -> np.ndarray:
     if is_deep or form["kind"] == "colour":
         return colours
-    distinct, places = np.unique(colours, return_inverse=True)
+    distinct, inverse = np.unique(colours, return_inverse=True)
     indices = {colour: int(at) for at, colour in form["palette"].items()}
     values = [indices.get(each, each % 256 if each == each % 256 * _GREY else each) for each in distinct.tolist()]
-    return np.asarray(np.array(values)[places].reshape(colours.shape))
+    return np.asarray(np.array(values)[inverse].reshape(colours.shape))
 
 
 def _is_deep(image: Image.Image) -> bool:
@@ -122,18 +122,18 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def _colours(image: Image.Image, threshold: int | None) -> np.ndarray:
-    """What is wholly transparent is black, whatever colour an editor has left under it."""
+    """Fully transparent pixels are black, whatever colour an editor has left under them."""
     if _is_deep(image):
         values = np.rint(np.asarray(image)).astype(np.int64)
         return np.asarray(values if threshold is None else 255 * (values >= threshold))
     red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA"), np.int64), 2, 0)
-    is_there = (alpha > 0) | (image.mode not in ("RGBA", "LA"))
+    is_opaque = (alpha > 0) | (image.mode not in ("RGBA", "LA"))
     if threshold is not None:
-        return np.asarray(0xFFFFFF * is_there * (np.maximum.reduce([red, green, blue]) >= threshold))
-    return np.asarray((red << 16 | green << 8 | blue) * is_there)
+        return np.asarray(0xFFFFFF * is_opaque * (np.maximum.reduce([red, green, blue]) >= threshold))
+    return np.asarray((red << 16 | green << 8 | blue) * is_opaque)
 
 
-def _facts_of(request: tuple[Path, int | None]) -> Facts:
+def _info_of(request: tuple[Path, int | None]) -> MaskInfo:
     path, threshold = request
     try:
         image = decoded(path)
@@ -141,11 +141,11 @@ def _facts_of(request: tuple[Path, int | None]) -> Facts:
         raise DataError(f"A mask cannot be read: {error}. Replace it, or remove it with its image.") from None
     colours: Any = _colours(image, threshold)
     distinct = np.unique(colours).tolist()
-    if len(distinct) > (2 if path.suffix.lower() in (".jpg", ".jpeg") else _MOST_VALUES):
+    if len(distinct) > (2 if path.suffix.lower() in (".jpg", ".jpeg") else _MAX_VALUES):
         raise DataError(
             f"{path} has {len(distinct)} different values, and each would be a class. Was it blurred by resizing or by "
             "JPEG? Save masks as PNG, resized by the nearest pixel or, for two classes, set data.threshold=128."
         )
     palette = _palette_of(image) if threshold is None else {}
     size = [image.height, image.width]
-    return Facts(size=size, colours=distinct, is_deep=_is_deep(image), palette=palette, digest=sha256(path)[:16])
+    return MaskInfo(size=size, colours=distinct, is_deep=_is_deep(image), palette=palette, digest=sha256(path)[:16])

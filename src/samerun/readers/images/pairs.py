@@ -14,24 +14,24 @@ logger = logging.getLogger(__name__)
 _TAG = re.compile(r"[_\-.](masks?|labels?|seg|segmentation|gt|control|cond)$", re.IGNORECASE)
 
 
-def partners(images: Sequence[Path], home: Path, folder: Path, what: str) -> list[Path]:
-    """A partner has the image's name within `home`, with any extension, and perhaps a tag such as `_mask`."""
+def match_files(images: Sequence[Path], root: Path, folder: Path, what: str) -> list[Path]:
+    """A match has the image's path relative to `root`, with any extension and perhaps a tag such as `_mask`."""
     exact: defaultdict[str, list[Path]] = defaultdict(list)
     untagged: defaultdict[str, list[Path]] = defaultdict(list)
     own = set(images)
-    offered = [file for file in images_in(folder) if file not in own]
-    for file in offered:
+    candidates = [file for file in images_in(folder) if file not in own]
+    for file in candidates:
         exact[_stem(folder, file)].append(file)
         untagged[_TAG.sub("", _stem(folder, file))].append(file)
-    found = [exact.get(_stem(home, image)) or untagged.get(_stem(home, image), []) for image in images]
-    if alone := [name_within(home, image) for image, files in zip(images, found, strict=True) if not files]:
+    found = [exact.get(_stem(root, image)) or untagged.get(_stem(root, image), []) for image in images]
+    if unmatched := [name_within(root, image) for image, files in zip(images, found, strict=True) if not files]:
         raise DataError(
-            f"{len(alone)} of the {len(images)} images have no {what} in {folder}: {listing(alone)}. "
+            f"{len(unmatched)} of the {len(images)} images have no {what} in {folder}: {listing(unmatched)}. "
             f"Give each {what} the name of its image, or remove those images."
         )
-    if twins := next((files for files in found if len(files) > 1), None):
-        raise DataError(f"{listing(twins)} could each be the {what} of one image. Keep one.")
-    if unused := sorted(set(offered) - {files[0] for files in found}):
+    if ambiguous := next((files for files in found if len(files) > 1), None):
+        raise DataError(f"{listing(ambiguous)} could each be the {what} of one image. Keep one.")
+    if unused := sorted(set(candidates) - {files[0] for files in found}):
         logger.warning("Left out of %s, since they have no image: %s.", folder, listing(f.name for f in unused))
     return [files[0] for files in found]
 

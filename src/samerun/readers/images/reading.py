@@ -15,7 +15,7 @@ from samerun.readers.paths import files_in, missing
 logger = logging.getLogger(__name__)
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jfif")
-# Not all that Pillow reads: for EPS it would run another program.
+# Not every format that Pillow reads: for EPS it would run an external program.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 
 Size = tuple[int, int]  # height and width
@@ -30,7 +30,7 @@ def is_image(path: Path) -> bool:
 
 
 def images_in(folder: Path, expected_too: Sequence[str] = ()) -> list[Path]:
-    """Other files are named in the log, unless they end in one of `expected_too`. A single image is a folder of one."""
+    """Other files are logged, unless they end in one of `expected_too`. `folder` may also be a single image."""
     if not folder.exists():
         raise missing(folder)
     files = files_in(folder) if folder.is_dir() else [folder]
@@ -40,15 +40,15 @@ def images_in(folder: Path, expected_too: Sequence[str] = ()) -> list[Path]:
             f"There is no image in {folder}. It has: {listing(others) or 'nothing'}. Name a folder of images."
         )
     if others:
-        logger.info("Left out of %s, since they are no images: %s.", folder, listing(others))
+        logger.info("Left out of %s, since they are not images: %s.", folder, listing(others))
     return found
 
 
-def refuse_parts_for_classes(folder: Path, classes: Iterable[str]) -> None:
+def refuse_splits_as_classes(folder: Path, classes: Iterable[str]) -> None:
     names = {name.casefold(): name for name in classes if name}
     if "train" in names and names.keys() <= {"train", "val", "valid", "validation", "test"}:
         raise DataError(
-            f"The folders in {folder} ({listing(names.values())}) are parts of a data set, and not its classes. "
+            f"The folders in {folder} ({listing(names.values())}) are splits of a data set, and not its classes. "
             f"Set data.train={folder / names['train']}, and data.valid to another."
         )
 
@@ -58,7 +58,7 @@ def name_within(folder: Path, file: Path) -> Path:
 
 
 def decoded(path: Path) -> Image.Image:
-    """Turned as its EXIF data says, and in its own mode."""
+    """Rotated as its EXIF data says, and in its original mode."""
     Image.init()
     try:
         with warnings.catch_warnings(action="ignore"):  # about damaged EXIF data, which does no harm
@@ -68,13 +68,13 @@ def decoded(path: Path) -> Image.Image:
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         problem = f"it has more than {Image.MAX_IMAGE_PIXELS:,} pixels"
     except UnidentifiedImageError:
-        problem = "it is no image"
+        problem = "it is not an image"
     except Exception as error:  # a decoder may raise anything at a damaged file
         problem = getattr(error, "strerror", None) or str(error).rstrip(".")
     raise BrokenImage(f"{path} ({problem})")
 
 
-def as_shown(image: Image.Image) -> Image.Image:
+def to_display_mode(image: Image.Image) -> Image.Image:
     """In mode L or RGB, on white where it is transparent. With more than 8 bits, in mode F from 0 to 255."""
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
@@ -85,8 +85,8 @@ def as_shown(image: Image.Image) -> Image.Image:
 
 
 def load(path: Path, channels: int, size: Size | None = None, *, crop: bool = False) -> torch.Tensor:
-    """(channels, height, width), from 0 to 1. It is stretched to `size`, unless it may be cropped."""
-    image = as_shown(decoded(path))
+    """A (channels, height, width) tensor from 0 to 1. It is stretched to `size`, or centre-cropped if `crop`."""
+    image = to_display_mode(decoded(path))
     if channels == 1 and image.mode == "RGB":
         image = image.convert("L")
     if size is not None:
@@ -95,7 +95,7 @@ def load(path: Path, channels: int, size: Size | None = None, *, crop: bool = Fa
     return pixels.permute(2, 0, 1).expand(channels, -1, -1)
 
 
-def within(size: Size, longest: int) -> Size:
-    """No larger than `longest` on either side, and of the same shape."""
+def fit_within(size: Size, longest: int) -> Size:
+    """`size` scaled down to at most `longest` on either side, keeping its aspect ratio."""
     scale = min(1, longest / max(size))
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))

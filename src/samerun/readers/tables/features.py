@@ -15,9 +15,9 @@ from samerun.readers.tables.table import Table, name_key
 logger = logging.getLogger(__name__)
 
 # The rarest values of a column with more than this many are all encoded as "none of these".
-_MOST_CATEGORIES = 200
-# In standard deviations. One wild cell would otherwise drown out the rest of its row.
-_LIMIT = 5.0
+_MAX_CATEGORIES = 200
+# Standardised values are clipped to this, or one outlier would dominate its row.
+_CLIP = 5.0
 
 
 class Numeric(TypedDict):
@@ -35,7 +35,7 @@ class Features(TypedDict):
 
 
 def fit_features(table: Table, columns: Collection[str], stated: dict[str, Kind]) -> Features:
-    """`stated` are the kinds that the user gave. The order of the columns in the file makes no difference."""
+    """`stated` has the column kinds that the user gave. The result does not depend on the order of the columns."""
     features = Features(numeric={}, categorical={}, left_out={})
     for column in sorted(columns, key=lambda name: (name_key(name), name)):
         kind = stated.get(column) or kind_of(table, column)
@@ -50,7 +50,7 @@ def fit_features(table: Table, columns: Collection[str], stated: dict[str, Kind]
         elif kind == "categorical":
             counts = categories.distinct_values(_blanked(table.columns[column]), column)
             features["categorical"][column] = categories.in_order(
-                value for value, _ in counts.most_common(_MOST_CATEGORIES)
+                value for value, _ in counts.most_common(_MAX_CATEGORIES)
             )
         else:
             features["left_out"][column] = kind
@@ -63,11 +63,11 @@ def width_of(features: Features) -> int:
 
 
 def encode(table: Table, features: Features) -> np.ndarray:
-    """Numbers are standardised, with the mean for a missing one. Categories are one-hot."""
+    """Numbers are standardised, and a missing one becomes the mean. Categories are one-hot."""
     matrix, at = np.zeros((len(table), width_of(features)), dtype=np.float32), 0
     for name, fitted in features["numeric"].items():
         values, _ = _numbers(table, table.require(name, "the model needs"), fitted["unit"], fitted["decimal"])
-        matrix[:, at] = np.nan_to_num((values - fitted["mean"]) / fitted["scale"]).clip(-_LIMIT, _LIMIT)
+        matrix[:, at] = np.nan_to_num((values - fitted["mean"]) / fitted["scale"]).clip(-_CLIP, _CLIP)
         if fitted["flags_missing"]:
             matrix[:, at + 1] = np.isnan(values)
         at += 1 + fitted["flags_missing"]
@@ -77,7 +77,7 @@ def encode(table: Table, features: Features) -> np.ndarray:
         rows = [row for row, position in enumerate(found) if position is not None]
         matrix[rows, [at + (found[row] or 0) for row in rows]] = 1
         unknown = dict.fromkeys(cell for cell, position in zip(cells, found, strict=True) if cell and position is None)
-        if unknown and len(known) < _MOST_CATEGORIES:
+        if unknown and len(known) < _MAX_CATEGORIES:
             logger.info(
                 "Column %r has values that training did not see: %s.", name, listing(map(repr, unknown), most=5)
             )
@@ -86,7 +86,7 @@ def encode(table: Table, features: Features) -> np.ndarray:
 
 
 def _blanked(cells: list[str]) -> list[str]:
-    """Every way of saying "no value" is the same category."""
+    """Maps every spelling of a missing value to one category."""
     absent = set(filter(numbers.is_absent, set(cells)))
     return ["" if cell in absent else cell for cell in cells]
 
@@ -97,7 +97,7 @@ def _numbers(table: Table, column: str, unit: str, usual: str | None) -> tuple[n
         if value is None or not abs(value) < 1e100:
             what = "is not a number, in a column of numbers" if value is None else "is too large to learn from"
             raise DataError(
-                f"{table.place(column, cell)}: {cell!r} {what}. Correct or empty the cell, or remove the line if "
+                f"{table.location(column, cell)}: {cell!r} {what}. Correct or empty the cell, or remove the line if "
                 f"it is not data. If the column holds categories, train with data.categorical={column}."
             )
     return np.array([values.get(cell, math.nan) for cell in table.columns[column]], dtype=np.float64), decimal

@@ -1,4 +1,4 @@
-"""Rows of cells from delimited text, a workbook or Parquet. The format is told from the content."""
+"""Rows of cells from delimited text, an Excel workbook or Parquet."""
 
 import csv
 import datetime
@@ -17,24 +17,24 @@ from samerun.readers import text
 
 Row = tuple[int, list[str]]  # the line or row number that a person would look for, and its cells
 
-ROWS_TO_JUDGE_BY = 100
+ROWS_TO_SNIFF = 100
 _LONGEST_CELL = 1 << 24
 
 
 def delimited(lines: Iterator[str], path: Path, has_header: Callable[[list[Row]], bool]) -> tuple[Iterator[Row], str]:
-    """The rows and their separator: the one that shows the expected header, and the most even rows."""
-    head = list(itertools.islice(lines, 3 * ROWS_TO_JUDGE_BY))
+    """The rows and their separator: the one that yields the expected header, then the most uniform rows."""
+    head = list(itertools.islice(lines, 3 * ROWS_TO_SNIFF))
     if re.match(r'\s*(\[\s*[{\[]|\{\s*"|<[!?a-zA-Z][^,;\t\n]*>)', "\n".join(head)):
         raise DataError(f"{path} holds JSON, XML or HTML. Save the table as CSV, xlsx or Parquet.")
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
 
-    def evenness(separator: str) -> tuple[bool, int, int]:
-        rows = list(itertools.islice(_parse(head, separator, path, is_trial=True), ROWS_TO_JUDGE_BY))
+    def score(separator: str) -> tuple[bool, int, int]:
+        rows = list(itertools.islice(_parse(head, separator, path, is_trial=True), ROWS_TO_SNIFF))
         widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
         width, count = widths.most_common(1)[0] if widths else (1, 0)
         return has_header(rows), count, width
 
-    separator = max(",;\t|", key=evenness)
+    separator = max(",;\t|", key=score)
     return _parse(itertools.chain(head, lines), separator, path, is_trial=False), separator
 
 
@@ -45,7 +45,7 @@ def sheets(content: bytes, path: Path) -> dict[str, list[Row]]:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             is_workbook = "xl/workbook.xml" in archive.namelist()
         if is_workbook:
-            with warnings.catch_warnings(action="ignore"):  # about styles, which do not concern us
+            with warnings.catch_warnings(action="ignore"):  # about unsupported styles
                 book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
                 return {sheet.title: _sheet_rows(sheet) for sheet in book.worksheets}
     except Exception as error:  # openpyxl lets through whatever its XML and zip readers raise
@@ -59,7 +59,7 @@ def parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     def texts(column: Any) -> Iterator[str]:
-        # Arrow's own spelling of a float32 is the short one: 39.1, not 39.099998474121094.
+        # Arrow prints a float32 in its short form: 39.1, not 39.099998474121094.
         return map(_text, (column.cast(pa.string()) if pa.types.is_floating(column.type) else column).to_pylist())
 
     with text.opened(path) as source:
@@ -75,31 +75,31 @@ def parquet(path: Path) -> Iterator[Row]:
 
 
 def _parse(lines: Iterable[str], separator: str, path: Path, *, is_trial: bool) -> Iterator[Row]:
-    taken: list[str] = []  # the lines of the row in hand
+    row_lines: list[str] = []  # the lines of the current row
 
-    def noted(line: str) -> str:
-        taken.append(f"{line}\n")
-        return taken[-1]
+    def record_line(line: str) -> str:
+        row_lines.append(f"{line}\n")
+        return row_lines[-1]
 
     number = 1
     try:
-        for cells in csv.reader(map(noted, lines), delimiter=separator, skipinitialspace=True):
-            if len(taken) > 1 and not is_trial:
-                _require_closed_quotes(taken, separator, f"{path}, line {number}")
+        for cells in csv.reader(map(record_line, lines), delimiter=separator, skipinitialspace=True):
+            if len(row_lines) > 1 and not is_trial:
+                _require_closed_quotes(row_lines, separator, f"{path}, line {number}")
             yield number, cells
-            number += len(taken)
-            taken.clear()
+            number += len(row_lines)
+            row_lines.clear()
     except csv.Error as error:
         raise DataError(f"{path}, line {number}, cannot be read: {error}. Look there for a stray quote.") from None
 
 
-def _require_closed_quotes(lines: list[str], separator: str, place: str) -> None:
+def _require_closed_quotes(lines: list[str], separator: str, location: str) -> None:
     """A row that spans lines has a line break in a cell, or a stray quote that has swallowed other rows."""
     tidied = [re.sub(rf'" +(?={re.escape(separator)}|\s*$)', '"', line) for line in lines]
     try:
         list(csv.reader(tidied, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error:
-        raise DataError(f'{place}, opens a quote (") that is not closed. Close it or remove it.') from None
+        raise DataError(f'{location}, opens a quote (") that is not closed. Close it or remove it.') from None
 
 
 def _sheet_rows(sheet: Any) -> list[Row]:

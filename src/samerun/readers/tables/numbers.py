@@ -1,4 +1,4 @@
-"""Numbers as people write them: `1,234.5`, `1.234,5`, `(12)`, `12 kg`. What is ambiguous is never guessed."""
+"""Parsing numbers as people write them: `1,234.5`, `1.234,5`, `(12)`, `12 kg`. Ambiguous ones are an error."""
 
 import math
 import re
@@ -9,23 +9,8 @@ from collections.abc import Iterable
 from samerun.base.errors import DataError
 from samerun.readers.tables.table import Table
 
-_ABSENT = {
-    "",
-    "na",
-    "n/a",
-    "nan",
-    "null",
-    "?",
-    "<na>",
-    "#n/a",
-    "#na",
-    "#div/0!",
-    "#value!",
-    "#ref!",
-    "#num!",
-    "#name?",
-    "#null!",
-}
+_ABSENT = {"", "na", "n/a", "nan", "null", "?", "<na>"}
+_ABSENT |= {"#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}  # Excel's error values
 _ALSO_NO_NUMBER = {"none", "-", "--", "\u2013", "\u2014", ".", "n.a.", "missing", "unknown"}
 
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
@@ -41,7 +26,7 @@ _CELLS_OF_EVIDENCE = 2000
 
 
 def is_absent(cell: str) -> bool:
-    """Whether the cell says "no value", in words that are not also used as labels."""
+    """Whether the cell is a missing value, in a spelling that is not also used as a label."""
     return cell.casefold() in _ABSENT
 
 
@@ -83,47 +68,47 @@ def common_unit(cells: Iterable[str]) -> str:
 def read_numbers(
     table: Table, column: str, unit: str, usual: str | None = None
 ) -> tuple[dict[str, float | None], str | None]:
-    """Each distinct cell that is not blank with its value (`None` for no number), and the decimal mark if any shows.
+    """The value of each distinct non-blank cell (`None` if it is not a number), and the decimal mark if any has one.
 
-    `usual` is the mark that the column had in training.
+    `usual` is the decimal mark that the column had in training.
     """
     cells = [cell for cell in dict.fromkeys(table.columns[column]) if not is_no_number(cell)]
-    bare = {cell: _without(unit, cell) if unit else cell for cell in cells}
+    bare = {cell: _strip_unit(unit, cell) if unit else cell for cell in cells}
     decimal = table.decimal or _decimal_mark(table, column, bare, usual)
-    shows = any("." in text or "," in text for text in bare.values())
-    return {cell: parse(text, decimal) for cell, text in bare.items()}, decimal if shows else None
+    has_mark = any("." in text or "," in text for text in bare.values())
+    return {cell: parse(text, decimal) for cell, text in bare.items()}, decimal if has_mark else None
 
 
-def _without(unit: str, cell: str) -> str:
+def _strip_unit(unit: str, cell: str) -> str:
     text, own = split_unit(cell)
     return text if own == unit else cell
 
 
 def _decimal_mark(table: Table, column: str, bare: dict[str, str], usual: str | None) -> str:
-    """The column's own numbers decide, else those of the whole table, else training, else the kind of file."""
+    """Decided by the column's own numbers, else the whole table's, else training, else the file's separator."""
     has_comma = any("," in text for text in bare.values())
     if not has_comma and table.separator in (None, ","):
         return "."
-    if marks := _telling_marks(bare.values()):
+    if marks := _unambiguous_marks(bare.values()):
         return marks.most_common(1)[0][0]
-    unclear = next((cell for cell, text in bare.items() if parse(text, ".") != parse(text, ",")), None)
-    if unclear is None:
+    ambiguous = next((cell for cell, text in bare.items() if parse(text, ".") != parse(text, ",")), None)
+    if ambiguous is None:
         return "."
-    marks = _telling_marks(cell for cells in table.columns.values() for cell in cells[:_CELLS_OF_EVIDENCE])
+    marks = _unambiguous_marks(cell for cells in table.columns.values() for cell in cells[:_CELLS_OF_EVIDENCE])
     if len(marks) == 1:
         return next(iter(marks))
     if usual is not None:
         return usual
     if table.separator == "," or not (has_comma or table.separator == ";"):
         return "."
-    as_point, as_comma = (parse(bare[unclear], mark) for mark in ".,")
+    as_point, as_comma = (parse(bare[ambiguous], mark) for mark in ".,")
     raise DataError(
-        f"{table.place(column, unclear)}: {unclear!r} can mean {as_point:g} or {as_comma:g}. "
+        f"{table.location(column, ambiguous)}: {ambiguous!r} can mean {as_point:g} or {as_comma:g}. "
         "Say which decimal mark the file uses: data.decimal=. or data.decimal=,"
     )
 
 
-def _telling_marks(cells: Iterable[str]) -> Counter[str]:
+def _unambiguous_marks(cells: Iterable[str]) -> Counter[str]:
     """Counts the numbers that can be read with only one of the two decimal marks."""
     marks: Counter[str] = Counter()
     for cell in cells:

@@ -1,4 +1,4 @@
-"""From a file as people save it to a `Table`: the header is found, and what is not data is dropped."""
+"""Reading a `Table` from a file as people save it: finds the header, and drops titles and totals."""
 
 import functools
 import itertools
@@ -10,16 +10,16 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from samerun.base.errors import DataError, listing
-from samerun.base.iterables import chunks
+from samerun.base.iterables import chunks as batched
 from samerun.readers import text
 from samerun.readers.tables import formats
-from samerun.readers.tables.formats import ROWS_TO_JUDGE_BY, Row
+from samerun.readers.tables.formats import ROWS_TO_SNIFF, Row
 from samerun.readers.tables.numbers import is_absent, is_number, split_unit
 from samerun.readers.tables.table import Table, name_key
 
 logger = logging.getLogger(__name__)
 
-CELLS_IN_A_PIECE = 1 << 18
+CELLS_PER_CHUNK = 1 << 18
 
 _EDGES = re.compile(r"^[\s\x00\ufeff\u200b]+|[\s\x00\ufeff\u200b]+$")
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale?):?", re.IGNORECASE)
@@ -29,10 +29,10 @@ _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 def read_table(
     path: Path, expected: Collection[str], *, encoding: str | None = None, decimal: str | None = None
 ) -> Table:
-    return Table.joined(list(read_pieces(path, expected, encoding=encoding, decimal=decimal)))
+    return Table.joined(list(read_chunks(path, expected, encoding=encoding, decimal=decimal)))
 
 
-def read_pieces(
+def read_chunks(
     path: Path,
     expected: Collection[str],
     *,
@@ -40,33 +40,33 @@ def read_pieces(
     decimal: str | None = None,
     needs_header: bool = True,
 ) -> Iterator[Table]:
-    """`expected` are names that the header should have. They tell it from a title, and one sheet from another."""
+    """`expected` has names that the header should contain, which tell it from a title and choose the sheet."""
     wanted = {name_key(name) for name in expected if needs_header or not is_number(name)}
-    rows, separator, is_typed = _rows(path, wanted, encoding)
-    head = list(itertools.islice(rows, 2 * ROWS_TO_JUDGE_BY))
-    start = _first_full(head)
-    has_header = needs_header or is_typed or not head or not _is_data(head[start][1], wanted)
+    rows, separator, has_schema = _rows(path, wanted, encoding)
+    head = list(itertools.islice(rows, 2 * ROWS_TO_SNIFF))
+    start = _first_full_row(head)
+    has_header = needs_header or has_schema or not head or not _is_data(head[start][1], wanted)
     if not has_header:
-        width = max(place for _, cells in head for place, cell in enumerate(cells, 1) if cell)
+        width = max(number for _, cells in head for number, cell in enumerate(cells, 1) if cell)
         head = [(0, list(map(str, range(width)))), *head[start:]]
-    elif not is_typed:
+    elif not has_schema:
         head = _from_header_on(head, wanted, path)
     header, body = (head[0][1], itertools.chain(head[1:], rows)) if head else ([], rows)
-    body = _without_totals((row for row in body if row[1] != header), path)  # joined files repeat their header
+    body = _without_totals((row for row in body if row[1] != header), path)  # concatenated files repeat their header
     is_empty = True
-    for piece in chunks(body, max(ROWS_TO_JUDGE_BY, CELLS_IN_A_PIECE // max(len(header), 1))):
+    for chunk in batched(body, max(ROWS_TO_SNIFF, CELLS_PER_CHUNK // max(len(header), 1))):
         if separator is not None:
-            _require_even(header, piece, separator, path)
+            _require_even(header, chunk, separator, path)
         if is_empty:
-            _refuse_units_row(piece, path)
-        is_empty, columns = False, _columns(header, piece, path)
-        yield Table(str(path), columns, [line for line, _ in piece], separator, decimal, has_header, tuple(columns))
+            _refuse_units_row(chunk, path)
+        is_empty, columns = False, _columns(header, chunk, path)
+        yield Table(str(path), columns, [line for line, _ in chunk], separator, decimal, has_header, tuple(columns))
     if is_empty:
         raise DataError(f"{path} has {'a header but no rows' if head else 'nothing in it'}. Export the table again.")
 
 
 def _rows(path: Path, wanted: set[str], encoding: str | None) -> tuple[Iterator[Row], str | None, bool]:
-    """With their separator, and whether the format itself says that the first is the header."""
+    """The rows, their separator, and whether the format guarantees that the first row is the header."""
     with text.opened(path) as file:
         magic = file.read(4)
     if magic == _OLD_OFFICE:
@@ -79,14 +79,14 @@ def _rows(path: Path, wanted: set[str], encoding: str | None) -> tuple[Iterator[
     return _cleaned(rows, path), separator, False
 
 
-def _first_full(rows: list[Row]) -> int:
-    """After any title."""
+def _first_full_row(rows: list[Row]) -> int:
+    """The index of the first row that is full enough not to be a title."""
     filled = [sum(map(bool, cells)) for _, cells in rows]
     return next((at for at, count in enumerate(filled) if count > 0.6 * max(filled)), 0)
 
 
 def _is_data(cells: list[str], wanted: set[str]) -> bool:
-    """Rather than a header. A header may be numbers too, but then they count the columns or stand by a known name."""
+    """Whether a row is data. A numeric row is still a header if it counts up from 0 or 1, or has a known name."""
     numbers = list(filter(is_number, cells))
     counts = any(numbers == [str(first + at) for at in range(len(numbers))] for first in (0, 1))
     return 2 * len(numbers) > len(cells) and not counts and wanted.isdisjoint(map(name_key, cells))
@@ -95,24 +95,24 @@ def _is_data(cells: list[str], wanted: set[str]) -> bool:
 def _cleaned(rows: Iterable[Row], path: Path | None) -> Iterator[Row]:
     """Without stray spaces, blank rows, or the fence around a table that was copied from Markdown.
 
-    With `path`, there is a warning for rows of empty cells between the others.
+    If `path` is given, rows of empty cells between data rows cause a warning.
     """
 
-    @functools.lru_cache(1 << 16)  # which also makes equal cells share their memory
+    @functools.lru_cache(1 << 16)  # also makes equal cells share their memory
     def clean(cell: str) -> str:
         return cell if cell.isascii() and cell.isalnum() else unicodedata.normalize("NFC", _EDGES.sub("", cell))
 
-    within, empty, has_begun = list[int](), list[int](), False
+    gaps, empty, has_begun = list[int](), list[int](), False
     for line, cells in rows:
         cells = list(map(clean, cells))
         if not any(cells):
             empty += [line] * (has_begun and len(cells) > 1)
         elif len(cells) > 1 or not cells[0].startswith("```"):
-            within += empty
+            gaps += empty
             empty, has_begun = [], has_begun or sum(map(bool, cells)) > 1
             yield line, cells
-    if within and path is not None:
-        logger.warning("%s has only empty cells in line %s, which is left out.", path.name, listing(within))
+    if gaps and path is not None:
+        logger.warning("%s has only empty cells in line %s, which is left out.", path.name, listing(gaps))
 
 
 def _matches(cells: list[str], wanted: set[str]) -> int:
@@ -120,7 +120,7 @@ def _matches(cells: list[str], wanted: set[str]) -> int:
 
 
 def _most_matches(rows: list[Row], wanted: set[str]) -> int:
-    return max((_matches(cells, wanted) for _, cells in rows[:ROWS_TO_JUDGE_BY]), default=0)
+    return max((_matches(cells, wanted) for _, cells in rows[:ROWS_TO_SNIFF]), default=0)
 
 
 def _choose_sheet(sheets: dict[str, list[Row]], wanted: set[str], path: Path) -> list[Row]:
@@ -133,12 +133,12 @@ def _choose_sheet(sheets: dict[str, list[Row]], wanted: set[str], path: Path) ->
 
 
 def _from_header_on(rows: list[Row], wanted: set[str], path: Path) -> list[Row]:
-    head = [cells for _, cells in rows[:ROWS_TO_JUDGE_BY]]
+    head = [cells for _, cells in rows[:ROWS_TO_SNIFF]]
     if not head:
         return rows
     filled = [len(set(cells) - {""}) for cells in head]
     if most := _most_matches(rows, wanted):
-        # The first that is about as full as any: a title can be the target's name, and so can a label.
+        # Take the first nearly full match: a title or a label may also equal the target's name.
         named = [index for index, cells in enumerate(head) if _matches(cells, wanted) == most]
         start = next(index for index in named if filled[index] > 0.6 * max(filled[each] for each in named))
     else:
@@ -154,7 +154,7 @@ def _from_header_on(rows: list[Row], wanted: set[str], path: Path) -> list[Row]:
 
 
 def _without_totals(body: Iterator[Row], path: Path) -> Iterator[Row]:
-    """A word such as Total in the last row, which no other row starts with."""
+    """Drops the last row if it starts with a word such as Total, and no other row does."""
     labels: Counter[tuple[int, str]] = Counter()
     last, count, label = None, 0, (0, "")
     for row in body:
@@ -169,7 +169,7 @@ def _without_totals(body: Iterator[Row], path: Path) -> Iterator[Row]:
 
 
 def _refuse_units_row(body: list[Row], path: Path) -> None:
-    (line, first), below = body[0], [cells for _, cells in body[1:ROWS_TO_JUDGE_BY]]
+    (line, first), below = body[0], [cells for _, cells in body[1:ROWS_TO_SNIFF]]
     columns = [[cell for cell in column if not is_absent(cell)] for column in zip(*below, strict=False)]
     above_numbers = [
         cell for cell, column in zip(first, columns, strict=False) if column and all(map(is_number, column))

@@ -1,4 +1,4 @@
-"""A table as text cells, each row knowing the line it came from."""
+"""A table of text cells, with the source line of each row."""
 
 import hashlib
 import json
@@ -17,21 +17,21 @@ class Table:
     lines: list[int]
     separator: str | None = None  # `None` for a file whose numbers are stored as numbers
     decimal: str | None = None  # as the user stated it
-    has_header: bool = True  # or else the columns are named by their places, from 0
-    places: tuple[str, ...] = ()  # the file's columns in their order, whichever have been taken out since
+    has_header: bool = True  # otherwise the columns are named by their index, from 0
+    column_order: tuple[str, ...] = ()  # the file's columns, including any that were removed since
 
     @staticmethod
-    def joined(pieces: Sequence["Table"]) -> "Table":
-        names = dict.fromkeys(name for piece in pieces for name in piece.columns)
-        columns = {name: [cell for p in pieces for cell in p.columns.get(name) or [""] * len(p)] for name in names}
-        return replace(pieces[0], columns=columns, lines=[line for piece in pieces for line in piece.lines])
+    def joined(chunks: Sequence["Table"]) -> "Table":
+        names = dict.fromkeys(name for chunk in chunks for name in chunk.columns)
+        columns = {name: [cell for p in chunks for cell in p.columns.get(name) or [""] * len(p)] for name in names}
+        return replace(chunks[0], columns=columns, lines=[line for chunk in chunks for line in chunk.lines])
 
     def __len__(self) -> int:
         return len(self.lines)
 
     @property
     def lists_files(self) -> bool:
-        """Whether the rows are the files in a folder, and so come from no line."""
+        """Whether the rows are the files in a folder, and so have no line numbers."""
         return self.lines[:1] == [0]
 
     def find(self, name: str) -> str | None:
@@ -39,7 +39,7 @@ class Table:
         if name in self.columns:
             return name
         if re.fullmatch(r"-\d{1,9}", name):
-            return next((each for each in self.places[int(name) :][:1] if each in self.columns), None)
+            return next((each for each in self.column_order[int(name) :][:1] if each in self.columns), None)
         alike = [column for column in self.columns if name_key(column) == name_key(name)]
         return alike[0] if len(alike) == 1 else None
 
@@ -53,8 +53,8 @@ class Table:
         columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
         return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
 
-    def place(self, column: str, cell: str) -> str:
-        """Where `cell` first stands in `column`."""
+    def location(self, column: str, cell: str) -> str:
+        """Where `cell` first occurs in `column`, for an error message."""
         if self.lists_files:
             return self.source
         line = self.lines[self.columns[column].index(cell)]

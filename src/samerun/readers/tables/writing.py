@@ -1,4 +1,4 @@
-"""Writing a table in the format that its file name asks for. Text stays text in a spreadsheet."""
+"""Writing a table in the format of its file extension. Text is never left to run as a spreadsheet formula."""
 
 import csv
 import itertools
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 Columns = Mapping[str, Sequence[str] | Sequence[float]]
 
-_MOST_ROWS_IN_A_SHEET = 1 << 20
+_MAX_ROWS_IN_A_SHEET = 1 << 20
 _SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
@@ -24,12 +24,12 @@ def require_writable_format(path: Path) -> None:
         raise ConfigError(f"Cannot write a table as {path}. Name a file that ends in one of {listing(_SUFFIXES)}.")
 
 
-def write_table(path: Path, pieces: Iterable[Columns]) -> None:
-    """All pieces have the same columns. If one cannot be made, `path` stays as it was."""
-    suffix, pieces = path.suffix.lower(), iter(pieces)
-    first = next(pieces)
-    pieces = itertools.chain([first], ({name: piece[name] for name in first} for piece in pieces))
-    rows = itertools.chain([tuple(first)], (row for piece in pieces for row in zip(*piece.values(), strict=True)))
+def write_table(path: Path, chunks: Iterable[Columns]) -> None:
+    """All chunks have the same columns. If producing one fails, `path` is left unchanged."""
+    suffix, chunks = path.suffix.lower(), iter(chunks)
+    first = next(chunks)
+    chunks = itertools.chain([first], ({name: chunk[name] for name in first} for chunk in chunks))
+    rows = itertools.chain([tuple(first)], (row for chunk in chunks for row in zip(*chunk.values(), strict=True)))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
@@ -38,8 +38,8 @@ def write_table(path: Path, pieces: Iterable[Columns]) -> None:
             import pyarrow.parquet as pq
 
             with pq.ParquetWriter(scratch, pa.table(dict(first)).schema) as writer:
-                for piece in pieces:
-                    writer.write_table(pa.table(dict(piece)))
+                for chunk in chunks:
+                    writer.write_table(pa.table(dict(chunk)))
         elif suffix == ".xlsx":
             _write_workbook(scratch, rows)
         else:
@@ -51,8 +51,8 @@ def _write_delimited(path: Path, rows: Iterable[Sequence[object]], separator: st
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=separator, lineterminator="\n")
         for row in rows:
-            writer.writerow(inert := list(map(_inert, row)))
-            changed = changed or next((old for old, new in zip(row, inert, strict=True) if old is not new), None)
+            writer.writerow(escaped := list(map(_escape_formula, row)))
+            changed = changed or next((old for old, new in zip(row, escaped, strict=True) if old is not new), None)
     if changed:
         logger.warning(
             "Text such as %r is written with an apostrophe before it, or a spreadsheet would take it for "
@@ -61,7 +61,7 @@ def _write_delimited(path: Path, rows: Iterable[Sequence[object]], separator: st
         )
 
 
-def _inert(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     """A spreadsheet would run text that looks like a formula. The apostrophe tells it not to."""
     if isinstance(cell, str) and re.match(r"[=+\-@].*\w", cell, re.DOTALL) and not is_number(cell):
         return f"'{cell}"
@@ -81,9 +81,9 @@ def _write_workbook(path: Path, rows: Iterable[Sequence[object]]) -> None:
         return cell
 
     for number, row in enumerate(rows, 1):
-        if number > _MOST_ROWS_IN_A_SHEET:
+        if number > _MAX_ROWS_IN_A_SHEET:
             raise ConfigError(
-                f"A sheet holds {_MOST_ROWS_IN_A_SHEET:,} rows, and there are more. Write .csv or .parquet."
+                f"A sheet holds {_MAX_ROWS_IN_A_SHEET:,} rows, and there are more. Write .csv or .parquet."
             )
         sheet.append([as_text(value) if isinstance(value, str) else value for value in row])
     book.save(path)

@@ -1,4 +1,4 @@
-"""A model's inputs and heads together: its step, and its predictions for rows."""
+"""Joins an input kind and the heads into the recipe's step, datasets and predictions."""
 
 import logging
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class Classifier:
         self.heads = Heads(fitted, config.model)
 
     def step(self, model: Any, batch: Any) -> dict[str, Any]:
-        return self.heads.judge(self.kind.logits(model, batch[0]), batch[1])
+        return self.heads.compute_loss(self.kind.logits(model, batch[0]), batch[1])
 
     def dataset(self, labelled: Rows, *, is_training: bool = False) -> Any:
         return self.kind.dataset(labelled, self.labels(labelled), is_training=is_training) if len(labelled) else None
@@ -42,18 +42,18 @@ class Classifier:
     def labels(self, labelled: Rows) -> torch.Tensor:
         return torch.from_numpy(labels.encode(labelled.table, self.heads.classes))
 
-    def pieces(self, path: Path) -> Iterator[Rows]:
-        """Of new data, which needs no labels."""
+    def chunks(self, path: Path) -> Iterator[Rows]:
+        """Chunks of new data, which needs no labels."""
         data, features = self.config.data, self.fitted["features"]
-        if data.image_root is not None and not path.is_dir():  # training's may have files of the same names
+        if data.image_root is not None and not path.is_dir():  # the training folder may have the same names
             logger.warning(
                 "The images that %s names are read from %s, which is data.image_root.", path, data.image_root
             )
-        pieces = rows.pieces(path, data, [*self.heads.classes, *self.kind.columns(features)], list(self.heads.classes))
-        return (self.kind.checked(piece, self.config, features) for piece in pieces)
+        chunks = rows.chunks(path, data, [*self.heads.classes, *self.kind.columns(features)], list(self.heads.classes))
+        return (self.kind.checked(chunk, self.config, features) for chunk in chunks)
 
-    def logits(self, trainer: Trainer, piece: Rows) -> torch.Tensor:
-        data = self.kind.dataset(piece, torch.zeros(len(piece), 0), is_training=False)
+    def logits(self, trainer: Trainer, chunk: Rows) -> torch.Tensor:
+        data = self.kind.dataset(chunk, torch.zeros(len(chunk), 0), is_training=False)
         found = trainer.predict(with_workers(data, self.config), lambda model, batch: self.kind.logits(model, batch[0]))
         return torch.as_tensor(found).double()
 
@@ -61,20 +61,23 @@ class Classifier:
         return {target: each.softmax(1).numpy() for target, each in self.heads.split(logits).items()}
 
     def render(self, model: Any, batch: Any) -> list[str]:
-        output, said = self.step(model, batch), []
+        output, lines = self.step(model, batch), []
         for target, names in self.heads.classes.items():
-            shares, guesses = output["scores"][target].softmax(1).max(1)
-            each = zip(output["labels"][target].tolist(), guesses.tolist(), shares.tolist(), strict=True)
-            said.append(
-                [f"{names[y] if y >= 0 else '?'}: predicted {names[at]} at {share:.0%}" for y, at, share in each]
+            probabilities, predictions = output["scores"][target].softmax(1).max(1)
+            each = zip(output["labels"][target].tolist(), predictions.tolist(), probabilities.tolist(), strict=True)
+            lines.append(
+                [
+                    f"{names[y] if y >= 0 else '?'}: predicted {names[at]} at {probability:.0%}"
+                    for y, at, probability in each
+                ]
             )
-        return ["; ".join(row) for row in zip(*said, strict=True)]
+        return ["; ".join(row) for row in zip(*lines, strict=True)]
 
     def describe(self, part: Rows, row: int) -> str:
         table = part.table
-        place = Path(table.columns[rows.FILE][row]) if part.table.lists_files else f"line {table.lines[row]}"
+        location = Path(table.columns[rows.FILE][row]) if part.table.lists_files else f"line {table.lines[row]}"
         shown = dict.fromkeys([*self.heads.classes, *self.kind.columns(self.fitted["features"])[:_COLUMNS_SHOWN]])
-        return f"{place}: " + ", ".join(f"{name}={table.columns[name][row]}" for name in shown if name != rows.FILE)
+        return f"{location}: " + ", ".join(f"{name}={table.columns[name][row]}" for name in shown if name != rows.FILE)
 
     def summary(self, part: Rows) -> dict[str, Any]:
         return {"examples": len(part), "skipped": part.skipped, "classes": self.heads.classes, **self.kind.summary()}

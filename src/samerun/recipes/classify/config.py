@@ -7,7 +7,7 @@ from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
 
 from samerun import Config, Section
 from samerun.config.schema import Train, automatic_precision
-from samerun.config.section import Count, ImageSize, InputPath, ModelName, Names, Share, Switches
+from samerun.config.section import Count, Fraction, ImageSize, InputPath, ModelName, Names, Switches
 from samerun.modeling.augment import Augment
 
 BUILT_IN = ("mlp", "cnn")
@@ -23,9 +23,9 @@ class Data(Switches):
     valid: InputPath | None = None
     """The same as data.train, to evaluate on; null holds out part of it."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """The share of each class to hold out; 0 for no evaluation."""
+    """The fraction of each class to hold out; 0 for no evaluation."""
     folds: int | None = Field(default=None, ge=2)
-    """Cut the data into this many parts for cross-validation, and hold out data.fold."""
+    """Split the data into this many folds for cross-validation, and hold out data.fold."""
     fold: Annotated[int, Field(ge=0)] | Literal["all"] | None = None
     """From 0, or all, which trains each in turn; null is all."""
     ignore: Names = Field(default=[])
@@ -37,19 +37,19 @@ class Data(Switches):
     decimal: Literal[".", ","] | None = None
     """The decimal mark; null works it out."""
     encoding: str | None = None
-    """Of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    """The encoding of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
     text: str | None = None
     """The column of texts to learn from."""
     max_length: Count | None = None
-    """Tokens of a text that are read; null is 512, or the model's limit if that is lower."""
+    """Tokens kept of each text; null is 512, or the model's limit if that is lower."""
     image: str | None = None
     """The column that names each row's image file; null looks for one."""
     image_root: InputPath | None = None
-    """The folder that those names start from; null is the table's."""
+    """The folder that those names are relative to; null is the table's."""
     image_shape: list[Count] | None = Field(default=None, min_length=2, max_length=3)
     """If each row is the pixels of an image: its height, its width, and any channels first or last."""
     image_size: ImageSize = None
-    """What images are resized to; null is a pretrained model's own size, or else the usual one, at most 64."""
+    """What images are resized to; null is a pretrained model's own size, or else the median size, at most 64."""
     augment: Augment | None = Augment()
     on_error: Literal["stop", "skip"] = "stop"
     """At a broken image: stop, or skip and count it."""
@@ -69,15 +69,15 @@ class Model(Section):
     name: ModelName | None = None
     """mlp, cnn, or a Hugging Face image or text model; null is mlp for a table, cnn for images, DistilBERT for text."""
     hidden: list[Count] = Field(default=[128, 128])
-    """Of mlp: the width of each hidden layer; [] is logistic regression."""
+    """For mlp: the width of each hidden layer; [] is logistic regression."""
     width: Count = 16
-    """Of cnn: the channels of its first layer, which double at each halving of the image."""
+    """For cnn: the channels of its first layer, which double at each halving of the image."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
-    """Of mlp and cnn: after each hidden layer."""
+    """For mlp and cnn: after each hidden layer."""
     class_weights: Literal["balanced"] | dict[str, PositiveFloat | dict[str, PositiveFloat]] | None = None
-    """balanced, or label to weight; with several targets, target to label to weight."""
-    label_smoothing: Share = 0.0
-    """The share of each label that is spread over all classes."""
+    """balanced, or a weight per label; with several targets, such a mapping per target."""
+    label_smoothing: Fraction = 0.0
+    """The fraction of each label that is spread over all classes."""
     score_weights: dict[str, Weight] = Field(default={})
     """With several targets: the weight of each one's recall in the score, if not 1."""
 
@@ -91,7 +91,7 @@ class ClassifyConfig(Config):
     def is_pretrained(self) -> bool:
         return self.data.text is not None if self.model.name is None else self.model.name not in BUILT_IN
 
-    def suited_defaults(self) -> dict[str, Any]:
+    def dependent_defaults(self) -> dict[str, Any]:
         if not self.is_pretrained:
             return {}
         return automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": 5e-5}}
@@ -102,5 +102,5 @@ class ClassifyConfig(Config):
         return [self.changed("data", fold=fold) for fold in range(self.data.folds)]
 
     def for_weights(self, path: Path) -> Self:
-        """A whole export opens without the model that it started from."""
+        """A complete export opens without the base model."""
         return self.changed("model", name=str(path)) if (path / "config.json").exists() else self

@@ -19,7 +19,7 @@ class Preprocessing(TypedDict):
     class_weights: dict[str, list[float]]
     kind: str  # of input
     features: Any  # what that kind has fitted
-    ids: list[str]  # the columns that go with a prediction
+    ids: list[str]  # the columns that are copied into predictions
     training_data: str  # its fingerprint
     split: list[Any]
 
@@ -42,22 +42,22 @@ def prepare(config: ClassifyConfig) -> tuple[Rows, Rows, Preprocessing]:
         features=features,
         ids=inputs.id_columns(train, targets, features),
         training_data=whole.fingerprint(),
-        split=_how_split(config) if data.valid is None else [0.0, None, None],
+        split=_split_settings(config) if data.valid is None else [0.0, None, None],
     )
-    return train, valid if data.valid is None else _named(data.valid, config, fitted), fitted
+    return train, valid if data.valid is None else _read_valid(data.valid, config, fitted), fitted
 
 
 def validation_rows(config: ClassifyConfig, fitted: Preprocessing) -> Rows:
-    """For a trained model: `data.valid`, or else the very rows that its training held out."""
+    """For a trained model: `data.valid`, or else exactly the rows that its training held out."""
     if config.data.valid is not None:
-        return _named(config.data.valid, config, fitted)
+        return _read_valid(config.data.valid, config, fitted)
     whole, targets = _training_rows(config)
     whole = inputs.KINDS[fitted["kind"]].checked(labels.labelled(whole, targets), config, fitted["features"])
-    splits.require_unchanged([whole.fingerprint(), _how_split(config)], [fitted["training_data"], fitted["split"]])
+    splits.require_unchanged([whole.fingerprint(), _split_settings(config)], [fitted["training_data"], fitted["split"]])
     return _split(whole, fitted["classes"], config)[1]
 
 
-def _named(path: Path, config: ClassifyConfig, fitted: Preprocessing) -> Rows:
+def _read_valid(path: Path, config: ClassifyConfig, fitted: Preprocessing) -> Rows:
     kind, targets = inputs.KINDS[fitted["kind"]], list(fitted["classes"])
     found = rows.read(path, config.data, [*targets, *kind.columns(fitted["features"])], targets)
     return kind.checked(labels.labelled(found, targets), config, fitted["features"])
@@ -84,14 +84,14 @@ def _training_rows(config: ClassifyConfig) -> tuple[Rows, list[str]]:
     return whole, targets
 
 
-def _how_split(config: ClassifyConfig) -> list[Any]:
+def _split_settings(config: ClassifyConfig) -> list[Any]:
     data = config.data
     return [data.valid_fraction, data.folds, data.fold if isinstance(data.fold, int) else 0]
 
 
 def _split(whole: Rows, classes: dict[str, list[str]], config: ClassifyConfig) -> tuple[Rows, Rows]:
-    """By the target that has the most classes."""
-    (fraction, folds, fold), finest = _how_split(config), max(classes, key=lambda target: len(classes[target]))
+    """Stratified by the target that has the most classes."""
+    (fraction, folds, fold), finest = _split_settings(config), max(classes, key=lambda target: len(classes[target]))
     strata = np.maximum(labels.encode(whole.table, {finest: classes[finest]})[:, 0], -1)
     strata -= strata.min()  # rows without that label are a class of their own
     if folds is not None:

@@ -21,8 +21,8 @@ class Heads:
         self.classes = fitted["classes"]
         self._weights = {target: torch.tensor(each) for target, each in fitted["class_weights"].items()}
         self._options = options
-        if odd := [target for target in options.score_weights if target not in self.classes]:
-            raise ConfigError(f"model.score_weights names {odd[0]!r}. {suggestion(odd[0], self.classes)}")
+        if unknown := [target for target in options.score_weights if target not in self.classes]:
+            raise ConfigError(f"model.score_weights names {unknown[0]!r}. {suggestion(unknown[0], self.classes)}")
 
     @property
     def outputs(self) -> list[str]:
@@ -32,7 +32,7 @@ class Heads:
     def split(self, logits: torch.Tensor) -> dict[str, torch.Tensor]:
         return dict(zip(self.classes, logits.split(list(map(len, self.classes.values())), dim=1), strict=True))
 
-    def judge(self, logits: torch.Tensor, y: torch.Tensor) -> dict[str, Any]:
+    def compute_loss(self, logits: torch.Tensor, y: torch.Tensor) -> dict[str, Any]:
         scores, labels, terms = self.split(logits), dict(zip(self.classes, y.T, strict=True)), {}
         for target, own in scores.items():
             weights = self._weights[target].to(own.device) if target in self._weights else None
@@ -40,7 +40,7 @@ class Heads:
         return {"loss": self._by_target(terms), "scores": scores, "labels": labels}
 
     def count(self, batch: Any) -> Any:
-        """A weighted loss is a mean over the weights of its labels."""
+        """With class weights, the loss is divided by the summed weights of the labels."""
         known = {target: y[y >= 0].cpu() for target, y in zip(self.classes, batch[1].T, strict=True)}
         weights = self._weights
         return self._by_target({t: weights[t][y].double().sum() if t in weights else len(y) for t, y in known.items()})

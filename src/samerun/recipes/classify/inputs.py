@@ -7,15 +7,15 @@ from samerun import ConfigError
 from samerun.readers.tables.kinds import kind_of
 
 from .config import ClassifyConfig
-from .kind import Kind
-from .pictures import Pictures
+from .images import Pictures
+from .kind import InputKind
 from .rows import Rows
 from .tabular import Tabular
 from .texts import Texts
 
 logger = logging.getLogger(__name__)
 
-KINDS: dict[str, type[Kind]] = {"table": Tabular, "images": Pictures, "text": Texts}
+KINDS: dict[str, type[InputKind]] = {"table": Tabular, "images": Pictures, "text": Texts}
 
 
 def kind_for(rows: Rows, targets: list[str], config: ClassifyConfig) -> str:

@@ -1,4 +1,4 @@
-"""What `classify` needs to know of a kind of input."""
+"""The interface that each kind of input implements: tables, images and text."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -12,8 +12,8 @@ from .config import ClassifyConfig
 from .rows import Rows
 
 
-class Kind(Handler, ABC):
-    """`features` is the plain data that `fit` returned. As a handler, it exports what its model needs beside it."""
+class InputKind(Handler, ABC):
+    """`features` is the plain data that `fit` returned. As a handler, it can export files with the weights."""
 
     def __init__(self, config: ClassifyConfig, features: Any) -> None:
         self.config = config
@@ -21,7 +21,7 @@ class Kind(Handler, ABC):
 
     @staticmethod
     def checked(rows: Rows, config: ClassifyConfig, features: Any) -> Rows:
-        """Those that can be learned from. `features` is `None` until they are fitted."""
+        """The usable rows. `features` is `None` until they are fitted."""
         return rows
 
     @staticmethod
@@ -30,7 +30,7 @@ class Kind(Handler, ABC):
 
     @staticmethod
     def columns(features: Any) -> list[str]:
-        """That a table must have."""
+        """The columns that a table must have."""
         return list(filter(None, [features["column"]]))
 
     @abstractmethod

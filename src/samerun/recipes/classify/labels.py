@@ -1,4 +1,4 @@
-"""The target columns: their classes, and the weights of those."""
+"""The target columns: their classes and class weights."""
 
 import logging
 import operator
@@ -52,18 +52,18 @@ def classes_of(table: Table, target: str) -> list[str]:
             "Set data.target to another column, or group the values into classes."
         )
     for label in [label for label in classes if counts[label] == 1][:3]:
-        logger.warning("%s: the class %r has only this row. Is it a typo?", table.place(target, label), label)
+        logger.warning("%s: the class %r has only this row. Is it a typo?", table.location(target, label), label)
     return classes
 
 
 def encode(table: Table, classes: Mapping[str, Sequence[str]]) -> np.ndarray:
-    """A column for each target."""
+    """Class indices, with a column for each target."""
     columns = [_positions(table, table.require(target, "holds the labels"), own) for target, own in classes.items()]
     return np.array(columns, dtype=np.int64).T.copy()
 
 
 def weights_of(y: np.ndarray, classes: Mapping[str, list[str]], wanted: Any) -> dict[str, list[float]]:
-    """Balanced weights are scikit-learn's: each class weighs as much as any other, and a row 1 on average."""
+    """Balanced weights follow scikit-learn: all classes have the same total weight, and the mean row weight is 1."""
     if wanted == "balanced":
         sizes = [
             np.bincount(own[own >= 0], minlength=len(names)) for own, names in zip(y.T, classes.values(), strict=True)
@@ -75,8 +75,8 @@ def weights_of(y: np.ndarray, classes: Mapping[str, list[str]], wanted: Any) -> 
         if target not in classes or not isinstance(by_label, dict):
             example = f"model.class_weights.{next(iter(classes))}.LABEL=2"
             raise ConfigError(f"model.class_weights.{target} is no target with labels under it. Write {example}.")
-        if odd := [label for label in by_label if label not in classes[target]]:
-            raise ConfigError(f"model.class_weights names {odd[0]!r}. {suggestion(odd[0], classes[target])}")
+        if unknown := [label for label in by_label if label not in classes[target]]:
+            raise ConfigError(f"model.class_weights names {unknown[0]!r}. {suggestion(unknown[0], classes[target])}")
     return {target: [given.get(label, 1.0) for label in classes[target]] for target, given in (wanted or {}).items()}
 
 
@@ -88,9 +88,9 @@ def _absence_in(table: Table) -> Callable[[str], bool]:
 def _positions(table: Table, column: str, classes: Sequence[str]) -> list[int]:
     cells, is_absent = table.columns[column], _absence_in(table)
     found = categories.positions(cells, classes)
-    if odd := [cell for cell, at in zip(cells, found, strict=True) if at is None and not is_absent(cell)]:
+    if unknown := [cell for cell, at in zip(cells, found, strict=True) if at is None and not is_absent(cell)]:
         raise DataError(
-            f"{table.place(column, odd[0])}: {odd[0]!r} is not among the classes of the training data "
+            f"{table.location(column, unknown[0])}: {unknown[0]!r} is not among the classes of the training data "
             f"({listing(classes)}). Correct it, or add that class to the training data."
         )
     return [_IGNORE_INDEX if at is None else at for at in found]

@@ -1,4 +1,4 @@
-"""The models. The last layer of each has the classes of all targets side by side: a head for each, on one trunk."""
+"""The models. With several targets, the last layer concatenates the logits of all their heads."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from samerun import ConfigError
-from samerun.modeling.hub import SAFELY, library, loading
+from samerun.modeling.hub import SAFE_LOADING, import_optional, loading
 from samerun.readers.images.reading import Size
 
 from .config import Model
 
-_WIDEST, _SMALLEST_SIDE = 512, 4
+_MAX_WIDTH, _SMALLEST_SIDE = 512, 4
 
 
 def mlp(options: Model, inputs: int, outputs: int) -> nn.Sequential:
@@ -26,7 +26,7 @@ def cnn(options: Model, channels: int, size: Size, outputs: int) -> nn.Sequentia
     """With GroupNorm, since BatchNorm would make the result depend on the micro-batch."""
     stages: list[nn.Module] = []
     while not stages or max(size) > _SMALLEST_SIDE:
-        width = min(options.width << len(stages), max(_WIDEST, options.width))
+        width = min(options.width << len(stages), max(_MAX_WIDTH, options.width))
         convolution, norm = nn.Conv2d(channels, width, 3, padding=1, bias=False), nn.GroupNorm(1, width)
         stages.append(nn.Sequential(convolution, nn.MaxPool2d(2, ceil_mode=True), norm, nn.ReLU()))
         channels, size = width, (-(-size[0] // 2), -(-size[1] // 2))
@@ -36,7 +36,7 @@ def cnn(options: Model, channels: int, size: Size, outputs: int) -> nn.Sequentia
 
 def pretrained(name: str, task: str, outputs: list[str]) -> Any:
     """`task` is "Image" or "Sequence". A head for another number of classes is replaced."""
-    transformers = library("transformers")
+    transformers = import_optional("transformers")
     kind = getattr(transformers, f"AutoModelFor{task}Classification")
     with loading("model.name", name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -45,4 +45,6 @@ def pretrained(name: str, task: str, outputs: list[str]) -> Any:
             raise ConfigError(f"model.name is {name}, a {config.model_type}, which cannot classify {what}.")
         config.id2label, config.problem_type = dict(enumerate(outputs)), "single_label_classification"
         config.label2id = {label: at for at, label in enumerate(outputs)}
-        return kind.from_pretrained(name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, **SAFELY)
+        return kind.from_pretrained(
+            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, **SAFE_LOADING
+        )

@@ -12,24 +12,24 @@ from typing import Self
 import numpy as np
 
 from samerun import DataError
-from samerun.readers.images.reading import SUFFIXES, images_in, is_image, name_within, refuse_parts_for_classes
-from samerun.readers.images.survey import Survey
-from samerun.readers.tables.reading import read_pieces
+from samerun.readers.images.reading import SUFFIXES, images_in, is_image, name_within, refuse_splits_as_classes
+from samerun.readers.images.scan import ImageScan
+from samerun.readers.tables.reading import read_chunks
 from samerun.readers.tables.table import Table
 
 from .config import Data
 
 FILE, LABEL, DIGIT = "file", "label", "digit"
 
-_IMAGES_IN_A_PIECE = 4096
+_IMAGES_PER_CHUNK = 4096
 
 
 @dataclass(frozen=True)
 class Rows:
     table: Table
-    home: Path  # where the names of image files start from
+    root: Path  # the folder that image names are relative to
     pixels: np.ndarray | None = None  # (rows, channels, height, width), taken out of the table
-    images: Survey | None = None
+    images: ImageScan | None = None
     skipped: int = 0
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class Rows:
         return self.table.fingerprint() + pixels + ("" if self.images is None else self.images.fingerprint())
 
     def image_column(self) -> str | None:
-        """The first whose cells look like names of images."""
+        """The first column whose cells look like names of images."""
         starts = {name: list(filter(None, cells[:20])) for name, cells in self.table.columns.items()}
         return next((name for name, cells in starts.items() if cells and all(is_image(Path(c)) for c in cells)), None)
 
@@ -57,7 +57,7 @@ class Rows:
         """A name may lack its extension, as the ids in competitions do."""
 
         def find(cell: str) -> Path:
-            path = self.home / (cell if self.table.lists_files else cell.replace("\\", "/"))
+            path = self.root / (cell if self.table.lists_files else cell.replace("\\", "/"))
             spellings = (Path(f"{path}{suffix}") for suffix in ("", *SUFFIXES, *map(str.upper, SUFFIXES)))
             return path if is_image(path) else next(filter(Path.is_file, spellings), path)
 
@@ -70,22 +70,22 @@ class Rows:
         return files
 
 
-def pieces(path: Path, data: Data, expected: Collection[str], targets: Collection[str]) -> Iterator[Rows]:
-    """`expected` are the names that a header should have. Only a piece of a table is in memory at a time."""
+def chunks(path: Path, data: Data, expected: Collection[str], targets: Collection[str]) -> Iterator[Rows]:
+    """Yields chunks, to bound memory. `expected` has names that the header should contain."""
     if path.is_dir() or is_image(path):
         whole = _folder(path, next(iter(targets), LABEL))
-        for start in range(0, len(whole), _IMAGES_IN_A_PIECE):
-            yield whole.take(range(start, min(start + _IMAGES_IN_A_PIECE, len(whole))))
+        for start in range(0, len(whole), _IMAGES_PER_CHUNK):
+            yield whole.take(range(start, min(start + _IMAGES_PER_CHUNK, len(whole))))
         return
-    is_by_place = data.image_shape is not None or any(re.fullmatch(r"-\d+", name) for name in data.target)
-    for table in read_pieces(
-        path, expected, encoding=data.encoding, decimal=data.decimal, needs_header=not is_by_place
+    is_by_index = data.image_shape is not None or any(re.fullmatch(r"-\d+", name) for name in data.target)
+    for table in read_chunks(
+        path, expected, encoding=data.encoding, decimal=data.decimal, needs_header=not is_by_index
     ):
         yield _with_pixels(Rows(table, data.image_root or path.parent), data, targets)
 
 
 def read(path: Path, data: Data, expected: Collection[str], targets: Collection[str]) -> Rows:
-    parts = list(pieces(path, data, expected, targets))
+    parts = list(chunks(path, data, expected, targets))
     pixels = [part.pixels for part in parts if part.pixels is not None]
     rows = replace(
         parts[0], table=Table.joined([p.table for p in parts]), pixels=np.concatenate(pixels) if pixels else None
@@ -117,10 +117,10 @@ def _folder(folder: Path, target: str) -> Rows:
 def _require_classes(rows: Rows, classes: list[str]) -> None:
     if not any(classes):
         raise DataError(
-            f"{rows.home} has images, but no folder for each class. Sort them into such folders, or name a table "
+            f"{rows.root} has images, but no folder for each class. Sort them into such folders, or name a table "
             "of their files and labels in data.train."
         )
-    refuse_parts_for_classes(rows.home, classes)
+    refuse_splits_as_classes(rows.root, classes)
 
 
 def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
@@ -135,7 +135,9 @@ def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
     if not np.isfinite(values).all():
         row, column = np.argwhere(~np.isfinite(values))[0]
         cell = table.columns[names[column]][row]
-        raise DataError(f"{table.place(names[column], cell)}: {cell!r} is no pixel. Every pixel needs a number.")
+        raise DataError(
+            f"{table.location(names[column], cell)}: {cell!r} is not a pixel value. Every pixel needs a number."
+        )
     if ((values >= 0) & (values <= 255) & (values % 1 == 0)).all():
         values = values.astype(np.uint8)
     images = values.reshape(len(table), *shape)
@@ -149,7 +151,7 @@ def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
 
 
 def _pixel_columns(table: Table, count: int, not_pixels: list[str]) -> list[str]:
-    """All columns, or all but those named, or those whose names differ only in a number, by which they then go."""
+    """Tries the unnamed columns, then those named like pixel0, pixel1, ..., which are sorted by their number."""
     named = set(map(table.find, not_pixels))
     rest = [name for name in table.columns if name not in named]
     patterns = {name: re.sub(r"\d+", "0", name) for name in rest}
@@ -161,7 +163,7 @@ def _pixel_columns(table: Table, count: int, not_pixels: list[str]) -> list[str]
             return sorted(choice, key=lambda name: int(numbers[name][0])) if is_numbered else list(choice)
     raise DataError(
         f"data.image_shape makes {count} pixels, and {table.source} has {len(rest)} columns beside the target. "
-        "Correct the shape, or name the columns that are no pixels in data.target and data.ignore."
+        "Correct the shape, or name the columns that are not pixels in data.target and data.ignore."
     )
 
 

@@ -12,13 +12,13 @@ from samerun.readers.tables.features import Features, encode, fit_features, widt
 
 from . import networks
 from .config import ClassifyConfig
-from .kind import Kind
+from .kind import InputKind
 from .rows import Rows
 
 logger = logging.getLogger(__name__)
 
 
-class Tabular(Kind):
+class Tabular(InputKind):
     @staticmethod
     def fit(rows: Rows, targets: list[str], config: ClassifyConfig) -> Features:
         table, named = rows.table, dict.fromkeys(targets, "target")

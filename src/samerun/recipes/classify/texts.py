@@ -15,18 +15,18 @@ from samerun.readers.tables.kinds import kind_of
 
 from . import networks
 from .config import ClassifyConfig
-from .kind import Kind
+from .kind import InputKind
 from .rows import Rows
 
 logger = logging.getLogger(__name__)
 
-_USUAL_MODEL, _USUAL_MAX_LENGTH = "distilbert/distilbert-base-uncased", 512
+_DEFAULT_MODEL, _DEFAULT_MAX_LENGTH = "distilbert/distilbert-base-uncased", 512
 
 
-class Texts(Kind):
+class Texts(InputKind):
     def __init__(self, config: ClassifyConfig, features: Any) -> None:
         super().__init__(config, features)
-        self._name = config.model.name or _USUAL_MODEL
+        self._name = config.model.name or _DEFAULT_MODEL
 
     @staticmethod
     def fit(rows: Rows, targets: list[str], config: ClassifyConfig) -> Any:
@@ -50,10 +50,10 @@ class Texts(Kind):
     def model(self, outputs: list[str]) -> Any:
         model = networks.pretrained(self._name, "Sequence", outputs)
         self._tokenizer = tokenizer = hub.tokenizer("model.name", self._name)
-        if tokenizer.pad_token is None:  # as GPT-2, which finds a text's last token by its padding
+        if tokenizer.pad_token is None:  # GPT-2 has none, and needs it to find a text's last token
             tokenizer.pad_token = tokenizer.eos_token
         model.config.pad_token_id, tokenizer.padding_side = tokenizer.pad_token_id, "right"
-        tokenizer.model_max_length = hub.max_length_for(model, self.config.data.max_length, _USUAL_MAX_LENGTH)
+        tokenizer.model_max_length = hub.max_length_for(model, self.config.data.max_length, _DEFAULT_MAX_LENGTH)
         return model
 
     def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:

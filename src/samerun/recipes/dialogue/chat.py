@@ -14,35 +14,39 @@ class Chat:
     def __init__(self, encoder: Encoder, model: Any, system: str, speaker: str | None, sampling: Sampling) -> None:
         self._encoder = encoder
         self._model = model.eval()
-        self._speaker = _chosen(speaker, encoder.options.reply_as)
+        self._speaker = _choose_speaker(speaker, encoder.options.reply_as)
         self._sampling = sampling
         self._turns = [Turn("system", system)] if system else []
 
-    def reply(self, said: str, write: Callable[[str], None]) -> None:
+    def reply(self, message: str, write: Callable[[str], None]) -> None:
         """`write` gets the reply piece by piece."""
         from transformers import TextStreamer
 
         encoder = self._encoder
-        self._turns.append(Turn("somebody", said))  # with a name, so that a model of many speakers sees the first
+        self._turns.append(Turn("somebody", message))  # named, so that a multi-speaker model sees speaker 1
         prompt = encoder.prompt(self._turns, min(self._sampling.max_tokens, encoder.max_length // 2), self._speaker)
         if len(prompt) >= encoder.max_length:
             raise ConfigError(f"The system prompt leaves none of the model's {encoder.max_length} tokens. Shorten it.")
         streamer: Any = TextStreamer(encoder.tokenizers.reply, skip_prompt=True, skip_special_tokens=True)
-        pieces: list[str] = []
+        chunks: list[str] = []
 
         def on_text(text: str, stream_end: bool = False) -> None:
-            pieces.append(text if any(pieces) else text.lstrip())
-            write(pieces[-1])
+            chunks.append(text if any(chunks) else text.lstrip())
+            write(chunks[-1])
 
         streamer.on_finalized_text = on_text
         generate(self._model, prompt, self._sampling, streamer)
-        self._turns.append(Turn(self._speaker, "".join(pieces).strip()))
+        self._turns.append(Turn(self._speaker, "".join(chunks).strip()))
 
 
-def _chosen(speaker: str | None, learned: list[str]) -> str:
+def _choose_speaker(speaker: str | None, trained_speakers: list[str]) -> str:
     if speaker is None:
-        return learned[0] if learned else "assistant"
-    if speaker.casefold() not in map(str.casefold, learned):
-        known = f"It knows {listing(learned)}." if learned else "Train with data.reply_as=[NAME,NAME] to choose one."
+        return trained_speakers[0] if trained_speakers else "assistant"
+    if speaker.casefold() not in map(str.casefold, trained_speakers):
+        known = (
+            f"It knows {listing(trained_speakers)}."
+            if trained_speakers
+            else "Train with data.reply_as=[NAME,NAME] to choose one."
+        )
         raise ConfigError(f"This run has not learned to reply as {speaker}. {known}")
     return speaker

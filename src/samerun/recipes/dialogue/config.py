@@ -27,7 +27,7 @@ class Data(Section):
     format: Format | None = None
     """personachat, parlai, messages, sharegpt, alpaca, dailydialog, table, irc or tree; null detects it."""
     encoding: str | None = None
-    """Of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    """The encoding of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
     columns: Columns = Columns()
     roles: dict[str, Role] = Field(default={})
     """Maps a speaker to user, assistant, system or drop."""
@@ -42,9 +42,9 @@ class Data(Section):
     train: Paths = Field(default=[])
     """Files, folders or globs of conversations; [] is a slice of the chitchat-dataset package."""
     valid: Paths = Field(default=[])
-    """The same, to evaluate on; [] takes the file's own part, or holds out some conversations."""
+    """The same, to evaluate on; [] takes the file's own split, or holds out some conversations."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """The share of conversations to hold out; 0 for no evaluation."""
+    """The fraction of conversations to hold out; 0 for no evaluation."""
     max_length: Count | None = None
     """Tokens in a prompt and its reply; null is 1024, or the model's limit if that is lower."""
     max_history: int | None = Field(default=None, ge=1)
@@ -54,7 +54,7 @@ class Data(Section):
     candidates: Count = 1
     """Replies to choose among in training. Above 1, a second head learns to pick the true one."""
     date: datetime.date = datetime.date(2025, 1, 1)
-    """What a chat template takes for today."""
+    """The date that a chat template gets as today's."""
     word_f1: bool = False
     """Also generate every validation reply, and compare its words with the true one's."""
     max_reply_tokens: Count = 100
@@ -67,9 +67,9 @@ class Model(LanguageModel):
     decoder: ModelName | None = None
     """A causal model such as GPT-2, to put after model.name as its decoder."""
     lm_weight: float = Field(default=1.0, ge=0)
-    """Of the language loss, if there are candidates."""
+    """The weight of the language modelling loss, if there are candidates."""
     choice_weight: float = Field(default=1.0, ge=0)
-    """Of the loss for choosing among the candidates."""
+    """The weight of the loss for choosing among the candidates."""
 
     @model_validator(mode="after")
     def _refuse_to_freeze_new_layers(self) -> Self:

@@ -1,4 +1,4 @@
-"""The examples to train and to evaluate on. A conversation is never on both sides."""
+"""The training and validation examples. A conversation is never in both."""
 
 import logging
 import tempfile
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Part:
+class Split:
     examples: Examples
     skipped: int
     fingerprint: str
@@ -32,17 +32,17 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Sets:
+class Datasets:
     options: Data
     encoder: Encoder
     workers: int
 
-    def split(self, files: list[File], seed: int) -> tuple[Part, Part]:
-        """With no `files`, of the demo's data."""
+    def split(self, files: list[File], seed: int) -> tuple[Split, Split]:
+        """With no `files`, it uses the demo data."""
         options = self.options
         with tempfile.TemporaryDirectory() as scratch:
-            store = self._store(files or find_files([chitchat.written_to(Path(scratch))], options))
-        _check(store.facts, options)
+            store = self._store(files or find_files([chitchat.write_demo(Path(scratch))], options))
+        _check(store.metadata, options)
         is_held_out = store.rows["held_out"] > 0
         if not is_held_out.any() and not options.valid and options.valid_fraction:
             if len(np.unique(store.rows["group"])) == 1:
@@ -50,16 +50,16 @@ class Sets:
                     "The data has one conversation, so none can be held out. Set data.valid, or data.valid_fraction=0."
                 )
             is_held_out = held_out_groups(store.rows["group"], options.valid_fraction, seed)
-        train = self._part(store, ~is_held_out, is_valid=False, skipped=store.skipped)
+        train = self._subset(store, ~is_held_out, is_valid=False, skipped=store.skipped)
         if options.valid:
-            return train, self.named()
-        return train, self._part(store, is_held_out & bool(options.valid_fraction), is_valid=True, skipped=0)
+            return train, self.validation()
+        return train, self._subset(store, is_held_out & bool(options.valid_fraction), is_valid=True, skipped=0)
 
-    def named(self) -> Part:
-        """That of `data.valid`. Of a file that has parts of its own, the one that it holds out."""
+    def validation(self) -> Split:
+        """The examples of `data.valid`, or only its validation split if the file has one."""
         store = self._store(find_files(self.options.valid, self.options))
         is_held_out = store.rows["held_out"] > 0
-        return self._part(store, is_held_out | (not is_held_out.any()), is_valid=True, skipped=store.skipped)
+        return self._subset(store, is_held_out | (not is_held_out.any()), is_valid=True, skipped=store.skipped)
 
     def _store(self, files: list[File]) -> Store:
         store = Store(files, self.encoder, self.workers)
@@ -71,29 +71,29 @@ class Sets:
             )
         return store
 
-    def _part(self, store: Store, chosen: np.ndarray, *, is_valid: bool, skipped: int) -> Part:
+    def _subset(self, store: Store, chosen: np.ndarray, *, is_valid: bool, skipped: int) -> Split:
         examples = Examples(store, np.flatnonzero(chosen), self.options.candidates, self.encoder.max_length, is_valid)
         if not examples.can_draw_distractors():
             raise DataError(
                 f"The {'validation' if is_valid else 'training'} data has one conversation, so there is no other to "
                 "draw distractors from. Give it more, or set data.candidates=1."
             )
-        return Part(examples, skipped, store.fingerprint)
+        return Split(examples, skipped, store.fingerprint)
 
 
-def _check(facts: dict[str, Any], options: Data) -> None:
-    known = {name.casefold() for name in (*facts["speakers"], *options.roles.values(), *ROLES)}
+def _check(metadata: dict[str, Any], options: Data) -> None:
+    known = {name.casefold() for name in (*metadata["speakers"], *options.roles.values(), *ROLES)}
     if silent := [name for name in options.reply_as if name.casefold() not in known]:
         raise DataError(
-            f"data.reply_as names {silent[0]}, who never speaks. {suggestion(silent[0], facts['speakers'])}"
+            f"data.reply_as names {silent[0]}, who never speaks. {suggestion(silent[0], metadata['speakers'])}"
         )
     for name in (name for name in options.roles if name.casefold() not in known):
-        logger.warning("data.roles names %s, who never speaks. %s", name, suggestion(name, facts["speakers"]))
-    if facts["special"]:
+        logger.warning("data.roles names %s, who never speaks. %s", name, suggestion(name, metadata["speakers"]))
+    if metadata["special"]:
         logger.warning(
-            "%d turns spell a special token, such as an end of turn. It is read as that token.", facts["special"]
+            "%d turns spell a special token, such as an end of turn. It is read as that token.", metadata["special"]
         )
-    if facts["unknown"]:
+    if metadata["unknown"]:
         logger.warning(
-            "The tokenizer cannot spell all of the replies: %d of their tokens are unknown.", facts["unknown"]
+            "The tokenizer cannot spell all of the replies: %d of their tokens are unknown.", metadata["unknown"]
         )

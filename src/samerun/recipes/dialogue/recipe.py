@@ -37,9 +37,9 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
         handlers.append(lora.Reference(model, config.model.name, preprocessing))
     packer = routes.packer_for(model, encoder.max_length, config.runtime.compile and is_training)
     scorer = Scorer(encoder.tokenizers, options.max_reply_tokens)
-    sets = data.Sets(options, encoder, config.runtime.workers)
+    sets = data.Datasets(options, encoder, config.runtime.workers)
 
-    def loader(part: data.Part, shuffle: bool = False) -> DataLoader[Any] | None:
+    def loader(part: data.Split, shuffle: bool = False) -> DataLoader[Any] | None:
         examples: Any = part.examples
         return DataLoader(examples, shuffle=shuffle, collate_fn=packer) if len(examples) else None
 
@@ -55,7 +55,9 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
         _chat=functools.partial(chat.Chat, encoder),
     )
     if not is_training:
-        parts["valid"] = lambda: loader(sets.named() if options.valid else sets.split(files(), config.train.seed)[1])
+        parts["valid"] = lambda: loader(
+            sets.validation() if options.valid else sets.split(files(), config.train.seed)[1]
+        )
         return parts
     train, valid = sets.split(files(), config.train.seed)
     parts["train"], parts["valid"] = loader(train, shuffle=True), loader(valid)
@@ -72,13 +74,13 @@ def _model_and_encoder(config: DialogueConfig, tags_speakers: bool) -> tuple[Any
     if options.decoder is None:
         model, tokenizers = pretrained.load(options.name, options.dtype)
     else:
-        model, tokenizers = pretrained.joined(options.name, options.decoder)
+        model, tokenizers = pretrained.join_encoder_decoder(options.name, options.decoder)
     added = template.prepare(tokenizers.prompt, config.data.date, config.data.max_speakers if tags_speakers else 0)
-    max_length = hub.max_length_for(model, config.data.max_length, pretrained.USUAL_MAX_LENGTH)
+    max_length = hub.max_length_for(model, config.data.max_length, pretrained.DEFAULT_MAX_LENGTH)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
     encoder = Encoder(tokenizers, config.data, max_length, tags_speakers, start)
-    pretrained.make_room(model, added)
-    pretrained.stop_at(model, [encoder.end_of_turn, tokenizers.reply.eos_token_id])
+    pretrained.resize_embeddings(model, added)
+    pretrained.set_eos_tokens(model, [encoder.end_of_turn, tokenizers.reply.eos_token_id])
     return model, encoder, added
 
 

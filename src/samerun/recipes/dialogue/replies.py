@@ -20,18 +20,18 @@ class Scorer:
     max_tokens: int
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
-        """Each reply is written after the true history."""
+        """Each reply is generated from the true history."""
         scores, cut_off = [], 0
         for example in batch.examples:
             for reply in example.replies():
-                written = generate(model, example.tokens[: reply.start], Sampling(self.max_tokens))
-                both = [written.tokens, example.tokens[reply]]
+                generated = generate(model, example.tokens[: reply.start], Sampling(self.max_tokens))
+                both = [generated.tokens, example.tokens[reply]]
                 scores.append(word_f1(*self.tokenizers.reply.batch_decode(both, skip_special_tokens=True)))
-                cut_off += written.is_cut_off
+                cut_off += generated.is_cut_off
         return {"word_f1": scores, "cut_off": cut_off}
 
     def samples(self, model: Any, batch: Batch) -> list[str]:
-        """Each example's first prompt, and the likeliest reply. One that was cut off ends in an ellipsis."""
+        """Each example's first prompt and its greedy reply, which ends in an ellipsis if it was cut off."""
         prompts = [example.tokens[: example.replies()[0].start] for example in batch.examples]
         replies = [generate(model, prompt, Sampling(self.max_tokens)) for prompt in prompts]
         return [
@@ -56,11 +56,11 @@ class CutOff(Metric):
         return self._total
 
 
-def word_f1(written: str, true: str) -> float:
+def word_f1(generated: str, true: str) -> float:
     """As in the ConvAI2 competition: without case, punctuation or articles."""
     ours, theirs = (
         Counter(word for word in re.findall(r"[^\W_]+", text.lower()) if word not in _ARTICLES)
-        for text in (written, true)
+        for text in (generated, true)
     )
     shared = (ours & theirs).total()
     return shared and 2 * shared / (ours.total() + theirs.total())

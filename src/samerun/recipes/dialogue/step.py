@@ -39,7 +39,7 @@ class Step:
 
 
 def add_choice_head(model: Any, source: Path) -> None:
-    """With its trained weights, if `source` is an export that has some."""
+    """Loads the head's trained weights, if `source` is an export that has them."""
     head = model.choice_head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1, bias=False)
     nn.init.normal_(head.weight, std=0.02)
     for path in source.glob("model*.safetensors"):
@@ -48,18 +48,18 @@ def add_choice_head(model: Any, source: Path) -> None:
 
 
 def count(batch: Batch) -> Any:
-    """The choice is a mean over examples."""
+    """The choice loss is a mean over examples, which is the default count."""
     return {"language": len(batch.targets)} if batch.ends.shape[1] > 1 else len(batch.targets)
 
 
 def metrics(has_candidates: bool, generates: bool) -> dict[str, Metric]:
     found: dict[str, Metric] = {"perplexity": Perplexity()}
     if has_candidates:
-        found["hits_at_1"] = _share("hits")
-    return found | ({"word_f1": _share("word_f1"), "cut_off_replies": CutOff()} if generates else {})
+        found["hits_at_1"] = _mean_of("hits")
+    return found | ({"word_f1": _mean_of("word_f1"), "cut_off_replies": CutOff()} if generates else {})
 
 
-def _share(key: str) -> Metric:
-    share = Average(lambda output: output[key])
-    share.higher_is_better = True
-    return share
+def _mean_of(key: str) -> Metric:
+    mean = Average(lambda output: output[key])
+    mean.higher_is_better = True
+    return mean

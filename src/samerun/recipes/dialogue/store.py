@@ -1,4 +1,4 @@
-"""A file's examples in the token cache, and a dataset of some of them."""
+"""The token cache of encoded conversations, and a dataset over some of its examples."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samerun import listing, rng
-from samerun.readers.cache import Cached
+from samerun.readers.cache import CacheEntry
 from samerun.readers.conversations.files import File, Reader
 from samerun.readers.conversations.types import Conversation
 from samerun.readers.parallel_map import map_in_order
@@ -22,25 +22,27 @@ from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import identity_of
 
 from .encoder import Encoder
-from .template import Refused
+from .template import TemplateRefusal
 
 logger = logging.getLogger(__name__)
 
-_MOST_DRAWS = 1000
-_VERSION = 3  # raise it when the same input is to give other tokens
+_MAX_DRAWS = 1000
+_VERSION = 3  # bump it when the same input gives different tokens
 # A token is stored with its kind in the two lowest bits.
 _CONTEXT, _TARGET, _DISTRACTOR_START, _DISTRACTOR = range(4)
 _ROW = np.dtype(
     [(name, "<i8") for name in ("start", "end", "conversation", "group", "held_out", "tokens", "targets", "cut")]
 )
-_LEAVE_THE_TOKENS_ALONE = {"train", "valid", "valid_fraction", "candidates", "word_f1", "max_reply_tokens"}
+_NOT_IN_CACHE_KEY = {"train", "valid", "valid_fraction", "candidates", "word_f1", "max_reply_tokens"}
 
 
 class Store:
     def __init__(self, files: Sequence[File], encoder: Encoder, workers: int) -> None:
-        self._cached = Cached.of("tokens", _key(files, encoder), functools.partial(_write, files, encoder, workers))
-        self.facts, self.fingerprint = self._cached.facts, self._cached.fingerprint
-        self.skipped: int = self.facts["skipped"]
+        self._cached = CacheEntry.of(
+            "tokens", _cache_key(files, encoder), functools.partial(_write, files, encoder, workers)
+        )
+        self.metadata, self.fingerprint = self._cached.metadata, self._cached.fingerprint
+        self.skipped: int = self.metadata["skipped"]
 
     @property
     def rows(self) -> np.ndarray:
@@ -53,7 +55,7 @@ class Store:
 
 
 class Examples:
-    """Some rows of a store. With `candidates` above 1, each comes with distractors: all the file's, if `is_ranking`."""
+    """A subset of a store. With `candidates` above 1, each has distractors: all that it stores, if `is_ranking`."""
 
     def __init__(self, store: Store, rows: np.ndarray, candidates: int, max_length: int, is_ranking: bool) -> None:
         self._store = store
@@ -80,7 +82,7 @@ class Examples:
                 drawn = self._store.example(other)
                 reply = drawn.tokens[drawn.is_target.index(True) :][: self._max_length - start]
                 # A copy of the true reply would tie with it, and rounding would pick the winner.
-                if reply[:-1] != example.tokens[start:-1] or attempt > _MOST_DRAWS:
+                if reply[:-1] != example.tokens[start:-1] or attempt > _MAX_DRAWS:
                     example.distractors.append(reply)
         return example
 
@@ -104,32 +106,25 @@ class Examples:
 class _Encoded(NamedTuple):
     """A conversation."""
 
-    examples: list[tuple[bytes, int, int, bool]]  # each with its tokens, its targets and whether it was cut
+    examples: list[tuple[bytes, int, int, bool]]  # the packed tokens, the token and target counts, and is_truncated
     thread: str | None
     group: int
     is_held_out: bool
-    oddities: dict[str, int]
+    anomalies: dict[str, int]
 
 
-def _key(files: Sequence[File], encoder: Encoder) -> Any:
+def _cache_key(files: Sequence[File], encoder: Encoder) -> Any:
     contents = [(file.path, file.format, file.format in ("irc", "links") and file.path.name) for file in files]
-    settings = encoder.options.model_dump(mode="json", exclude=_LEAVE_THE_TOKENS_ALONE)
+    settings = encoder.options.model_dump(mode="json", exclude=_NOT_IN_CACHE_KEY)
     tokenizers = [identity_of(encoder.tokenizers.prompt), identity_of(encoder.tokenizers.reply)]
-    return [
-        _VERSION,
-        contents,
-        settings,
-        encoder.options.candidates > 1,
-        encoder.max_length,
-        encoder.decoder_start,
-        tokenizers,
-    ]
+    has_candidates = encoder.options.candidates > 1
+    return [_VERSION, contents, settings, has_candidates, encoder.max_length, encoder.decoder_start, tokenizers]
 
 
 def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) -> dict[str, Any]:
     logger.info("Tokenising %s.", listing((file.path.name for file in files), most=3))
     reader, end, number, thread = Reader(encoder.options), 0, 0, None
-    oddities: Counter[str] = Counter()
+    anomalies: Counter[str] = Counter()
     with (folder / "tokens").open("wb") as tokens, (folder / "rows").open("wb") as rows:
         for each in map_in_order(functools.partial(_encoded, encoder), reader.read(files), workers, at_once=32):
             if isinstance(each, BadRecord):
@@ -137,37 +132,35 @@ def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) 
                 continue
             number += each.thread is None or each.thread != thread
             thread = each.thread
-            oddities.update(each.oddities)
+            anomalies.update(each.anomalies)
             for packed, *sizes in each.examples:
                 start, end = end, end + tokens.write(packed) // 4
                 rows.write(np.array([(start, end, number, each.group, each.is_held_out, *sizes)], _ROW).tobytes())
-    return {"skipped": reader.rejects.count, "speakers": sorted(reader.speakers), **oddities}
+    return {"skipped": reader.rejects.count, "speakers": sorted(reader.speakers), **anomalies}
 
 
 def _encoded(encoder: Encoder, conversation: Conversation) -> _Encoded | BadRecord:
     try:
         found = list(encoder.examples(conversation))
-    except Refused as problem:
-        return BadRecord(conversation.place, str(problem))
-    unknown = encoder.unknown_token
-    oddities = {
+    except TemplateRefusal as problem:
+        return BadRecord(conversation.location, str(problem))
+    replies = (each.tokens[reply] for each in found for reply in each.replies())
+    anomalies = {
         "special": sum(bool(encoder.special_tokens.search(turn.text)) for turn in conversation.turns),
-        "unknown": 0
-        if unknown is None
-        else sum(e.tokens[reply].count(unknown) for e in found for reply in e.replies()),
+        "unknown": 0 if encoder.unknown_token is None else sum(each.count(encoder.unknown_token) for each in replies),
     }
-    examples = [(_packed(each), len(each.tokens), sum(each.is_target), each.is_cut) for each in found]
-    return _Encoded(examples, conversation.thread, _group_of(conversation), conversation.is_held_out, oddities)
+    examples = [(_packed(each), len(each.tokens), sum(each.is_target), each.is_truncated) for each in found]
+    return _Encoded(examples, conversation.thread, _group_of(conversation), conversation.is_held_out, anomalies)
 
 
 def _group_of(conversation: Conversation) -> int:
-    """By content, so that copies of a conversation are never on both sides of a split."""
+    """A hash of the content, so that duplicates of a conversation land on the same side of a split."""
     content = conversation.thread or [turn.text for turn in conversation.turns]
     return int.from_bytes(hashlib.blake2b(json.dumps(content).encode(), digest_size=7).digest())
 
 
 def _packed(example: Example) -> bytes:
-    pieces = [np.array(example.tokens) << 2 | np.where(example.is_target, _TARGET, _CONTEXT)]
+    chunks = [np.array(example.tokens) << 2 | np.where(example.is_target, _TARGET, _CONTEXT)]
     for distractor in example.distractors:
-        pieces.append(np.array(distractor) << 2 | np.where(np.arange(len(distractor)), _DISTRACTOR, _DISTRACTOR_START))
-    return np.concatenate(pieces).astype("<i4").tobytes()
+        chunks.append(np.array(distractor) << 2 | np.where(np.arange(len(distractor)), _DISTRACTOR, _DISTRACTOR_START))
+    return np.concatenate(chunks).astype("<i4").tobytes()

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from samerun import Config, Section
 from samerun.config.handlers import Ema, Handlers
 from samerun.config.schema import Lora, Train, automatic_precision
-from samerun.config.section import Count, ImageSize, InputPath, ModelName, Share
+from samerun.config.section import Count, Fraction, ImageSize, InputPath, ModelName
 
 INDEX = "model_index.json"
 
@@ -19,7 +19,7 @@ class Data(Section):
     valid: InputPath | None = None
     """The same, to evaluate on; null holds out part of data.train."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """The share to hold out; 0 for no evaluation and no sample grids."""
+    """The fraction to hold out; 0 for no evaluation and no sample grids."""
     condition: Literal["none", "class", "caption"] | None = None
     """none, class or caption; null is captions for a model that reads text, and else any classes."""
     caption: str | None = None
@@ -29,9 +29,9 @@ class Data(Section):
     valid_control: InputPath | None = None
     """The conditioning images of data.valid."""
     image_size: ImageSize = None
-    """What images are resized and cropped to; null is a pipeline's own size, or else the usual one, at most 32."""
+    """What images are resized and cropped to; null is a pipeline's own size, or else the median size, at most 32."""
     flip: bool = False
-    """Mirror half of the images."""
+    """Flip half of the images horizontally."""
     on_error: Literal["stop", "skip"] = "stop"
     """At a broken image: stop, or skip and count it."""
 
@@ -40,35 +40,35 @@ class Model(Section):
     name: ModelName | None = None
     """A diffusers pipeline with a U-Net, on the Hugging Face hub or in a folder; null starts from new weights."""
     channels: list[Count] = Field(default=[])
-    """Of a new U-Net: the width at each level, in multiples of 8; [] goes by the size of the images."""
+    """For a new U-Net: the width at each level, in multiples of 8; [] goes by the size of the images."""
     layers: Count = 1
-    """Of a new U-Net: the residual blocks at each level."""
+    """For a new U-Net: the residual blocks at each level."""
     text_encoder: ModelName | None = None
     """For a new U-Net to learn from captions: a pretrained CLIP, T5 or BERT."""
     use_image_encoder: bool | None = None
-    """Condition on the pipeline's encoding of the image; null does if the U-Net has no other use than that."""
+    """Condition on the pipeline's image embedding; null does so only if the U-Net requires it."""
     lora: Lora = Lora()
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Of the frozen encoders and a frozen U-Net. The VAE, and what trains, are always float32."""
+    """Of the frozen encoders and a frozen U-Net. The VAE and trained weights are always float32."""
     prediction: Literal["noise", "velocity"] | None = None
     """noise or velocity; null is a pipeline's own, or else velocity."""
-    drop_condition: Share = 0.1
-    """The share of samples that are learned without their condition, which guidance needs."""
+    drop_condition: Fraction = 0.1
+    """The fraction of samples trained without their condition, which classifier-free guidance needs."""
 
 
 class Sampling(Section):
     steps: int = Field(default=25, ge=1, le=999)
-    """Of DDIM."""
+    """DDIM steps."""
     guidance: float = Field(default=2.0, ge=0)
-    """How far to go from the guess without the condition to that with it; 1 is no guidance."""
+    """The classifier-free guidance scale; 1 is no guidance."""
     count: Count = 8
     """Images for each class, caption or conditioning image."""
     prompts: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
         default=[]
     )
-    """The classes or captions to draw; [] is the classes, or the first captions of the validation set."""
+    """The classes or captions to generate; [] is the classes, or the first captions of the validation set."""
     seed: int = Field(default=0, ge=0)
-    """Decides the noise that images start from."""
+    """Seeds the initial noise."""
 
 
 class DiffusionConfig(Config):
@@ -99,7 +99,7 @@ class DiffusionConfig(Config):
     def trains(self) -> Literal["unet", "lora", "controlnet"]:
         return "controlnet" if self.data.control is not None else "unet" if self.model.lora.rank is None else "lora"
 
-    def suited_defaults(self) -> dict[str, Any]:
+    def dependent_defaults(self) -> dict[str, Any]:
         if self.model.name is not None:
             train = {"batch_size": 4, "epochs": 10, "lr": 1e-4 if self.trains == "lora" else 1e-5}
             own = {"train": train, "sampling": {"guidance": 7.5, "count": 2}, "handlers": {"ema": None}}
@@ -107,6 +107,6 @@ class DiffusionConfig(Config):
         return {} if self.data.train is None else {"train": {"batch_size": 16, "epochs": 100, "lr": 1e-3}}
 
     def for_weights(self, path: Path) -> Self:
-        """A whole pipeline opens without the one that it started from."""
+        """A complete exported pipeline opens without the base pipeline."""
         is_whole = self.model.name is not None and self.trains == "unet" and (path / INDEX).exists()
         return self.changed("model", name=str(path)) if is_whole else self

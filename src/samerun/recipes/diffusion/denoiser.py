@@ -1,4 +1,4 @@
-"""All the networks as one module: its loss, and drawing with it."""
+"""All networks of the pipeline as one module, with the training loss and DDIM sampling."""
 
 import itertools
 from typing import Any, Self
@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from samerun import ConfigError, timer
-from samerun.modeling.hub import library
+from samerun.modeling.hub import import_optional
 from samerun.modeling.lora import add_lora
 
 from .config import DiffusionConfig, Sampling
-from .pipeline import Pipeline, takes_images_apart
+from .pipeline import Pipeline, has_image_input
 
 Batch = dict[str, torch.Tensor]
 
@@ -23,19 +23,19 @@ _CONTROL_WIDTHS = (16, 32, 96, 256)
 class Denoiser(nn.Module):
     """Images run from -1 to 1. A batch has whichever of `label`, `tokens`, `reference` and `control` are in use."""
 
-    signal_shares: torch.Tensor
+    alphas_cumprod: torch.Tensor
 
     def __init__(self, pipeline: Pipeline, config: DiffusionConfig) -> None:
         super().__init__()
-        # In the order in which they run, which is that in which a sharded model is gathered.
+        # Registered in execution order, which is the order in which a sharded model is gathered.
         self.vae, self.text_encoder, self.image_encoder = pipeline.vae, pipeline.text_encoder, pipeline.image_encoder
         self.controlnet = _controlnet_for(pipeline) if config.trains == "controlnet" else None
         self.unet = pipeline.unet
         self._unet_dtype = self.unet.dtype
-        scheduler = library("diffusers").DDIMScheduler.from_config(pipeline.schedule)
-        self._schedule, self._last_share = dict(scheduler.config), float(scheduler.final_alpha_cumprod)
-        self.register_buffer("signal_shares", scheduler.alphas_cumprod, persistent=False)
-        _require_fit_for_images(pipeline)
+        scheduler = import_optional("diffusers").DDIMScheduler.from_config(pipeline.schedule)
+        self._schedule, self._final_alpha_cumprod = dict(scheduler.config), float(scheduler.final_alpha_cumprod)
+        self.register_buffer("alphas_cumprod", scheduler.alphas_cumprod, persistent=False)
+        _check_image_encoder(pipeline)
         self.requires_grad_(False)
         (self.controlnet or self.unet).requires_grad_(True)
         self.lora = add_lora(self.unet, config.model.lora, _ATTENTION) if config.trains == "lora" else None
@@ -50,29 +50,27 @@ class Denoiser(nn.Module):
         clean, noise, times = batch["image"], batch["noise"], batch["time"]
         if self.vae is not None:
             with timer("vae"), torch.no_grad():
-                spread = self.vae.encode(clean).latent_dist
-                clean = (spread.mean + spread.std * batch["vae_noise"]) * self.vae.config.scaling_factor
-        share = self.signal_shares[times][:, None, None, None]
-        signal, spoil = share.sqrt(), (1 - share).sqrt()
-        guess = self(signal * clean + spoil * noise, times, self._conditions(batch, batch["is_conditioned"]))
+                posterior = self.vae.encode(clean).latent_dist
+                clean = (posterior.mean + posterior.std * batch["vae_noise"]) * self.vae.config.scaling_factor
+        alpha_bar = self.alphas_cumprod[times][:, None, None, None]
+        alpha, sigma = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+        prediction = self(alpha * clean + sigma * noise, times, self._conditions(batch, batch["is_conditioned"]))
         is_noise = self._schedule["prediction_type"] == "epsilon"
-        return F.mse_loss(guess, noise if is_noise else signal * noise - spoil * clean)
+        return F.mse_loss(prediction, noise if is_noise else alpha * noise - sigma * clean)
 
-    def draw(self, batch: Batch, sampling: Sampling) -> torch.Tensor:
-        """From `batch["noise"]` to images of bytes, by DDIM. diffusers' own is off unless the steps divide 1,000."""
+    def generate(self, batch: Batch, sampling: Sampling) -> torch.Tensor:
+        """DDIM from `batch["noise"]` to uint8 images. diffusers' own is inexact unless the steps divide 1,000."""
         latents, steps = batch["noise"], self._timesteps(sampling.steps)
         everything = latents.new_ones(len(latents), dtype=torch.bool)
         is_guided = sampling.guidance != 1 and batch.keys() & {"label", "tokens", "reference"}
-        given, withheld = (
-            self._conditions(batch, everything),
-            self._conditions(batch, ~everything) if is_guided else None,
-        )
-        for time, following in itertools.zip_longest(steps, steps[1:]):
+        conditional = self._conditions(batch, everything)
+        unconditional = self._conditions(batch, ~everything) if is_guided else None
+        for time, next_time in itertools.zip_longest(steps, steps[1:]):
             times = torch.full([len(latents)], time, device=latents.device)
-            guess = self(latents, times, given)
-            if withheld is not None:
-                guess = self(latents, times, withheld).lerp(guess, sampling.guidance)
-            latents = self._less_noisy(latents, guess, time, following)
+            prediction = self(latents, times, conditional)
+            if unconditional is not None:
+                prediction = self(latents, times, unconditional).lerp(prediction, sampling.guidance)
+            latents = self._ddim_step(latents, prediction, time, next_time)
         if self.vae is not None:
             with timer("vae"):
                 latents = self.vae.decode(latents / self.vae.config.scaling_factor).sample
@@ -92,7 +90,7 @@ class Denoiser(nn.Module):
 
     @torch.no_grad()
     def _conditions(self, batch: Batch, is_given: torch.Tensor) -> dict[str, Any]:
-        """What is withheld becomes the last class, an empty caption, or an encoding of zeros."""
+        """A dropped condition becomes the last class, an empty caption, or a zero embedding."""
         found: dict[str, Any] = {"control": batch.get("control")}
         sequences = []
         if "label" in batch:
@@ -105,43 +103,46 @@ class Denoiser(nn.Module):
         if self.image_encoder is not None:
             with timer("image_encoder"):
                 encoding = self.image_encoder(batch["reference"]).image_embeds * is_given[:, None]
-            if takes_images_apart(self.unet):
+            if has_image_input(self.unet):
                 found["added_cond_kwargs"] = {"image_embeds": encoding.to(self._unet_dtype)}
             else:
                 sequences.append(encoding[:, None])
         return found | ({"encoder_hidden_states": torch.cat(sequences, 1).to(self._unet_dtype)} if sequences else {})
 
     def _timesteps(self, count: int) -> list[int]:
-        total = len(self.signal_shares)
+        total = len(self.alphas_cumprod)
         if self._schedule["timestep_spacing"] == "leading":
             return [min(at * total // count + self._schedule["steps_offset"], total - 1) for at in range(count)][::-1]
         return [total - 1 - at * total // count for at in range(count)]
 
-    def _less_noisy(self, noisy: torch.Tensor, guess: torch.Tensor, time: int, following: int | None) -> torch.Tensor:
-        signal, spoil = self.signal_shares[time].sqrt(), (1 - self.signal_shares[time]).sqrt()
+    def _ddim_step(
+        self, noisy: torch.Tensor, prediction: torch.Tensor, time: int, next_time: int | None
+    ) -> torch.Tensor:
+        alpha, sigma = self.alphas_cumprod[time].sqrt(), (1 - self.alphas_cumprod[time]).sqrt()
         if self._schedule["prediction_type"] == "epsilon":
-            clean, noise = (noisy - spoil * guess) / signal, guess
+            clean, noise = (noisy - sigma * prediction) / alpha, prediction
         else:
-            clean, noise = signal * noisy - spoil * guess, signal * guess + spoil * noisy
-        share: Any = self._last_share if following is None else self.signal_shares[following]
-        return torch.as_tensor(
-            share**0.5 * (clean.clamp(-1, 1) if self.vae is None else clean) + (1 - share) ** 0.5 * noise
-        )
+            clean, noise = alpha * noisy - sigma * prediction, alpha * prediction + sigma * noisy
+        alpha_bar: Any = self._final_alpha_cumprod if next_time is None else self.alphas_cumprod[next_time]
+        clean = clean.clamp(-1, 1) if self.vae is None else clean
+        return torch.as_tensor(alpha_bar**0.5 * clean + (1 - alpha_bar) ** 0.5 * noise)
 
 
 def _controlnet_for(pipeline: Pipeline) -> Any:
-    """It halves the conditioning image as often as the VAE does the image."""
+    """It downsamples the conditioning image by the same factor as the VAE."""
     if "cross_attention_dim" not in pipeline.unet.config:
         raise ConfigError(
             "A ControlNet needs a pipeline whose U-Net takes a text or an image, as Stable Diffusion's does."
         )
-    levels = pipeline.shrinkage.bit_length()
+    levels = pipeline.vae_scale_factor.bit_length()
     widths = (*_CONTROL_WIDTHS, *_CONTROL_WIDTHS[-1:] * levels)[:levels]
-    return library("diffusers").ControlNetModel.from_unet(pipeline.unet, conditioning_embedding_out_channels=widths)
+    return import_optional("diffusers").ControlNetModel.from_unet(
+        pipeline.unet, conditioning_embedding_out_channels=widths
+    )
 
 
-def _require_fit_for_images(pipeline: Pipeline) -> None:
-    if pipeline.image_encoder is not None and not takes_images_apart(pipeline.unet):
+def _check_image_encoder(pipeline: Pipeline) -> None:
+    if pipeline.image_encoder is not None and not has_image_input(pipeline.unet):
         unet = pipeline.unet.config
         made, taken = pipeline.image_encoder.config.projection_dim, unet.encoder_hid_dim or unet.cross_attention_dim
         if made != taken:

@@ -1,4 +1,4 @@
-"""Weights in the folders that diffusers reads."""
+"""Exporting and reading weights in diffusers' folder layout."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from samerun import ConfigError
-from samerun.modeling.hub import library
+from samerun.modeling.hub import import_optional
 
 from .config import INDEX
 from .denoiser import Denoiser
@@ -25,8 +25,8 @@ _NOT_COPIED = shutil.ignore_patterns(
 )
 
 
-class Format:
-    """A trained U-Net makes a whole pipeline. Adapters or a ControlNet do only if they must stand alone."""
+class PipelineFormat:
+    """A trained U-Net is written as a whole pipeline. Adapters and a ControlNet are only if `stands_alone`."""
 
     def __init__(self, model: Denoiser, pipeline: Pipeline) -> None:
         self._model = model
@@ -46,10 +46,10 @@ class Format:
             return {
                 name.replace(".weight", ".default.weight"): each for name, each in load_file(folder / _ADAPTERS).items()
             }
-        places = {folder: "controlnet", folder / "controlnet": "controlnet", folder / "unet": "unet"}
-        for place, part in places.items():
-            if (place / _WEIGHTS).exists():
-                return {f"{part}.{name}": each for name, each in load_file(place / _WEIGHTS).items()}
+        folders = {folder: "controlnet", folder / "controlnet": "controlnet", folder / "unet": "unet"}
+        for subfolder, part in folders.items():
+            if (subfolder / _WEIGHTS).exists():
+                return {f"{part}.{name}": each for name, each in load_file(subfolder / _WEIGHTS).items()}
         return None
 
     def _write_adapters(self, state: State, folder: Path, stands_alone: bool) -> None:
@@ -58,8 +58,8 @@ class Format:
             self._write_pipeline(_merged(model.unet), folder)
             return
         own = {f"unet.{key}": value for key, value in model.lora.to_dict().items()}
-        notes = {"format": "pt", "lora_adapter_metadata": json.dumps(own, default=sorted, sort_keys=True)}
-        save_file({name.replace(".default.", "."): each for name, each in state.items()}, folder / _ADAPTERS, notes)
+        metadata = {"format": "pt", "lora_adapter_metadata": json.dumps(own, default=sorted, sort_keys=True)}
+        save_file({name.replace(".default.", "."): each for name, each in state.items()}, folder / _ADAPTERS, metadata)
 
     def _write_controlnet(self, weights: State, folder: Path, stands_alone: bool) -> None:
         _write_part(self._model.controlnet, weights, folder / "controlnet" if stands_alone else folder)
@@ -75,7 +75,7 @@ class Format:
         source, schedule, unet = self._pipeline.folder, self._pipeline.schedule, self._model.unet
         _write_part(unet, weights, folder / "unet")
         if source is None:
-            library("diffusers").DDIMScheduler.from_config(schedule).save_config(folder / "scheduler")
+            import_optional("diffusers").DDIMScheduler.from_config(schedule).save_config(folder / "scheduler")
             parts = {"unet": ["diffusers", type(unet).__name__], "scheduler": ["diffusers", "DDIMScheduler"]}
             index: dict[str, Any] = {"_class_name": "DDIMPipeline", **parts}
         else:

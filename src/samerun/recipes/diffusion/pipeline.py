@@ -18,8 +18,8 @@ PREDICTIONS = {"noise": "epsilon", "velocity": "v_prediction"}
 _KNOWN_PARTS = {"unet", "scheduler", "vae", "text_encoder", "tokenizer", "image_encoder", "feature_extractor"}
 _UNUSED_PARTS = {"safety_checker"}
 _UNETS = ("UNet2DModel", "UNet2DConditionModel")
-_MOST_TOKENS = 77
-_SMALLEST_SIDE, _MOST_LEVELS, _LARGEST_ATTENDED_SIDE = 4, 6, 16
+_MAX_TOKENS = 77
+_SMALLEST_SIDE, _MAX_LEVELS, _LARGEST_ATTENDED_SIDE = 4, 6, 16
 
 
 @dataclass
@@ -30,24 +30,24 @@ class Pipeline:
     text_encoder: Any = None
     tokenizer: Any = None
     image_encoder: Any = None
-    image_steps: dict[str, Any] = field(default_factory=dict)  # the config of its preprocessor
+    image_processor: dict[str, Any] = field(default_factory=dict)  # the config of its preprocessor
     folder: Path | None = None
 
     @property
-    def shrinkage(self) -> int:
-        """Pixels to a latent, along each side."""
+    def vae_scale_factor(self) -> int:
+        """Pixels per latent along each side."""
         return 1 if self.vae is None else int(2 ** (len(self.vae.config.block_out_channels) - 1))
 
 
 def pretrained(config: DiffusionConfig) -> Pipeline:
-    options, name, diffusers = config.model, str(config.model.name), hub.library("diffusers")
+    options, name, diffusers = config.model, str(config.model.name), hub.import_optional("diffusers")
     diffusers.utils.logging.disable_progress_bar()
     frozen = getattr(torch, options.dtype)
     with hub.loading("model.name", name):
         folder = Path(name if Path(name).exists() else _downloaded(name))
         if not (folder / INDEX).exists():
             raise ConfigError(
-                f"{name} has no {INDEX}, so it is no whole pipeline. Of a run, make one with samerun export."
+                f"{name} has no {INDEX}, so it is not a whole pipeline. For a run, make one with samerun export."
             )
         index = json.loads((folder / INDEX).read_bytes())
         kinds = {part: each[1] for part, each in index.items() if isinstance(each, list) and each[0]}
@@ -60,43 +60,45 @@ def pretrained(config: DiffusionConfig) -> Pipeline:
         def part(kind: Any, key: str, dtype: torch.dtype) -> Any:
             return kind.from_pretrained(folder / key, dtype=dtype, use_safetensors=True) if key in kinds else None
 
-        found = Pipeline(json.loads((folder / "scheduler" / "scheduler_config.json").read_bytes()), folder=folder)
-        found.unet = part(
+        pipeline = Pipeline(json.loads((folder / "scheduler" / "scheduler_config.json").read_bytes()), folder=folder)
+        pipeline.unet = part(
             getattr(diffusers, kinds["unet"]), "unet", torch.float32 if config.trains == "unet" else frozen
         )
-        found.vae = part(diffusers.AutoencoderKL, "vae", torch.float32)
+        pipeline.vae = part(diffusers.AutoencoderKL, "vae", torch.float32)
         if "text_encoder" in kinds:
-            found.text_encoder, found.tokenizer = _text_encoder(
+            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(
                 str(folder / "text_encoder"), str(folder / "tokenizer"), frozen
             )
-        if _uses_images(found, options, "image_encoder" in kinds):
-            found.image_encoder = part(
-                hub.library("transformers").CLIPVisionModelWithProjection, "image_encoder", frozen
+        if _uses_images(pipeline, options, "image_encoder" in kinds):
+            pipeline.image_encoder = part(
+                hub.import_optional("transformers").CLIPVisionModelWithProjection, "image_encoder", frozen
             )
             steps = folder / "feature_extractor" / "preprocessor_config.json"
-            found.image_steps = json.loads(steps.read_bytes()) if steps.exists() else {}
-    own = found.schedule.get("prediction_type", "epsilon")
-    found.schedule["prediction_type"] = own if options.prediction is None else PREDICTIONS[options.prediction]
-    if found.schedule["prediction_type"] not in PREDICTIONS.values():
+            pipeline.image_processor = json.loads(steps.read_bytes()) if steps.exists() else {}
+    own = pipeline.schedule.get("prediction_type", "epsilon")
+    pipeline.schedule["prediction_type"] = own if options.prediction is None else PREDICTIONS[options.prediction]
+    if pipeline.schedule["prediction_type"] not in PREDICTIONS.values():
         raise ConfigError(f"{name} predicts {own!r}. Set model.prediction to noise or velocity.")
-    return found
+    return pipeline
 
 
 def new(options: Model) -> Pipeline:
     """Without its U-Net, which depends on the data."""
     prediction = PREDICTIONS[options.prediction or "velocity"]
-    # Starting from pure noise is sound only for velocity: a guess at the noise says nothing about the image there.
+    # Only v-prediction can start from pure noise, where predicting the noise says nothing about the image.
     spacing = "trailing" if prediction == "v_prediction" else "leading"
-    found = Pipeline({"beta_schedule": "squaredcos_cap_v2", "prediction_type": prediction, "timestep_spacing": spacing})
+    pipeline = Pipeline(
+        {"beta_schedule": "squaredcos_cap_v2", "prediction_type": prediction, "timestep_spacing": spacing}
+    )
     if (name := options.text_encoder) is not None:
         with hub.loading("model.text_encoder", name):
-            found.text_encoder, found.tokenizer = _text_encoder(name, name, getattr(torch, options.dtype))
-    return found
+            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(name, name, getattr(torch, options.dtype))
+    return pipeline
 
 
 def new_unet(options: Model, pipeline: Pipeline, channels: int, size: Size, classes: int) -> Any:
-    """It has one class more, which stands for none."""
-    diffusers, widths = hub.library("diffusers"), options.channels or usual_widths(size)
+    """It has one extra class embedding, for the unconditional case."""
+    diffusers, widths = hub.import_optional("diffusers"), options.channels or _default_widths(size)
     attends = [
         0 < level < len(widths) - 1 and max(size) >> level <= _LARGEST_ATTENDED_SIDE for level in range(len(widths))
     ]
@@ -119,25 +121,25 @@ def new_unet(options: Model, pipeline: Pipeline, channels: int, size: Size, clas
     )
 
 
-def usual_widths(size: Size) -> list[int]:
+def _default_widths(size: Size) -> list[int]:
     """As many levels as the sides can be halved."""
     levels = 1
-    while levels < _MOST_LEVELS and all(side % 2**levels == 0 and side >> levels >= _SMALLEST_SIDE for side in size):
+    while levels < _MAX_LEVELS and all(side % 2**levels == 0 and side >> levels >= _SMALLEST_SIDE for side in size):
         levels += 1
     narrowest = 32 if max(size) <= 32 else 64
     return [narrowest * times for times in (1, 2, 2, 4, 4, 8)[:levels]]
 
 
-def takes_images_apart(unet: Any) -> bool:
-    """Whether it has an input of its own for an image's encoding, beside the sequence that it attends to."""
+def has_image_input(unet: Any) -> bool:
+    """Whether the U-Net has a separate input for an image embedding, besides cross-attention."""
     return any("image" in (unet.config.get(key) or "") for key in ("addition_embed_type", "encoder_hid_dim_type"))
 
 
-def _uses_images(found: Pipeline, options: Model, is_there: bool) -> bool:
-    is_conditional = "cross_attention_dim" in found.unet.config
-    is_needed = takes_images_apart(found.unet) or (is_conditional and found.text_encoder is None)
+def _uses_images(pipeline: Pipeline, options: Model, has_encoder: bool) -> bool:
+    is_conditional = "cross_attention_dim" in pipeline.unet.config
+    is_needed = has_image_input(pipeline.unet) or (is_conditional and pipeline.text_encoder is None)
     is_used = is_needed if options.use_image_encoder is None else options.use_image_encoder
-    if is_used and not (is_there and is_conditional):
+    if is_used and not (has_encoder and is_conditional):
         raise ConfigError(
             f"{options.name} has no image encoder that its U-Net could be conditioned on. Name a whole pipeline."
         )
@@ -149,16 +151,13 @@ def _uses_images(found: Pipeline, options: Model, is_there: bool) -> bool:
 
 
 def _text_encoder(name: str, tokenizer_name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    transformers = hub.library("transformers")
+    transformers = hub.import_optional("transformers")
     is_clip = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type.startswith("clip")
     kind = transformers.CLIPTextModel if is_clip else transformers.AutoModelForTextEncoding
-    encoder, tokenizer = (
-        kind.from_pretrained(name, dtype=dtype, **hub.SAFELY),
-        hub.tokenizer("the text encoder", tokenizer_name),
-    )
-    tokenizer.model_max_length = min(
-        tokenizer.model_max_length, hub.positions_of(encoder) or _MOST_TOKENS, _MOST_TOKENS
-    )
+    encoder = kind.from_pretrained(name, dtype=dtype, **hub.SAFE_LOADING)
+    tokenizer = hub.tokenizer("the text encoder", tokenizer_name)
+    limit = min(hub.max_positions(encoder) or _MAX_TOKENS, _MAX_TOKENS)
+    tokenizer.model_max_length = min(tokenizer.model_max_length, limit)
     return encoder, tokenizer
 
 

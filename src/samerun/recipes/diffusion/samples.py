@@ -1,4 +1,4 @@
-"""The tensors of a sample. Its noise is drawn as it is read, so no micro-batch or layout has a say in it."""
+"""The tensors of a sample. Noise is drawn per sample, so it does not depend on the micro-batch or the layout."""
 
 import math
 from dataclasses import dataclass
@@ -9,16 +9,19 @@ import torch
 
 from samerun import DataError, rng, suggestion
 from samerun.readers.images import reading
-from samerun.readers.images.survey import Survey
+from samerun.readers.images.scan import ImageScan
 from samerun.readers.splits import keyed_generator
 
 from .config import DiffusionConfig
 from .denoiser import Batch
-from .pictures import Pictures
+from .images import ImageSet
 from .pipeline import Pipeline
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_CLIP_LEVELS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+_CLIP_NORMALISATION = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
 
 
 class Preprocessing(TypedDict):
@@ -31,10 +34,10 @@ class Preprocessing(TypedDict):
 
 
 class Request(NamedTuple):
-    """What to draw."""
+    """The conditions of an image to generate."""
 
     prompt: str = ""
-    reference: tuple[Pictures, int] | None = None  # the image whose encoding is a condition
+    reference: tuple[ImageSet, int] | None = None  # the image whose embedding is a condition
     control: Path | None = None
 
 
@@ -42,16 +45,14 @@ class Conditioner:
     def __init__(self, pipeline: Pipeline, fitted: Preprocessing) -> None:
         self.fitted = fitted
         self.size = height, width = fitted["image_size"][0], fitted["image_size"][1]
-        self.latent_shape = (
-            pipeline.unet.config.in_channels,
-            height // pipeline.shrinkage,
-            width // pipeline.shrinkage,
-        )
+        factor = pipeline.vae_scale_factor
+        self.latent_shape = pipeline.unet.config.in_channels, height // factor, width // factor
         self.has_vae = pipeline.vae is not None
         self.timesteps = int(pipeline.schedule.get("num_train_timesteps", 1000))
         self.reference_side = pipeline.image_encoder and pipeline.image_encoder.config.image_size
-        self._levels = [
-            torch.tensor(pipeline.image_steps.get(key, own))[:, None, None] for key, own in _CLIP_LEVELS.items()
+        self._normalisation = [
+            torch.tensor(pipeline.image_processor.get(key, own))[:, None, None]
+            for key, own in _CLIP_NORMALISATION.items()
         ]
         self._tokenizer = pipeline.tokenizer
 
@@ -63,8 +64,10 @@ class Conditioner:
             tokens = self._tokenizer([request.prompt, ""], padding="max_length", truncation=True, return_tensors="pt")
             found["tokens"], found["no_tokens"] = torch.stack([tokens.input_ids, tokens.attention_mask], dim=1)
         if self.reference_side and request.reference is not None:
-            pictures, row = request.reference
-            found["reference"] = (pictures.load(row, 3, (self.reference_side,) * 2) - self._levels[0]) / self._levels[1]
+            image_set, row = request.reference
+            found["reference"] = (
+                image_set.load(row, 3, (self.reference_side,) * 2) - self._normalisation[0]
+            ) / self._normalisation[1]
         if request.control is not None:
             found["control"] = reading.load(request.control, 3, self.size, crop=True)
         return found
@@ -77,10 +80,10 @@ class Conditioner:
 
 class Samples:
     def __init__(
-        self, pictures: Pictures, conditioner: Conditioner, config: DiffusionConfig, is_training: bool
+        self, image_set: ImageSet, conditioner: Conditioner, config: DiffusionConfig, is_training: bool
     ) -> None:
-        self._pictures = pictures
-        self._prompts = pictures.prompts(conditioner.fitted["condition"], config.data.caption)
+        self._image_set = image_set
+        self._prompts = image_set.prompts(conditioner.fitted["condition"], config.data.caption)
         self._conditioner = conditioner
         self._config = config
         self._is_training = is_training
@@ -88,20 +91,20 @@ class Samples:
             conditioner.label_of(name)
 
     def __len__(self) -> int:
-        return len(self._pictures)
+        return len(self._image_set)
 
     def describe(self, row: int) -> str:
-        images = self._pictures.images
-        return f"{images.paths[row] if isinstance(images, Survey) else ''} {self._prompts[row]}".strip()
+        images = self._image_set.images
+        return f"{images.paths[row] if isinstance(images, ImageScan) else ''} {self._prompts[row]}".strip()
 
     def request(self, row: int) -> Request:
-        controls = self._pictures.controls
-        return Request(self._prompts[row], (self._pictures, row), Path(controls.paths[row]) if controls else None)
+        controls = self._image_set.controls
+        return Request(self._prompts[row], (self._image_set, row), Path(controls.paths[row]) if controls else None)
 
     def __getitem__(self, row: int) -> Batch:
         """In evaluation the timesteps are spread evenly, so that a small set gives a fair loss."""
         own, (when, drop, flip) = self._conditioner, rng().random(3)
-        sample = own(self.request(row)) | {"image": 2 * self._pictures.load(row, own.fitted["channels"], own.size) - 1}
+        sample = own(self.request(row)) | {"image": 2 * self._image_set.load(row, own.fitted["channels"], own.size) - 1}
         if self._is_training and self._config.data.flip and flip < 0.5:
             sample |= {key: sample[key].flip(2) for key in ("image", "control", "reference") if key in sample}
         sample["time"] = torch.tensor(int((when if self._is_training else (0.5 + row * _GOLDEN) % 1) * own.timesteps))
@@ -112,14 +115,14 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class Canvases:
-    """`count` starts for each request. Their noise depends only on `seed` and on their place."""
+class InitialNoise:
+    """`count` initial noises for each request. Each depends only on `seed` and its index."""
 
     requests: list[Request]
     conditioner: Conditioner
     count: int
     seed: int
-    first: int = 0  # the place of the first request
+    first: int = 0  # the index of the first request
 
     def __len__(self) -> int:
         return len(self.requests) * self.count

@@ -1,1 +1,1 @@
-"""What `dialogue` and `lm` share: loading a language model, adapters, packing, and the loss."""
+"""What `dialogue` and `lm` share: loading a language model, adapters, packing and generation."""

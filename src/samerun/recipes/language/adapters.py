@@ -1,4 +1,4 @@
-"""LoRA on a language model, and the two forms in which it is exported: as peft's adapter, or merged."""
+"""LoRA on a language model, and its two export formats: a peft adapter, or merged weights."""
 
 import copy
 import functools
@@ -13,10 +13,10 @@ from samerun import ConfigError, rank
 from samerun.modeling import lora
 from samerun.modeling.hub import quiet_transformers
 from samerun.recipes.language.config import LanguageModel
-from samerun.recipes.language.pretrained import stating_its_true_ties
+from samerun.recipes.language.pretrained import actual_ties_only
 
 _ADAPTER = "adapter_model.safetensors"
-_ROWS = ".token_adapter.trainable_tokens_delta.default"
+_TOKEN_DELTA = ".token_adapter.trainable_tokens_delta.default"
 
 State = Mapping[str, torch.Tensor]
 
@@ -26,23 +26,23 @@ def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training:
     if options.lora.rank is None:
         return None
     names = {module: name for name, module in model.named_modules()}
-    reading, writing = model.get_input_embeddings(), model.get_output_embeddings()
-    if any(f".{names[writing]}".endswith(f".{target}") for target in options.lora.targets):
-        raise ConfigError(f"model.lora.targets names the output layer, {names[writing]}. Leave it out.")
-    tables = [reading] if writing.weight is reading.weight else [reading, writing]
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(f".{names[head]}".endswith(f".{target}") for target in options.lora.targets):
+        raise ConfigError(f"model.lora.targets names the output layer, {names[head]}. Leave it out.")
+    tables = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
     rows = {names[table]: list(added_tokens) for table in tables} if added_tokens else None
-    # Only who will merge keeps the base on the host, whatever becomes of the model's own copy.
+    # Only the rank that will merge keeps a CPU reference to the base weights, which may be sharded or moved.
     merges = rank() == 0 and (bool(added_tokens) or not is_training)
     base = _detached(model.state_dict(keep_vars=True)) if merges else {}
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    with stating_its_true_ties(model):
+    with actual_ties_only(model):
         config = lora.add_lora(model, options.lora, "all-linear", trainable_token_indices=rows, task_type=task)
     config.base_model_name_or_path = options.name
     return AdapterFormat(model, config, base, added_tokens)
 
 
 class AdapterFormat:
-    """An adapter does not fit a base that lacks its added tokens. So with those, the folder has the merged model."""
+    """Writes a peft adapter. With added tokens it also writes the merged model, since the base lacks them."""
 
     def __init__(self, model: Any, config: Any, base: State, added_tokens: range) -> None:
         self._model = model
@@ -69,7 +69,7 @@ class AdapterFormat:
         return {names.get(name, name): tensor for name, tensor in load_file(folder / _ADAPTER).items()}
 
     def _merged(self, state: State) -> State:
-        """By arithmetic alone: this runs beside training, where building a model would disturb the generators."""
+        """Merges tensors directly: this runs beside training, and building a model would advance the global RNG."""
         base, changed, others = self._base, {}, {}
         for name, tensor in state.items():
             if name.endswith(".lora_A.default.weight"):
@@ -77,8 +77,8 @@ class AdapterFormat:
                 weight, module = base[f"{layer}.weight"], self._model.get_submodule(layer)
                 delta = state[f"{layer}.lora_B.default.weight"] @ tensor * module.scaling["default"]
                 changed[weight] = (weight + (delta.T if module.fan_in_fan_out else delta)).to(weight.dtype)
-            elif name.endswith(_ROWS):
-                weight = base[f"{name.removesuffix(_ROWS)}.weight"]
+            elif name.endswith(_TOKEN_DELTA):
+                weight = base[f"{name.removesuffix(_TOKEN_DELTA)}.weight"]
                 changed[weight] = weight.clone()
                 changed[weight][self._added] = tensor
             elif ".lora_B." not in name:

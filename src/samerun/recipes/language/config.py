@@ -7,20 +7,20 @@ from pydantic import model_validator
 
 from samerun import Config, Section
 from samerun.config.schema import Lora, automatic_precision
-from samerun.config.section import ModelName, Share
+from samerun.config.section import Fraction, ModelName
 
 
 class LanguageModel(Section):
-    # The keys that say how to put a model together, which one that was exported whole has no need of.
+    # The keys that assemble a model from parts. They are reset when a complete export is opened.
     _ASSEMBLY: ClassVar[tuple[str, ...]] = ()
 
     name: ModelName = "distilbert/distilgpt2"
     """A model's name on the Hugging Face hub, or its folder."""
     lora: Lora = Lora()
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Of the frozen weights under LoRA: float32, bfloat16 or float16. What trains is always float32."""
-    label_smoothing: Share = 0.0
-    """The share of each target that is spread over all tokens. Perplexity is measured without it."""
+    """Of the frozen weights under LoRA: float32, bfloat16 or float16. Trained weights are always float32."""
+    label_smoothing: Fraction = 0.0
+    """The fraction of each target that is spread over all tokens. Perplexity is measured without it."""
 
     @model_validator(mode="after")
     def _refuse_training_in_half(self) -> Self:
@@ -40,13 +40,13 @@ class LanguageConfig(Config):
             raise ValueError("model.dtype and runtime.mixed_precision name different half precisions. Choose one.")
         return self
 
-    def suited_defaults(self) -> dict[str, Any]:
-        """Adapters and new weights both need a higher rate than pretrained weights do."""
+    def dependent_defaults(self) -> dict[str, Any]:
+        """Adapters and new weights both need a higher learning rate than pretrained weights do."""
         is_new = self.model.lora.rank is not None or not getattr(self.model, "pretrained", True)
         return automatic_precision(self.model.dtype) | ({"train": {"lr": 5e-4}} if is_new else {})
 
     def for_weights(self, path: Path) -> Self:
-        """A whole export opens without the model that it started from."""
+        """A complete export opens without the base model."""
         model: Any = self.model
         if model.lora.rank is not None or not (path / "config.json").exists():
             return self

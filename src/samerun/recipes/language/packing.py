@@ -1,4 +1,4 @@
-"""Examples as rows of tokens with no padding. A context is there once, and its candidates branch off it."""
+"""Packing examples into rows with no padding. A context appears once, and its candidate replies branch off it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,26 +9,30 @@ import torch
 
 # "blocks": one row, in which attention runs example by example.
 # "mask":   short rows with a dense mask, for a model whose attention cannot be replaced.
-# "plain":  a row for each candidate, which any model takes.
+# "plain":  one row per candidate, which works with any model.
 Route = Literal["blocks", "mask", "plain"]
 
-# Under a dense mask attention costs the square of this, and a shorter row makes the matrix products less efficient.
+# Masked attention is quadratic in this length, while shorter rows make the matmuls less efficient.
 ROW_LENGTH = 512
 
 
 class Example:
-    """Tokens that run as one sequence. Each distractor stands in for the first reply.
+    """One sequence of tokens. Each distractor is an alternative to its first reply.
 
-    It is no dataclass, so that it stays on the host when its batch moves to a device.
+    It is not a dataclass, so that it stays on the CPU when its batch moves to a device.
     """
 
     def __init__(
-        self, tokens: list[int], is_target: list[bool], distractors: Sequence[list[int]] = (), is_cut: bool = False
+        self,
+        tokens: list[int],
+        is_target: list[bool],
+        distractors: Sequence[list[int]] = (),
+        is_truncated: bool = False,
     ) -> None:
         self.tokens = tokens
         self.is_target = is_target
         self.distractors = list(distractors)
-        self.is_cut = is_cut
+        self.is_truncated = is_truncated
 
     def replies(self) -> list[slice]:
         edges = np.flatnonzero(np.diff([False, *self.is_target, False])).tolist()
@@ -39,10 +43,10 @@ class Example:
 class Row:
     tokens: torch.Tensor
     positions: torch.Tensor
-    examples: torch.Tensor  # which one each token belongs to
-    branches: torch.Tensor  # and which of its candidates, or 0 for the context that they share
+    examples: torch.Tensor  # the example that each token belongs to
+    branches: torch.Tensor  # each token's candidate, or 0 for the shared context
     parts: list[list[int]]  # for each example, the length of its context and of each candidate
-    targets: int = 0  # how many are predicted from it
+    targets: int = 0  # the number of target tokens
     prompts: "Row | None" = None  # what an encoder reads, if this row is a decoder's
 
     def visible(self) -> torch.Tensor:
@@ -53,40 +57,40 @@ class Row:
 
 @dataclass
 class Batch:
-    """Places count through all rows, one after the other."""
+    """Indices count through the concatenation of all rows."""
 
     rows: list[Row]
-    sources: torch.Tensor  # the place from which each target is predicted
+    sources: torch.Tensor  # the index of the token that predicts each target
     targets: torch.Tensor
-    ends: torch.Tensor  # for each example, the last place of the true reply and of each distractor, and then -1
+    ends: torch.Tensor  # per example, the last index of the true reply and of each distractor, padded with -1
     examples: list[Example]
 
 
 @dataclass(frozen=True)
 class Packer:
     route: Route
-    decoder_start: int | None = None  # the token, if the model is an encoder-decoder
+    decoder_start: int | None = None  # the decoder's start token, for an encoder-decoder
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
-        rows: list[_Draft] = []
-        sources, targets, ends, place = [], [], [], 0
+        rows: list[_RowBuilder] = []
+        sources, targets, ends, offset = [], [], [], 0
         for number, example in enumerate(examples):
             prompt, context, branches, is_target = self._parts(example)
-            sources.append(place + np.flatnonzero(is_target) - 1)
+            sources.append(offset + np.flatnonzero(is_target) - 1)
             targets.append(np.array(context + branches[0])[is_target])
-            # Nothing is predicted from an end token. Nor is a reply judged there: GPT-2 forgets all that came before.
+            # Drop the end token: it predicts nothing, and GPT-2's state there is too reset to score a reply.
             branches = [each[:-1] for each in branches]
             own_ends: list[int] = []
             for group in [[each] for each in branches] if self.route == "plain" else [branches]:
                 if not rows or self._is_full(rows[-1], len(prompt) + len(context) + sum(map(len, group))):
-                    rows.append(_Draft())
+                    rows.append(_RowBuilder())
                 rows[-1].add(number, prompt, context, group)
                 if not own_ends:  # the true reply comes first
                     rows[-1].targets += len(targets[-1])
-                place = fork = place + len(context)
+                offset = fork = offset + len(context)
                 for each in group:
-                    place += len(each)
-                    own_ends.append((place if each else fork) - 1)
+                    offset += len(each)
+                    own_ends.append((offset if each else fork) - 1)
             ends.append(own_ends)
         width = max(map(len, ends))
         return Batch(
@@ -98,21 +102,19 @@ class Packer:
         )
 
     def _parts(self, example: Example) -> tuple[list[int], list[int], list[list[int]], np.ndarray]:
-        """What an encoder reads, the context that is shared, the candidates, and which of the true ones are targets."""
+        """The encoder's input, the shared context, the candidates, and the target mask of the true sequence."""
         fork = example.is_target.index(True)
         prompt, replies = example.tokens[:fork], [example.tokens[fork:], *example.distractors]
         if self.decoder_start is None:
             return [], prompt, replies, np.array(example.is_target)
-        # Each has a start token of its own, since T5 goes by distances in the row and not by positions.
+        # Each candidate has its own start token, since T5 uses distances in the row and ignores position ids.
         return prompt, [], [[self.decoder_start, *each] for each in replies], np.arange(len(replies[0]) + 1) > 0
 
-    def _is_full(self, row: "_Draft", more: int) -> bool:
+    def _is_full(self, row: "_RowBuilder", more: int) -> bool:
         return self.route == "plain" or (self.route == "mask" and row.size + more > ROW_LENGTH)
 
 
-class _Draft:
-    """A row in the making."""
-
+class _RowBuilder:
     def __init__(self) -> None:
         self.size = self.targets = 0
         self._examples: list[np.ndarray] = []
@@ -120,8 +122,8 @@ class _Draft:
         self._parts: list[list[int]] = []
 
     def add(self, number: int, prompt: list[int], context: list[int], branches: list[list[int]]) -> None:
-        pieces = [_columns(each, len(context), number, branch) for branch, each in enumerate(branches, 1)]
-        self._examples.append(np.hstack([_columns(context, 0, number, 0), *pieces]))
+        chunks = [_columns(each, len(context), number, branch) for branch, each in enumerate(branches, 1)]
+        self._examples.append(np.hstack([_columns(context, 0, number, 0), *chunks]))
         self._prompts += [_columns(prompt, 0, number, 0)] if prompt else []
         self._parts.append([len(context), *map(len, branches)])
         self.size += len(prompt) + self._examples[-1].shape[1]

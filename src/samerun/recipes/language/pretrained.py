@@ -1,4 +1,4 @@
-"""Loading a model and its tokenizers. Neither code nor a pickle that comes with them is ever run."""
+"""Loading a language model and its tokenizers. Remote code and pickles are never executed."""
 
 import itertools
 from collections import Counter
@@ -12,15 +12,15 @@ import torch
 
 from samerun import ConfigError, Handler, suggestion
 from samerun.modeling import hub
-from samerun.modeling.hub import SAFELY, library, loading, quiet_transformers
+from samerun.modeling.hub import SAFE_LOADING, import_optional, loading, quiet_transformers
 
 DECODER_TOKENIZER = "decoder_tokenizer"
-USUAL_MAX_LENGTH = 1024
+DEFAULT_MAX_LENGTH = 1024
 
 
 @dataclass
 class Tokenizers(Handler):
-    """They differ only where an encoder and a decoder were put together. As a handler, it exports them."""
+    """The two differ only for a separate encoder and decoder. As a handler, it exports them with the weights."""
 
     prompt: Any
     reply: Any
@@ -38,23 +38,23 @@ def load(name: str, dtype: str) -> tuple[Any, Tokenizers]:
 
 def model_of(name: str, dtype: str) -> Any:
     """A causal model or an encoder-decoder."""
-    transformers = library("transformers")
+    transformers = import_optional("transformers")
     with loading("model.name", name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if not config.is_encoder_decoder and _is_only_an_encoder(config):
             raise ConfigError(
-                f"model.name is {name}, which is an encoder and cannot write. Name a model such as GPT-2 or Llama "
+                f"model.name is {name}, an encoder that cannot generate text. Name a model such as GPT-2 or Llama "
                 "or, in dialogue, give it a decoder, as in model.decoder=openai-community/gpt2."
             )
         kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        return kind.from_pretrained(name, dtype=getattr(torch, dtype), **SAFELY)
+        return kind.from_pretrained(name, dtype=getattr(torch, dtype), **SAFE_LOADING)
 
 
-def joined(encoder_name: str, decoder_name: str) -> tuple[Any, Tokenizers]:
+def join_encoder_decoder(encoder_name: str, decoder_name: str) -> tuple[Any, Tokenizers]:
     """An encoder-decoder of two pretrained halves, with new cross-attention between them."""
-    transformers = library("transformers")
+    transformers = import_optional("transformers")
     with loading("model.name", encoder_name):
-        encoder = transformers.AutoModel.from_pretrained(encoder_name, dtype=torch.float32, **SAFELY)
+        encoder = transformers.AutoModel.from_pretrained(encoder_name, dtype=torch.float32, **SAFE_LOADING)
     if encoder.config.is_encoder_decoder:
         raise ConfigError(f"{encoder_name} has a decoder of its own. Leave model.decoder out.")
     with loading("model.decoder", decoder_name):
@@ -63,7 +63,7 @@ def joined(encoder_name: str, decoder_name: str) -> tuple[Any, Tokenizers]:
             raise ConfigError(f"{decoder_name} cannot attend to an encoder. Set model.decoder to a GPT-2 or a BERT.")
         config.is_decoder = config.add_cross_attention = True
         decoder = transformers.AutoModelForCausalLM.from_pretrained(
-            decoder_name, config=config, dtype=torch.float32, **SAFELY
+            decoder_name, config=config, dtype=torch.float32, **SAFE_LOADING
         )
         model = transformers.EncoderDecoderModel(encoder=encoder, decoder=decoder)
     reply = tokenizer("model.decoder", decoder_name)
@@ -75,23 +75,23 @@ def joined(encoder_name: str, decoder_name: str) -> tuple[Any, Tokenizers]:
 
 def untrained(name: str, changes: dict[str, Any]) -> Any:
     """A causal model with new weights, from the config of `name`."""
-    transformers = library("transformers")
+    transformers = import_optional("transformers")
     with loading("model.name", name):
         given = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     known = given.to_dict().keys() | given.attribute_map.keys()
-    if odd := [key for key in changes if key not in known]:
+    if unknown := [key for key in changes if key not in known]:
         raise ConfigError(
-            f"A {type(given).__name__} has no {odd[0]}, which model.config sets. {suggestion(odd[0], known)}"
+            f"A {type(given).__name__} has no {unknown[0]}, which model.config sets. {suggestion(unknown[0], known)}"
         )
     changed = {given.attribute_map.get(key, key): value for key, value in changes.items()}
     try:
         with quiet_transformers(), torch.no_grad():
-            config = type(given).from_dict(given.to_dict() | _following(given, changed) | changed)
+            config = type(given).from_dict(given.to_dict() | _derived_fields(given, changed) | changed)
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-            model(torch.zeros(1, 2, dtype=torch.long))  # some sizes are found to clash only now
+            model(torch.zeros(1, 2, dtype=torch.long))  # some size mismatches only show in a forward pass
         return model
     except Exception as error:  # configs are checked by several libraries, each with errors of its own
-        raise ConfigError(f"{name} with model.config={changes} makes no causal model: {error}") from None
+        raise ConfigError(f"{name} with model.config={changes} is not a valid causal model: {error}") from None
 
 
 def identity_of(tokenizer: Any) -> Any:
@@ -101,27 +101,27 @@ def identity_of(tokenizer: Any) -> Any:
 
 def tokenizer(key: str, name: str) -> Any:
     found = hub.tokenizer(key, name)
-    if found.eos_token is None and found.sep_token is not None:  # as BERT's
+    if found.eos_token is None and found.sep_token is not None:  # as in BERT
         found.bos_token, found.eos_token = found.cls_token, found.sep_token
     if found.eos_token is None:
         raise ConfigError(f"The tokenizer of {name} has no end token, so a model could not learn to stop. Add one.")
     return found
 
 
-def make_room(model: Any, added: range) -> None:
-    """At the mean, a new token is less likely than the average one, so the pretrained loss barely moves."""
-    reader = model.encoder if model.config.model_type == "encoder-decoder" else model
-    if added.stop > reader.get_input_embeddings().num_embeddings:
-        with quiet_transformers(), stating_its_true_ties(reader):
-            reader.resize_token_embeddings(added.stop, mean_resizing=False)
-    tables = filter(None, (reader.get_input_embeddings(), reader.get_output_embeddings()))
+def resize_embeddings(model: Any, added: range) -> None:
+    """Added tokens start at the mean embedding, which keeps them unlikely, so the pretrained loss barely moves."""
+    encoder = model.encoder if model.config.model_type == "encoder-decoder" else model
+    if added.stop > encoder.get_input_embeddings().num_embeddings:
+        with quiet_transformers(), actual_ties_only(encoder):
+            encoder.resize_token_embeddings(added.stop, mean_resizing=False)
+    tables = filter(None, (encoder.get_input_embeddings(), encoder.get_output_embeddings()))
     for parameter in {parameter for table in tables for parameter in table.parameters()} if added else ():
         parameter.detach()[added.start : added.stop] = parameter.detach()[: added.start].mean(0)
 
 
 @contextmanager
-def stating_its_true_ties(model: Any) -> Iterator[None]:
-    """Resizing and peft both tie what a model says is tied, and Flan-T5 says so of an output layer that is not."""
+def actual_ties_only(model: Any) -> Iterator[None]:
+    """Declares only the weights that really are tied. Flan-T5 declares more, and resizing or peft would tie them."""
     stated, flag = model._tied_weights_keys, getattr(model.config, "tie_word_embeddings", False)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     uses = Counter(map(id, parameters.values()))
@@ -134,14 +134,14 @@ def stating_its_true_ties(model: Any) -> Iterator[None]:
         model._tied_weights_keys, model.config.tie_word_embeddings = stated, flag
 
 
-def stop_at(model: Any, ends: list[int]) -> None:
+def set_eos_tokens(model: Any, ends: list[int]) -> None:
     model.generation_config.eos_token_id = list(dict.fromkeys(ends))
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = ends[-1]
 
 
-def _following(config: Any, changed: dict[str, Any]) -> dict[str, Any]:
-    """What a config has derived from the sizes that are changed."""
+def _derived_fields(config: Any, changed: dict[str, Any]) -> dict[str, Any]:
+    """New values for the config fields that are derived from the changed sizes."""
     values, derived = config.to_dict(), dict[str, Any]()
     if values.get("layer_types") and "num_hidden_layers" in changed:
         derived["layer_types"] = list(

@@ -1,4 +1,4 @@
-"""Running a batch through a model, by the fastest route that gives what its own forward pass would."""
+"""Running a batch through a model, by the fastest route that matches the model's own forward pass."""
 
 import logging
 from typing import Any
@@ -12,8 +12,8 @@ from samerun.recipes.language.packing import Batch, Example, Packer, Route, Row
 
 logger = logging.getLogger(__name__)
 
-_CHANGE_THE_LOGITS = {"final_logit_softcapping": None, "logit_scale": 1, "logits_scaling": 1}
-_TRIAL = [
+_LOGIT_TRANSFORMS = {"final_logit_softcapping": None, "logit_scale": 1, "logits_scaling": 1}
+_PROBE = [
     Example([1, 2, 3, 4, 5], [False, False, False, True, True], [[6, 7]]),
     Example([7, 5, 3], [False, True, True], [[2, 4, 6]]),
 ]
@@ -22,13 +22,13 @@ _TRIAL = [
 def run(
     model: Any, batch: Batch, route: Route, smoothing: float, is_compiled: bool = False
 ) -> tuple[torch.Tensor, loss.Losses]:
-    """The last hidden state at every place, and the language loss."""
+    """The last hidden state of every token, and the language modelling loss."""
     if route != "plain":
         by_row = [_packed(model, row, route) for row in batch.rows]
         states = by_row[0] if len(by_row) == 1 else torch.cat(by_row)
         sources = states if len(batch.sources) == len(states) else states[batch.sources]
         head = model.get_output_embeddings()
-        return states, loss.of_states(head, sources, batch.targets, smoothing, is_compiled and model.training)
+        return states, loss.from_hidden_states(head, sources, batch.targets, smoothing, is_compiled and model.training)
     all_states, logits, start, first = [], [], 0, 0
     for row in batch.rows:
         tokens = {"input_ids": row.tokens[None]}
@@ -38,7 +38,7 @@ def run(
         all_states.append(states)
         logits.append(output.logits[0, batch.sources[first : first + row.targets] - start])
         start, first = start + len(row.tokens), first + row.targets
-    return torch.cat(all_states), loss.of_logits(torch.cat(logits), batch.targets, smoothing)
+    return torch.cat(all_states), loss.from_logits(torch.cat(logits), batch.targets, smoothing)
 
 
 def packer_for(model: Any, max_length: int, is_compiled: bool = False) -> Packer:
@@ -53,21 +53,21 @@ def packer_for(model: Any, max_length: int, is_compiled: bool = False) -> Packer
 
 
 def _fastest_packer(model: Any, max_length: int) -> Packer:
-    """Goes by what the config gives away, and then by whether a small batch really comes out the same."""
+    """Rules routes out by the config, and then by comparing a small packed batch with the plain forward pass."""
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    reason = _objection(model.config.get_text_config(decoder=True), max_length)
+    reason = _unsupported_feature(model.config.get_text_config(decoder=True), max_length)
     with quiet_transformers():
-        if attention.install(model) and reason is None and _difference(model, Packer("blocks", start)) is None:
+        if attention.install(model) and reason is None and _mismatch(model, Packer("blocks", start)) is None:
             return Packer("blocks", start)
         attention.remove(model)
-        if reason is None and (reason := _difference(model, Packer("mask", start))) is None:
+        if reason is None and (reason := _mismatch(model, Packer("mask", start))) is None:
             return Packer("mask", start)
     logger.warning("%s runs each sequence by itself, which is slower, since %s.", type(model).__name__, reason)
     return Packer("plain", start)
 
 
-def _objection(config: Any, max_length: int) -> str | None:
-    for name, neutral in _CHANGE_THE_LOGITS.items():
+def _unsupported_feature(config: Any, max_length: int) -> str | None:
+    for name, neutral in _LOGIT_TRANSFORMS.items():
         if getattr(config, name, None) not in (None, neutral):
             return f"its logits are capped or scaled ({name})"
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
@@ -77,30 +77,30 @@ def _objection(config: Any, max_length: int) -> str | None:
 
 
 @torch.no_grad()
-def _difference(model: Any, packer: Packer) -> str | None:
-    packed, apart = packer(_TRIAL), Packer("plain", packer.decoder_start)(_TRIAL)
-    expected, expected_loss = run(model, apart, "plain", 0)
+def _mismatch(model: Any, packer: Packer) -> str | None:
+    packed, plain = packer(_PROBE), Packer("plain", packer.decoder_start)(_PROBE)
+    expected, expected_loss = run(model, plain, "plain", 0)
     try:
         states, found_loss = run(model, packed, packer.route, 0)
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        return f"it does not take a mask of its own with positions ({type(error).__name__})"
-    expected, rounding = expected[apart.ends].float(), max(1e-4, 4 * torch.finfo(model.dtype).eps)
+        return f"it does not accept a custom mask with position ids ({type(error).__name__})"
+    expected, rounding = expected[plain.ends].float(), max(1e-4, 4 * torch.finfo(model.dtype).eps)
     gaps = (states[packed.ends] - expected).norm() / expected.norm(), abs(found_loss.exact / expected_loss.exact - 1)
     return None if all(gap < rounding for gap in gaps) else "packed rows give it another result"
 
 
 def _packed(model: Any, row: Row, route: Route) -> torch.Tensor:
     if row.prompts is not None:
-        return _packed_after_prompts(model, row, row.prompts)
+        return _packed_encoder_decoder(model, row, row.prompts)
     masking: dict[str, Any] = {"attention_mask": _additive(row.visible(), model)} if route == "mask" else {}
-    if route == "blocks":  # any mask of four dimensions keeps transformers from making one for the whole row
+    if route == "blocks":  # any 4D mask stops transformers from building one for the whole row
         no_mask = row.tokens.new_zeros(1, 1, 1, 1, dtype=model.dtype)
         masking = {"attention_mask": no_mask, "row_parts": parts_tensor(row.parts)}
     output = model.base_model(input_ids=row.tokens[None], position_ids=row.positions[None], use_cache=False, **masking)
     return torch.as_tensor(output.last_hidden_state.squeeze(0))
 
 
-def _packed_after_prompts(model: Any, row: Row, prompts: Row) -> torch.Tensor:
+def _packed_encoder_decoder(model: Any, row: Row, prompts: Row) -> torch.Tensor:
     encoded = model.get_encoder()(
         input_ids=prompts.tokens[None],
         position_ids=prompts.positions[None],
@@ -117,7 +117,7 @@ def _packed_after_prompts(model: Any, row: Row, prompts: Row) -> torch.Tensor:
 
 
 def _with_last_states(model: Any, inputs: dict[str, Any], *, with_logits: bool) -> tuple[torch.Tensor, Any]:
-    """They are taken on their way into the output layer, since a model may scale or transform them first."""
+    """Captures the input of the output layer, since a model may scale or transform its hidden states first."""
     taken = []
 
     def take(head: Any, arguments: tuple[torch.Tensor]) -> torch.Tensor | None:
@@ -130,5 +130,5 @@ def _with_last_states(model: Any, inputs: dict[str, Any], *, with_logits: bool) 
 
 
 def _additive(visible: torch.Tensor, model: Any) -> torch.Tensor:
-    """A boolean mask is silently misread by some kinds of attention."""
+    """Some attention implementations silently misread a boolean mask."""
     return torch.zeros_like(visible, dtype=model.dtype).masked_fill(~visible, torch.finfo(model.dtype).min)[None, None]

@@ -14,11 +14,11 @@ class Data(Section):
     train: Paths = Field(default=[])
     """Files, folders or globs of text, or of JSON Lines, JSON or Parquet with a text in each record."""
     weights: list[Annotated[float, Field(gt=0)]] = Field(default=[])
-    """For each entry of data.train, its share of the tokens; [] goes by their sizes."""
+    """For each entry of data.train, its share of the tokens; [] is in proportion to their sizes."""
     valid: Paths = Field(default=[])
     """The same, to evaluate on; [] holds out the end of each entry of data.train."""
     valid_fraction: float = Field(default=0.05, ge=0, lt=1)
-    """The share to hold out; 0 for no evaluation."""
+    """The fraction to hold out; 0 for no evaluation."""
     max_length: Count | None = None
     """Tokens in a sample; null is 1024, or the model's limit if that is lower."""
     field: str = "text"
@@ -26,7 +26,7 @@ class Data(Section):
     format: Literal["text", "records"] | None = None
     """text or records; null detects it."""
     encoding: str | None = None
-    """Of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    """The encoding of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
     on_error: Literal["stop", "skip"] = "stop"
     """At a bad record: stop, or skip and count it."""
 

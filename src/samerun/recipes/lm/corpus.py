@@ -1,4 +1,4 @@
-"""Documents as one run of tokens, cut into windows of equal length, and mixtures of such runs."""
+"""Documents as one token stream, split into windows of equal length, and weighted mixtures of such streams."""
 
 import bisect
 import functools
@@ -13,9 +13,9 @@ import numpy as np
 
 from samerun import DataError, rng
 from samerun.readers import documents
-from samerun.readers.cache import Cached
+from samerun.readers.cache import CacheEntry
 from samerun.readers.parallel_map import map_in_order
-from samerun.readers.records import Rejects
+from samerun.readers.records import BadRecordPolicy
 from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import identity_of
 
@@ -23,47 +23,47 @@ from .config import Data
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # raise it when the same input is to give other tokens
+_VERSION = 1  # bump it when the same input gives different tokens
 
 
 @dataclass(frozen=True)
 class Span:
-    """Some of the tokens of a corpus."""
+    """A range of the tokens of a corpus."""
 
-    corpus: Cached
+    corpus: CacheEntry
     start: int
     stop: int
 
 
 def tokenised(given: Path, options: Data, tokenizer: Any, workers: int) -> Span:
-    """Each document, and the end token after it."""
+    """The cached tokens of all documents under `given`, each followed by the end token."""
     files = [
         (documents.container_of(file, options.format, options.encoding), file) for file in documents.files_of(given)
     ]
 
     def write(folder: Path) -> dict[str, int]:
         logger.info("Tokenising %s.", given.name)
-        rejects, count = Rejects(options.on_error), 0
-        pieces = (
-            piece
+        rejects, count = BadRecordPolicy(options.on_error), 0
+        chunks = (
+            chunk
             for container, file in files
-            for piece in documents.pieces(file, container, options.field, options.encoding, rejects)
+            for chunk in documents.chunks(file, container, options.field, options.encoding, rejects)
         )
         with (folder / "tokens").open("wb") as out:
-            for tokens, ends in map_in_order(functools.partial(_encoded, tokenizer), pieces, workers, at_once=32):
+            for tokens, ends in map_in_order(functools.partial(_encoded, tokenizer), chunks, workers, at_once=32):
                 out.write(tokens)
                 count += ends
         return {"skipped": rejects.count, "documents": count}
 
     reading = [options.field, options.encoding, options.on_error]
-    corpus = Cached.of("tokens", ["lm", _VERSION, files, reading, identity_of(tokenizer)], write)
-    if not corpus.facts["documents"]:
+    corpus = CacheEntry.of("tokens", ["lm", _VERSION, files, reading, identity_of(tokenizer)], write)
+    if not corpus.metadata["documents"]:
         raise DataError(f"There is no text to learn in {given}. Check the file, and data.field.")
     return Span(corpus, 0, len(corpus.array("tokens", "<i4")))
 
 
 class Windows:
-    """Every token of the spans is a target in exactly one. A sample is the documents, or parts of them, in a window."""
+    """Each token is a target in exactly one window. A sample is the documents, or parts of them, in one window."""
 
     def __init__(self, spans: Sequence[Span], length: int, tokenizer: Any) -> None:
         self.spans = spans
@@ -90,7 +90,7 @@ class Windows:
 
 
 class Mixture:
-    """A sampler. An epoch is as long as all the windows, and each span has its share of it to within one."""
+    """A sampler that gives each span its weighted share of an epoch, to within one window."""
 
     def __init__(self, counts: Sequence[int], weights: Sequence[float]) -> None:
         self._counts = counts
@@ -101,7 +101,7 @@ class Mixture:
 
     def __iter__(self) -> Iterator[int]:
         generator, chosen, first = rng(), [], 0
-        # Rounded at random, so that a share of less than one window still comes up in some epochs.
+        # Stochastic rounding, so that a share of less than one window still comes up in some epochs.
         shares = np.diff(np.floor(self._bounds.round(6) + generator.random())).astype(int)
         for count, share in zip(self._counts, shares, strict=True):
             chosen.append(first + np.resize(generator.permutation(count), share))
@@ -109,6 +109,6 @@ class Mixture:
         return map(int, generator.permutation(np.concatenate(chosen)))
 
 
-def _encoded(tokenizer: Any, piece: documents.Piece) -> tuple[bytes, bool]:
-    tokens = tokenizer(piece.text, add_special_tokens=False, verbose=False).input_ids
-    return np.array(tokens + [tokenizer.eos_token_id] * piece.ends_document, "<i4").tobytes(), piece.ends_document
+def _encoded(tokenizer: Any, chunk: documents.Chunk) -> tuple[bytes, bool]:
+    tokens = tokenizer(chunk.text, add_special_tokens=False, verbose=False).input_ids
+    return np.array(tokens + [tokenizer.eos_token_id] * chunk.ends_document, "<i4").tobytes(), chunk.ends_document

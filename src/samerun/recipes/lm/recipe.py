@@ -32,7 +32,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         raise ConfigError("Name the text to learn, as in data.train=corpus.txt.")
     model, tokenizer = _model_and_tokenizer(config.model)
     weight_format = adapters.add(model, config.model, range(0), is_training=is_training)
-    length = hub.max_length_for(model, options.max_length, pretrained.USUAL_MAX_LENGTH)
+    length = hub.max_length_for(model, options.max_length, pretrained.DEFAULT_MAX_LENGTH)
     preprocessing = preprocessing or {}
     handlers: list[Any] = [pretrained.Tokenizers(tokenizer, tokenizer), Throughput(model, length)]
     if config.model.lora.rank is not None:
@@ -91,34 +91,36 @@ def _model_and_tokenizer(options: Model) -> tuple[Any, Any]:
         own = {"vocab_size": len(tokenizer)} | {
             f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")
         }
-        # A padding row is never trained, so it must not be that of the end token.
+        # The padding token's embedding gets no gradient, so it must not be the end token.
         own["pad_token_id"] = None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
         model = pretrained.untrained(options.name, (own if options.tokenizer else {}) | options.config)
     if model.config.is_encoder_decoder:
         raise ConfigError(f"{options.name} is an encoder-decoder, and lm needs a causal model such as GPT-2 or Llama.")
     if len(tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
         raise ConfigError(f"The tokenizer has {len(tokenizer)} tokens and the model only {rows}. Use the model's own.")
-    pretrained.stop_at(model, [tokenizer.eos_token_id])
+    pretrained.set_eos_tokens(model, [tokenizer.eos_token_id])
     return model, tokenizer
 
 
 def _held_out(spans: list[Span], fraction: float) -> tuple[list[Span], list[Span]]:
-    """The end of each."""
-    cuts = [span.stop - math.ceil(fraction * span.stop) for span in spans]
-    if not all(cuts):
+    """Holds out the end of each span."""
+    boundaries = [span.stop - math.ceil(fraction * span.stop) for span in spans]
+    if not all(boundaries):
         raise DataError("An entry of data.train is too short to hold any of it out. Lower data.valid_fraction.")
-    ends = [dataclasses.replace(span, start=cut) for span, cut in zip(spans, cuts, strict=True) if fraction]
-    return [dataclasses.replace(span, stop=cut) for span, cut in zip(spans, cuts, strict=True)], ends
+    ends = [
+        dataclasses.replace(span, start=boundary) for span, boundary in zip(spans, boundaries, strict=True) if fraction
+    ]
+    return [dataclasses.replace(span, stop=boundary) for span, boundary in zip(spans, boundaries, strict=True)], ends
 
 
 def _summary(spans: list[Span], is_own: bool) -> dict[str, int]:
-    facts = {name: sum(span.corpus.facts[name] for span in spans) for name in ("skipped", "documents") if is_own}
+    facts = {name: sum(span.corpus.metadata[name] for span in spans) for name in ("skipped", "documents") if is_own}
     return facts | {"tokens": sum(span.stop - span.start for span in spans)}
 
 
 def _collate(packer: Packer, windows: Sequence[list[Example]]) -> Batch:
     batch = packer([example for window in windows for example in window])
-    return dataclasses.replace(batch, examples=[window[0] for window in windows])  # one for each sample, to show
+    return dataclasses.replace(batch, examples=[window[0] for window in windows])  # one per sample, for LogSamples
 
 
 def _step(route: Route, smoothing: float, is_compiled: bool, model: Any, batch: Batch) -> dict[str, Any]:
@@ -127,7 +129,9 @@ def _step(route: Route, smoothing: float, is_compiled: bool, model: Any, batch: 
 
 
 def _continuations(tokenizer: Any, model: Any, batch: Batch) -> list[str]:
-    """The start of each window, and in brackets how the model would go on."""
+    """The start of each window, and the model's continuation in brackets."""
     prompts = [example.tokens[: min(_TOKENS_IN_A_PROMPT, len(example.tokens) // 2)] for example in batch.examples]
-    written = [generate(model, prompt, Sampling(_TOKENS_IN_A_SAMPLE, temperature=0.8, top_k=40)) for prompt in prompts]
-    return [f"{tokenizer.decode(a)}⟦{tokenizer.decode(b.tokens)}⟧" for a, b in zip(prompts, written, strict=True)]
+    generated = [
+        generate(model, prompt, Sampling(_TOKENS_IN_A_SAMPLE, temperature=0.8, top_k=40)) for prompt in prompts
+    ]
+    return [f"{tokenizer.decode(a)}⟦{tokenizer.decode(b.tokens)}⟧" for a, b in zip(prompts, generated, strict=True)]

@@ -1,4 +1,4 @@
-"""Tokens per second, and the share of the hardware's arithmetic that goes into the model."""
+"""Logging tokens per second and model FLOPs utilisation (MFU)."""
 
 import logging
 import time
@@ -28,8 +28,8 @@ class Throughput(Handler):
         self._started = time.perf_counter()
 
     def _find_peak(self, trainer: Trainer) -> None:
-        """Only once the run has started is its precision known, since a resumed one keeps what it had."""
-        device, precision = next(trainer.model.parameters()).device, trainer.runtime.mixed_precision
+        """The precision is known only after the start, since a resumed run keeps its own."""
+        device, precision = torch.device(trainer.runtime.device), trainer.runtime.mixed_precision
         name = torch.cuda.get_device_name(device) if device.type == "cuda" and precision else ""
         stated = next((tera * 1e12 for model, tera in _PEAKS.items() if model in name), None)
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "", torch.float32)
@@ -45,7 +45,7 @@ class Throughput(Handler):
 
 
 def flops_per_token(model: Any, length: int) -> int:
-    """As in the PaLM paper: 6 for each weight that multiplies, and attention over the whole window.
+    """As in the PaLM paper: 6 FLOPs per matmul weight, plus attention over the whole window.
 
     A frozen weight counts 4, since its gradient is not computed. Every expert of a mixture is counted.
     """

@@ -31,23 +31,23 @@ class Data(Switches):
     valid_masks: InputPath | None = None
     """The masks of data.valid."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """The share to hold out; 0 for no evaluation."""
+    """The fraction to hold out; 0 for no evaluation."""
     ignore_value: MaskValue = None
-    """A value or a colour in the masks that is no class, and is neither learned nor scored."""
+    """A value or colour in the masks that is not a class, and is left out of the loss and metrics."""
     background: MaskValue = None
     """The class that mean_ap leaves out; null is the lowest value that is not negative."""
     class_names: dict[str, str] = Field(default={})
-    """Mask value to the name that its metrics get."""
+    """Maps a mask value to the name used in its metrics."""
     threshold: int | None = Field(default=None, ge=1, le=255)
-    """For blurred or JPEG masks: 255 from this grey on, and 0 below it."""
+    """For blurred or JPEG masks: grey levels from this one up become 255, and the rest 0."""
     crop: Count = 64
     """The side of the random square that training takes from an image."""
     max_side: Count = 1024
     """A larger image is shrunk to this for the model. Its mask is still predicted at full size."""
-    # Turning or zooming moves the edges of a mask by up to half a pixel, which spoils thin structures.
+    # Rotating or zooming moves the edges of a mask by up to half a pixel, which spoils thin structures.
     augment: Augment | None = Augment(shift=0, zoom=0, rotate=0, flip="horizontal")
     level: int | None = Field(default=None, ge=0, le=8)
-    """Of the icosahedral grid that a latitude-longitude grid is resampled to; null is about as fine as the data."""
+    """The icosahedral level that a latitude-longitude grid is resampled to; null matches the data."""
     on_error: Literal["stop", "skip"] = "stop"
     """At a broken image: stop, or skip and count it."""
 
@@ -60,16 +60,16 @@ class Model(Section):
     width: Count = 16
     """Channels at the finest level. They double at each coarser one."""
     kernel_size: Count = 3
-    """Of unet: the side of a kernel. Of sphere: the terms of its polynomial, which reaches one step less far."""
+    """For unet: the kernel's side. For sphere: the number of Chebyshev terms, which reach one hop fewer."""
     dice_weight: float = Field(default=1.0, ge=0)
-    """Of the Dice loss, beside the cross-entropy."""
+    """The weight of the Dice loss, which is added to the cross-entropy."""
 
 
 class SegmentConfig(Config):
     data: Data = Data()
     model: Model = Model()
     train: Train = Train(batch_size=4, epochs=80, lr=1e-2, evaluate_every="5%")
-    runtime: Runtime = Runtime(eval_batch_size=1)  # a whole image's scores can take gigabytes
+    runtime: Runtime = Runtime(eval_batch_size=1)  # a whole image's logits can take gigabytes
 
-    def suited_defaults(self) -> dict[str, Any]:
+    def dependent_defaults(self) -> dict[str, Any]:
         return {"data": {"class_names": NAMES}, "train": {"epochs": 20}} if self.data.train is None else {}

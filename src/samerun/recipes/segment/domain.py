@@ -1,4 +1,4 @@
-"""What `segment` needs to know of where its samples lie: on a plane, or on a sphere."""
+"""The interface that both domains of `segment` implement: images on a plane, and signals on a sphere."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -24,15 +24,15 @@ class Preprocessing(TypedDict):
     kind: str
     classes: list[int]  # their values in the masks
     names: list[str]
-    background: int  # its place among the classes
+    background: int  # its index among the classes
     mean: list[float]
     std: list[float]
-    form: Any  # what else the domain has fitted
+    form: Any  # what else the domain has fitted: the mask format, or the grid
     training_data: str  # its fingerprint
     valid_fraction: float
 
 
-class Found(NamedTuple):
+class LabelledData(NamedTuple):
     """Labelled data, before anything is fitted."""
 
     source: Any
@@ -52,12 +52,12 @@ class Domain(ABC):
 
     @staticmethod
     @abstractmethod
-    def find(config: SegmentConfig, is_valid: bool, form: Any) -> Found:
+    def find(config: SegmentConfig, is_valid: bool, form: Any) -> LabelledData:
         """Reads and checks `data.train` or `data.valid`. `form` is `None` until it is fitted."""
 
     @staticmethod
     @abstractmethod
-    def levels(found: Found, rows: list[int]) -> dict[str, list[float]]: ...
+    def channel_stats(found: LabelledData, rows: list[int]) -> dict[str, list[float]]: ...
 
     @staticmethod
     def format_value(value: int, form: Any) -> str:
@@ -68,14 +68,14 @@ class Domain(ABC):
         return {}
 
     @staticmethod
-    def name_of(found: Found, row: int) -> str:
+    def name_of(found: LabelledData, row: int) -> str:
         return f"sample {row} of the data"
 
     @abstractmethod
     def model(self) -> nn.Module: ...
 
     @abstractmethod
-    def dataset(self, found: Found, rows: list[int], *, is_training: bool) -> Any: ...
+    def dataset(self, found: LabelledData, rows: list[int], *, is_training: bool) -> Any: ...
 
     @abstractmethod
     def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
@@ -89,18 +89,18 @@ class Domain(ABC):
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None: ...
 
     def standardised(self, inputs: torch.Tensor) -> torch.Tensor:
-        """Of a batch, with the channels second."""
+        """Normalises a batch whose second axis is the channels."""
         shape = [-1, *[1] * (inputs.ndim - 2)]
         mean, std = (inputs.new_tensor(each).view(shape) for each in (self.fitted["mean"], self.fitted["std"]))
         return (inputs - mean) / std
 
     def labels(self, values: np.ndarray) -> torch.Tensor:
         classes = np.array(self.fitted["classes"])
-        places = np.searchsorted(classes, values).clip(max=len(classes) - 1)
-        return torch.from_numpy(np.where(classes[places] == values, places, IGNORE_INDEX))
+        indices = np.searchsorted(classes, values).clip(max=len(classes) - 1)
+        return torch.from_numpy(np.where(classes[indices] == values, indices, IGNORE_INDEX))
 
 
-def fit(kind: str, domain: type[Domain], found: Found, config: SegmentConfig) -> Preprocessing:
+def fit(kind: str, domain: type[Domain], found: LabelledData, config: SegmentConfig) -> Preprocessing:
     data, spellings = config.data, {domain.format_value(value, found.form): value for value in sorted(found.values)}
 
     def value_of(given: object, key: str) -> int:
@@ -120,21 +120,21 @@ def fit(kind: str, domain: type[Domain], found: Found, config: SegmentConfig) ->
     background = lowest if data.background is None else value_of(data.background, "background")
     if len(set(names)) < len(names) or background == ignored:
         raise ConfigError("Each class needs a name of its own, and data.background cannot be data.ignore_value.")
-    levels = domain.levels(found, split(found, config)[0])
+    channel_stats = domain.channel_stats(found, split(found, config)[0])
     return Preprocessing(
         kind=kind,
         classes=classes,
         names=names,
         background=classes.index(background),
-        mean=levels["mean"],
-        std=levels["std"],
+        mean=channel_stats["mean"],
+        std=channel_stats["std"],
         form=found.form,
         training_data=found.fingerprint,
         valid_fraction=0.0 if data.valid else data.valid_fraction,
     )
 
 
-def split(found: Found, config: SegmentConfig) -> splits.Split:
+def split(found: LabelledData, config: SegmentConfig) -> splits.Split:
     return splits.random_split(found.samples, 0 if config.data.valid else config.data.valid_fraction, config.train.seed)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from samerun.readers.images.reading import within
+from samerun.readers.images.reading import fit_within
 
 from .domain import IGNORE_INDEX, Domain
 
@@ -14,27 +14,27 @@ _LONGEST_SIDE, _GAP, _OPACITY = 384, 4, 0.55
 
 
 def overlays(domain: Domain, model: Any, batch: Any) -> list[torch.Tensor]:
-    """The background is left as it is, and what is ignored is striped."""
+    """The background is not coloured, and ignored pixels are striped."""
     hues = (at * 0.618 % 1 for at in range(len(domain.fitted["classes"])))
     colours = torch.tensor([colorsys.hsv_to_rgb(hue, 0.9, 1) for hue in hues])
-    pictures = []
+    rendered = []
     for inputs, logits, labels in zip(batch["inputs"], *domain.run(model, batch), strict=True):
-        image, truth, guess = (domain.as_image(each).cpu() for each in (inputs, labels, logits.argmax(0)))
-        size = within((truth.shape[0], truth.shape[1]), _LONGEST_SIDE)
+        image, truth, predicted = (domain.as_image(each).cpu() for each in (inputs, labels, logits.argmax(0)))
+        size = fit_within((truth.shape[0], truth.shape[1]), _LONGEST_SIDE)
         image = _shown(
             F.interpolate(image[None].nan_to_num(0, 0, 0), size)[0], is_photo=domain.fitted["kind"] == "unet"
         )
         panels = [image]
-        for each in (F.interpolate(each[None, None].float(), size)[0, 0].long() for each in (truth, guess)):
+        for each in (F.interpolate(each[None, None].float(), size)[0, 0].long() for each in (truth, predicted)):
             is_class = (each != IGNORE_INDEX) & (each != domain.fitted["background"])
             is_stripe = (each == IGNORE_INDEX) & ((torch.arange(size[0])[:, None] + torch.arange(size[1])) % 6 < 3)
             panels.append(image.lerp(colours[each.clamp(min=0)].permute(2, 0, 1), _OPACITY * is_class) * ~is_stripe)
-        pictures.append(torch.cat([F.pad(each, [0, _GAP], value=1) for each in panels], dim=2)[:, :, :-_GAP])
-    return pictures
+        rendered.append(torch.cat([F.pad(each, [0, _GAP], value=1) for each in panels], dim=2)[:, :, :-_GAP])
+    return rendered
 
 
 def _shown(image: torch.Tensor, *, is_photo: bool) -> torch.Tensor:
-    """Of a signal, the first channel. Grey is stretched, since 16-bit images are often nearly black."""
+    """A signal shows its first channel. Contrast is stretched, since 16-bit images are often nearly black."""
     if is_photo and len(image) == 3:
         return image
     return ((image[0] - image[0].min()) / (image[0].max() - image[0].min()).clamp(min=1e-30)).expand(3, -1, -1)

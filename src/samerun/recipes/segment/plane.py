@@ -16,12 +16,12 @@ from samerun import ConfigError, DataError, Trainer, rank, rng
 from samerun.config.schema import with_workers
 from samerun.modeling.augment import warp, warp_labels
 from samerun.readers.images import masks, reading
-from samerun.readers.images.pairs import is_tagged, partners
-from samerun.readers.images.survey import Survey
+from samerun.readers.images.pairs import is_tagged, match_files
+from samerun.readers.images.scan import ImageScan
 from samerun.readers.paths import new_folder, output_names
 
 from .config import SegmentConfig
-from .domain import IGNORE_INDEX, Domain, Found
+from .domain import IGNORE_INDEX, Domain, LabelledData
 from .unet import PlaneUNet
 
 _PREDICTED_AT_ONCE = 32
@@ -29,45 +29,45 @@ _PREDICTED_AT_ONCE = 32
 
 class Plane(Domain):
     @staticmethod
-    def find(config: SegmentConfig, is_valid: bool, form: Any) -> Found:
+    def find(config: SegmentConfig, is_valid: bool, form: Any) -> LabelledData:
         data, workers = config.data, config.runtime.workers
-        key, home, folder = (
+        key, root, folder = (
             ("valid_masks", data.valid, data.valid_masks) if is_valid else ("masks", data.train, data.masks)
         )
-        if home is None or folder is None:
+        if root is None or folder is None:
             raise ConfigError(
                 f"Name a folder of images in data.{'valid' if is_valid else 'train'}, and their masks in data.{key}."
             )
-        files = _without_masks(home, folder)
-        surveyed = Survey.of(files, workers)
-        images = surveyed.take(surveyed.whole_ones(data.on_error))
-        paths = partners(list(map(Path, images.paths)), home, folder, "mask")
-        facts = masks.survey(paths, data.threshold, workers)
-        for image, size, mask, own in zip(images.paths, images.facts["size"].tolist(), paths, facts, strict=True):
+        files = _without_masks(root, folder)
+        surveyed = ImageScan.of(files, workers)
+        images = surveyed.take(surveyed.readable_rows(data.on_error))
+        paths = match_files(list(map(Path, images.paths)), root, folder, "mask")
+        infos = masks.survey(paths, data.threshold, workers)
+        for image, size, mask, own in zip(images.paths, images.stats["size"].tolist(), paths, infos, strict=True):
             if size != own["size"]:
                 raise DataError(
                     f"{image} is {size[1]} by {size[0]} pixels, and its mask {mask} is {own['size'][1]} by "
                     f"{own['size'][0]}. Give them one size, as a viewer shows them."
                 )
-        form = form or masks.form_of(facts, data.threshold) | {
-            "crop": np.minimum(images.facts["size"].max(0), data.crop).tolist()
+        form = form or masks.format_of(infos, data.threshold) | {
+            "crop": np.minimum(images.stats["size"].max(0), data.crop).tolist()
         }
         values = {
-            v: str(path) for path, own in zip(paths[::-1], facts[::-1], strict=True) for v in masks.values_in(own, form)
+            v: str(path) for path, own in zip(paths[::-1], infos[::-1], strict=True) for v in masks.values_in(own, form)
         }
-        digest = hashlib.sha256("".join(own["digest"] for own in facts).encode()).hexdigest()[:16]
+        digest = hashlib.sha256("".join(own["digest"] for own in infos).encode()).hexdigest()[:16]
         source = images, np.array(list(map(str, paths)))
-        return Found(source, values, len(images), len(files) - len(images), images.fingerprint() + digest, form)
+        return LabelledData(source, values, len(images), len(files) - len(images), images.fingerprint() + digest, form)
 
     @staticmethod
-    def levels(found: Found, rows: list[int]) -> dict[str, list[float]]:
-        return dict(found.source[0].take(rows).levels())
+    def channel_stats(found: LabelledData, rows: list[int]) -> dict[str, list[float]]:
+        return dict(found.source[0].take(rows).channel_stats())
 
     format_value = staticmethod(masks.format_value)
     value_aliases = staticmethod(masks.indices_by_colour)
 
     @staticmethod
-    def name_of(found: Found, row: int) -> str:
+    def name_of(found: LabelledData, row: int) -> str:
         return str(found.source[0].paths[row])
 
     def model(self) -> nn.Module:
@@ -75,55 +75,56 @@ class Plane(Domain):
             raise ConfigError("A kernel on images has a middle, so model.kernel_size must be odd.")
         return PlaneUNet(len(self.fitted["mean"]), len(self.fitted["classes"]), self.config.model)
 
-    def dataset(self, found: Found, rows: list[int], *, is_training: bool) -> Any:
+    def dataset(self, found: LabelledData, rows: list[int], *, is_training: bool) -> Any:
         images, paths = found.source
         samples: Any = _Samples(self, images.paths[rows], paths[rows], is_training)
-        return DataLoader(samples, shuffle=is_training, collate_fn=self._crops if is_training else _listed)
+        return DataLoader(
+            samples, shuffle=is_training, collate_fn=self._collate_crops if is_training else _collate_lists
+        )
 
     def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         inputs, labels = batch["inputs"], batch["labels"]
         if torch.is_tensor(inputs):
             return model(self.standardised(inputs)), labels
-        return [self._whole(model, image, own.shape) for image, own in zip(inputs, labels, strict=True)], labels
+        return [
+            self._full_size_logits(model, image, own.shape) for image, own in zip(inputs, labels, strict=True)
+        ], labels
 
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None:
         def step(model: Any, batch: Any) -> list[torch.Tensor]:
-            wholes = (self._whole(model, *each) for each in zip(batch["inputs"], batch["size"], strict=True))
+            wholes = (self._full_size_logits(model, *each) for each in zip(batch["inputs"], batch["size"], strict=True))
             return [logits.argmax(0).short().flatten() for logits in wholes]
 
-        surveyed, classes = (
-            Survey.of(_without_masks(data, self.config.data.masks), self.config.runtime.workers),
-            self.fitted["classes"],
-        )
-        images = surveyed.take(surveyed.whole_ones(self.config.data.on_error))
+        classes = self.fitted["classes"]
+        surveyed = ImageScan.of(_without_masks(data, self.config.data.masks), self.config.runtime.workers)
+        images = surveyed.take(surveyed.readable_rows(self.config.data.on_error))
         names = output_names(
             [reading.name_within(data, Path(path)) for path in images.paths],
             masks.suffix_for(self.fitted["form"], classes),
         )
-        with new_folder(out) as draft:
+        with new_folder(out) as staging:
             for rows in np.split(np.arange(len(images)), range(_PREDICTED_AT_ONCE, len(images), _PREDICTED_AT_ONCE)):
-                samples: Any = _Samples(self, images.paths[rows], None, False, images.facts["size"][rows])
-                predicted = trainer.predict(with_workers(DataLoader(samples, collate_fn=_listed), self.config), step)
+                samples: Any = _Samples(self, images.paths[rows], None, False, images.stats["size"][rows])
+                predicted = trainer.predict(
+                    with_workers(DataLoader(samples, collate_fn=_collate_lists), self.config), step
+                )
                 for row, labels in zip(rows, predicted, strict=True) if rank() == 0 else ():
-                    (path := draft / names[row]).parent.mkdir(parents=True, exist_ok=True)
-                    values = np.array(classes)[labels.numpy()].reshape(images.facts["size"][row])
+                    (path := staging / names[row]).parent.mkdir(parents=True, exist_ok=True)
+                    values = np.array(classes)[labels.numpy()].reshape(images.stats["size"][row])
                     masks.write(values, self.fitted["form"], classes, path)
 
-    def _whole(self, model: Any, image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    def _full_size_logits(self, model: Any, image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
         logits = model(self.standardised(image[None]))
         return torch.as_tensor(
             logits if logits.shape[2:] == tuple(size) else F.interpolate(logits, list(size), mode="bilinear")
         )[0]
 
-    def _crops(self, samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    def _collate_crops(self, samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """Augmented here and not on the device, since it changes how many pixels have a label."""
         batch = {key: torch.stack([each[key] for each in samples]) for key in samples[0]}
-        if (changes := batch.pop("changes", None)) is None:
+        if (params := batch.pop("params", None)) is None:
             return batch
-        return {
-            "inputs": warp(batch["inputs"], changes),
-            "labels": warp_labels(batch["labels"], changes, IGNORE_INDEX),
-        }
+        return {"inputs": warp(batch["inputs"], params), "labels": warp_labels(batch["labels"], params, IGNORE_INDEX)}
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ class _Samples:
     images: np.ndarray
     masks: np.ndarray | None
     is_training: bool
-    sizes: Any = None  # of the images, if there are no masks to tell
+    sizes: Any = None  # of the images, when there are no masks to take them from
 
     def __len__(self) -> int:
         return len(self.images)
@@ -141,39 +142,36 @@ class _Samples:
         fitted, data = self.plane.fitted, self.plane.config.data
         labels = None if self.masks is None else self.plane.labels(masks.read(Path(self.masks[index]), fitted["form"]))
         size: Any = tuple(self.sizes[index].tolist() if labels is None else labels.shape)
-        image = reading.load(Path(self.images[index]), len(fitted["mean"]), reading.within(size, data.max_side))
+        image = reading.load(Path(self.images[index]), len(fitted["mean"]), reading.fit_within(size, data.max_side))
         if labels is None:
             return {"inputs": image, "size": size}
         if not self.is_training:
             return {"inputs": image, "labels": labels}
         labels = F.interpolate(labels[None, None].float(), image.shape[1:], mode="nearest-exact")[0, 0].long()
         return _cropped(image, labels, fitted["form"]["crop"]) | (
-            {"changes": data.augment.draw()} if data.augment else {}
+            {"params": data.augment.sample_params()} if data.augment else {}
         )
 
 
-def _without_masks(home: Path, masks_at: Path | None) -> list[Path]:
+def _without_masks(root: Path, masks_at: Path | None) -> list[Path]:
     """Masks may be in a folder among the images, or beside them with a tag in their names."""
-    home, files = home.absolute(), reading.images_in(home)
-    if masks_at is not None and masks_at.is_relative_to(home):
-        is_mask = is_tagged if masks_at == home else lambda file: file.absolute().is_relative_to(masks_at)
+    root, files = root.absolute(), reading.images_in(root)
+    if masks_at is not None and masks_at.is_relative_to(root):
+        is_mask = is_tagged if masks_at == root else lambda file: file.absolute().is_relative_to(masks_at)
         files = [file for file in files if not is_mask(file)]
     if not files:
-        raise DataError(f"All images in {home} are masks. Name the folder of the images themselves.")
+        raise DataError(f"All images in {root} are masks. Name the folder of the images themselves.")
     return files
 
 
 def _cropped(image: torch.Tensor, labels: torch.Tensor, size: list[int]) -> dict[str, torch.Tensor]:
-    """At a random place. Where the image is smaller, the rest has no label."""
+    """A random crop. A smaller image is padded with ignored pixels."""
     spare = [have - want for have, want in zip(labels.shape, size, strict=True)]
     top, left = (int(rng().integers(max(each, 0) + 1)) for each in spare)
-    edges = [-left, left - spare[1], -top, top - spare[0]]
-    return {
-        "inputs": F.pad(image, edges, value=float(image.mean())),
-        "labels": F.pad(labels, edges, value=IGNORE_INDEX),
-    }
+    pad = [-left, left - spare[1], -top, top - spare[0]]
+    return {"inputs": F.pad(image, pad, value=float(image.mean())), "labels": F.pad(labels, pad, value=IGNORE_INDEX)}
 
 
-def _listed(samples: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+def _collate_lists(samples: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     """Whole images differ in size, so each runs by itself."""
     return {key: [each[key] for each in samples] for key in samples[0]}

@@ -9,7 +9,7 @@ from samerun.readers.splits import require_unchanged
 
 from . import scores, signals
 from .config import SegmentConfig
-from .domain import Domain, Found, Preprocessing, fit, ignored_value, split
+from .domain import Domain, LabelledData, Preprocessing, fit, ignored_value, split
 from .overlay import overlays
 from .plane import Plane
 from .sphere import Sphere
@@ -35,7 +35,7 @@ def build(config: SegmentConfig, preprocessing: Preprocessing | None = None) -> 
     parts["fingerprint"] = found.fingerprint + valid.fingerprint
     parts["_describe"] = lambda index: domain.name_of(found, rows[index])
     facts = {"classes": domain.fitted["names"], "channels": len(domain.fitted["mean"])}
-    source = {"data": "generated storms, and no real weather"} if config.data.train is None else {}
+    source = {"data": "generated storms, and not real weather"} if config.data.train is None else {}
     parts["summary"] = {
         "train": {"skipped": found.skipped, **facts, **source},
         "valid": {"skipped": 0 if valid is found else valid.skipped, **facts},
@@ -48,7 +48,7 @@ def _parts(domain: Domain) -> Parts:
     dice_weight = domain.config.model.dice_weight
     return Parts(
         model=domain.model(),
-        step_fn=lambda model, batch: scores.judge(*domain.run(model, batch), dice_weight),
+        step_fn=lambda model, batch: scores.compute_loss(*domain.run(model, batch), dice_weight),
         count_fn=functools.partial(scores.count, dice_weight),
         metrics=scores.metrics(domain.fitted["names"], domain.fitted["background"]),
         preprocessing=domain.fitted,
@@ -57,8 +57,8 @@ def _parts(domain: Domain) -> Parts:
     )
 
 
-def _validation(domain: Domain, training: Found | None) -> tuple[Found, list[int]]:
-    """`data.valid`, or else the very samples that training held out."""
+def _validation(domain: Domain, training: LabelledData | None) -> tuple[LabelledData, list[int]]:
+    """`data.valid`, or else exactly the samples that training held out."""
     config, fitted = domain.config, domain.fitted
     if config.data.valid is None:
         found = training or domain.find(config, False, fitted["form"])
@@ -67,13 +67,13 @@ def _validation(domain: Domain, training: Found | None) -> tuple[Found, list[int
         return found, split(found, config)[1]
     found = domain.find(config, True, fitted["form"])
     known = {*fitted["classes"], ignored_value(config, type(domain), fitted["form"])}
-    if odd := sorted(found.values.keys() - known):
+    if unknown := sorted(found.values.keys() - known):
         raise DataError(
-            f"{found.values[odd[0]]} has the value {domain.format_value(odd[0], fitted['form'])}, which no training mask "
-            "has. Correct it, or name it in data.ignore_value."
+            f"{found.values[unknown[0]]} has the value {domain.format_value(unknown[0], fitted['form'])}, which no "
+            "training mask has. Correct it, or name it in data.ignore_value."
         )
     return found, list(range(found.samples))
 
 
-def _dataset(domain: Domain, found: Found, rows: list[int]) -> Any:
+def _dataset(domain: Domain, found: LabelledData, rows: list[int]) -> Any:
     return domain.dataset(found, rows, is_training=False) if rows else None

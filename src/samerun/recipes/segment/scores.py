@@ -13,13 +13,13 @@ from samerun.metrics import Dice, IoU, Metric, MetricsLambda, NotComputableError
 
 from .domain import IGNORE_INDEX
 
-# Scores are told apart by their log-odds, in steps of 1/128 up to 32 either way.
-_BINS, _REACH = 8192, 32
+# Scores are binned by their log-odds, in steps of 1/128 from -32 to 32.
+_BINS, _MAX_LOG_ODDS = 8192, 32
 _SCORES_AT_ONCE = 1 << 20
 
 
-def judge(logits: Sequence[torch.Tensor], labels: Sequence[torch.Tensor], dice_weight: float) -> dict[str, Any]:
-    """Dice is taken sample by sample, since over a batch it would depend on the micro-batch."""
+def compute_loss(logits: Sequence[torch.Tensor], labels: Sequence[torch.Tensor], dice_weight: float) -> dict[str, Any]:
+    """Dice is computed per sample, since over a batch it would depend on the micro-batch."""
     rows, truths = [each.flatten(1).T.float() for each in logits], [each.flatten() for each in labels]
     y_pred, y = torch.cat(rows), torch.cat(truths)
     terms = {"cross_entropy": F.cross_entropy(y_pred, y)}
@@ -71,7 +71,7 @@ class BinnedAveragePrecision(Metric):
         is_top = classes == log_probs.argmax(1, keepdim=True)
         others = log_probs.masked_fill(is_top, -torch.inf).logsumexp(1, keepdim=True)
         odds = log_probs - torch.where(is_top, others, (-log_probs.exp()).log1p())
-        bins = ((odds.nan_to_num(0) + _REACH) * (_BINS / 2 / _REACH)).clamp(0, _BINS - 1).long()
+        bins = ((odds.nan_to_num(0) + _MAX_LOG_ODDS) * (_BINS / 2 / _MAX_LOG_ODDS)).clamp(0, _BINS - 1).long()
         cells = (classes * 2 + (y[:, None] == classes)) * _BINS + bins
         weights = counted[:, None].expand_as(cells).flatten().long()
         counts = cells.new_zeros(len(classes) * 2 * _BINS).index_add_(0, cells.flatten(), weights)
@@ -93,8 +93,10 @@ class BinnedAveragePrecision(Metric):
 def _dice_loss(logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """It is 0 for a sample with no labels."""
     truth = y[:, None] == torch.arange(logits.shape[1], device=y.device)
-    shares = logits.softmax(1) * (y != IGNORE_INDEX)[:, None]
-    return torch.as_tensor(1 - ((2 * (shares * truth).sum(0) + 1) / (shares.sum(0) + truth.sum(0) + 1)).mean())
+    probabilities = logits.softmax(1) * (y != IGNORE_INDEX)[:, None]
+    return torch.as_tensor(
+        1 - ((2 * (probabilities * truth).sum(0) + 1) / (probabilities.sum(0) + truth.sum(0) + 1)).mean()
+    )
 
 
 def _by_name(names: list[str], values: torch.Tensor) -> dict[str, float]:

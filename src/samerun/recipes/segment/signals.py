@@ -17,7 +17,7 @@ from .icosahedron import Array
 
 _INPUTS, _LABELS = ("data", "x", "inputs", "features", "signal"), ("labels", "y", "label", "mask", "masks")
 _LATITUDES, _LONGITUDES = ("lat", "latitude"), ("lon", "longitude")
-_FINEST = 7  # that a grid is resampled to without being asked
+_MAX_AUTO_LEVEL = 7  # the finest level that is chosen automatically
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Signals:
     labels: Array | None  # (samples, vertices)
     level: int
     is_single: bool  # the file has no axis for the samples
-    points: Array | None  # where the file's own values lie, unless they are in the grid's order
+    points: Array | None  # the coordinates of the file's values, unless they are in the grid's order
 
     def as_in_the_file(self, labels: Array) -> Array:
         if self.points is not None:
@@ -47,22 +47,20 @@ def read(path: Path, level: int | None, *, needs_labels: bool) -> Signals:
         raise DataError(
             f"{path} has the arrays {listing(arrays)}. It needs a signal called data, and its classes labels."
         )
-    north, east = (_pick(arrays, names) for names in (_LATITUDES, _LONGITUDES))
-    is_by_vertex = (
-        north is not None and east is not None and north.shape == east.shape and icosahedron.level_of(north.size)
-    )
-    if north is not None and east is not None and (np.ptp(north) < 120 or np.ptp(east) < 240):
+    lat, lon = (_pick(arrays, names) for names in (_LATITUDES, _LONGITUDES))
+    is_by_vertex = lat is not None and lon is not None and lat.shape == lon.shape and icosahedron.level_of(lat.size)
+    if lat is not None and lon is not None and (np.ptp(lat) < 120 or np.ptp(lon) < 240):
         raise DataError(f"The lat and lon of {path} do not cover the globe. They must, and be in degrees.")
     sides = [side for side in inputs.shape[-2:] if side > 12 or inputs.ndim == 2]  # 12 is likelier to be channels
-    if inputs.ndim in (2, 3) and any(map(_is_a_grid, sides)) and (north is None or is_by_vertex):
-        points = arrays.get("vertices", None if north is None or east is None else icosahedron.points_at(north, east))
+    if inputs.ndim in (2, 3) and any(map(_is_a_grid, sides)) and (lat is None or is_by_vertex):
+        points = arrays.get("vertices", None if lat is None or lon is None else icosahedron.points_at(lat, lon))
         return _from_vertices(path, inputs, labels, points, level)
     if inputs.ndim not in (3, 4):
         raise DataError(
             f"{path} has data of shape {inputs.shape}. It must be (vertices, channels), with 12, 42, 162, 642, 2562, "
             "10242, ... vertices, or (latitudes, longitudes, channels). Either may have the samples before it."
         )
-    return _from_map(path, inputs, labels, north, east, level)
+    return _from_map(path, inputs, labels, lat, lon, level)
 
 
 def _from_vertices(
@@ -82,7 +80,7 @@ def _from_vertices(
     order: Any = slice(None)
     if points is not None:
         if points.shape != (count, 3):
-            raise DataError(f"{path} has {count} vertices, so their places must have the shape ({count}, 3).")
+            raise DataError(f"{path} has {count} vertices, so their coordinates must have the shape ({count}, 3).")
         points = points / np.linalg.norm(points, axis=1, keepdims=True)
         order = icosahedron.nearest(points, icosahedron.grid(own).vertices)
     labels = None if labels is None else _indices(path, labels, inputs.shape[:2])[:, order]
@@ -90,47 +88,49 @@ def _from_vertices(
 
 
 def _from_map(
-    path: Path, inputs: Array, labels: Array | None, north: Array | None, east: Array | None, level: int | None
+    path: Path, inputs: Array, labels: Array | None, lat: Array | None, lon: Array | None, level: int | None
 ) -> Signals:
     """Signals are interpolated, and a label is that of the nearest cell."""
     is_single = inputs.ndim == 3
     if is_single:
         inputs, labels = inputs[None], None if labels is None else labels[None]
     height, width = inputs.shape[1:3]
-    north = 90 - (np.arange(height) + 0.5) * 180 / height if north is None else north
-    east = np.arange(width) * 360 / width if east is None else east
-    if (north.shape, east.shape) != ((height,), (width,)) or inputs.shape[3] > max(height, width):
+    lat = 90 - (np.arange(height) + 0.5) * 180 / height if lat is None else lat
+    lon = np.arange(width) * 360 / width if lon is None else lon
+    if (lat.shape, lon.shape) != ((height,), (width,)) or inputs.shape[3] > max(height, width):
         raise DataError(
             f"{path} has data of shape {inputs.shape[is_single:]}, which is read as {height} latitudes and {width} "
             "longitudes. Put the channels last, and give lat and lon one value for each row and column."
         )
     if level is None:
-        level = min(range(_FINEST + 1), key=lambda each: abs(np.log(icosahedron.vertex_count(each) / height / width)))
+        level = min(
+            range(_MAX_AUTO_LEVEL + 1), key=lambda each: abs(np.log(icosahedron.vertex_count(each) / height / width))
+        )
     latitudes, longitudes = _coordinates(level)
-    (rows, down), (columns, across) = _between(north, latitudes, None), _between(east, longitudes, 360)
+    (rows, down), (columns, across) = _between(lat, latitudes, None), _between(lon, longitudes, 360)
     corners = ((down[a] * across[b])[:, None] * inputs[:, rows[a], columns[b]] for a in (0, 1) for b in (0, 1))
     resampled = np.asarray(sum(corners), np.float32)
     if labels is not None:
-        row, column = (np.where(shares[0] >= 0.5, *places) for places, shares in ((rows, down), (columns, across)))
+        row, column = (np.where(weights[0] >= 0.5, *indices) for indices, weights in ((rows, down), (columns, across)))
         labels = _indices(path, labels, inputs.shape[:3])[:, row, column]
-    return Signals(resampled, labels, level, is_single, icosahedron.points_at(north[:, None], east))
+    return Signals(resampled, labels, level, is_single, icosahedron.points_at(lat[:, None], lon))
 
 
 _coordinates = functools.cache(icosahedron.coordinates)
 
 
 def _between(known: Array, wanted: Array, period: int | None) -> tuple[Array, Array]:
-    """For each wanted value, the places of the two known ones around it, and their weights."""
+    """For each wanted value, the indices of the two known values around it, and their interpolation weights."""
     values, order = np.unique(known % period if period else known, return_index=True)
     if period:
         values, order = np.r_[values[-1] - period, values, values[0] + period], np.r_[order[-1], order, order[0]]
-    place = np.interp(wanted, values, np.arange(len(values)))
-    below = place.astype(int)
-    return order[[below, np.minimum(below + 1, len(values) - 1)]], np.stack([1 - (place - below), place - below])
+    position = np.interp(wanted, values, np.arange(len(values)))
+    below = position.astype(int)
+    return order[[below, np.minimum(below + 1, len(values) - 1)]], np.stack([1 - (position - below), position - below])
 
 
 def _indices(path: Path, labels: Array, shape: tuple[int, ...]) -> Array:
-    """From one-hot labels too. There, a vertex with no class at all is -1."""
+    """Class indices, from indices or one-hot labels. An all-zero one-hot vector becomes -1."""
     if labels.shape[:-1] == shape:
         if labels.shape[-1] > 1 and not (np.isin(labels, (0, 1)).all() and labels.sum(-1).max(initial=0) <= 1):
             raise DataError(
@@ -165,8 +165,8 @@ def _arrays(path: Path) -> dict[str, Array]:
         raise DataError(
             f"{path} is not a whole .npz file of plain arrays ({error}). Write it with numpy.savez."
         ) from None
-    if odd := [name for name, array in arrays.items() if array.dtype.kind not in "biuf"]:
-        raise DataError(f"{path} has no numbers in {listing(odd)}. Save them as numbers.")
+    if not_numeric := [name for name, array in arrays.items() if array.dtype.kind not in "biuf"]:
+        raise DataError(f"{path} has no numbers in {listing(not_numeric)}. Save them as numbers.")
     return arrays
 
 

@@ -12,52 +12,52 @@ import torch
 from torch import nn
 
 from samerun import ConfigError, DataError, Trainer, rank
-from samerun.readers.cache import Cached, stamp_of
+from samerun.readers.cache import CacheEntry, file_stamp
 from samerun.readers.images.reading import name_within
-from samerun.readers.images.survey import levels_of
+from samerun.readers.images.scan import mean_and_std
 from samerun.readers.paths import new_folder
 
 from . import icosahedron, signals, storms
 from .config import SegmentConfig
-from .domain import Domain, Found
+from .domain import Domain, LabelledData
 from .signals import Signals
 from .unet import SphereUNet
 
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
-_MOST_CLASSES = 1000
+_MAX_CLASSES = 1000
 _MAP_HEIGHT = 180
 
 
 class Sphere(Domain):
     @staticmethod
-    def find(config: SegmentConfig, is_valid: bool, form: Any) -> Found:
-        """The samples are put on the grid once, and then mapped."""
+    def find(config: SegmentConfig, is_valid: bool, form: Any) -> LabelledData:
+        """The samples are resampled to the grid once, and then memory-mapped from the cache."""
         path, level = config.data.valid if is_valid else config.data.train, form["level"] if form else config.data.level
         if config.data.masks is not None:
             raise ConfigError("An .npz file holds its own labels, so leave out data.masks.")
         if path is None:
-            logger.info("No data is given, so these are generated storms, and no real weather.")
-            cached = Cached.of("signals", [_VERSION], functools.partial(_write, [("the storms", storms.generated)]))
+            logger.info("No data is given, so these are generated storms, and not real weather.")
+            cached = CacheEntry.of("signals", [_VERSION], functools.partial(_write, [("the storms", storms.generated)]))
         else:
             readers = [(str(f), functools.partial(signals.read, f, level, needs_labels=True)) for f in _files(path)]
-            key = [_VERSION, level, list(map(stamp_of, _files(path)))]
-            cached = Cached.of("signals", key, functools.partial(_write, readers))
-        facts: Any = cached.facts
-        found = {"level": facts["level"], "channels": facts["channels"]}
+            key = [_VERSION, level, list(map(file_stamp, _files(path)))]
+            cached = CacheEntry.of("signals", key, functools.partial(_write, readers))
+        metadata: Any = cached.metadata
+        found = {"level": metadata["level"], "channels": metadata["channels"]}
         if form is not None and found != form:
-            raise DataError(f"{path} has {facts['channels']} channels, and the model takes {form['channels']}.")
-        values = {int(value): file for value, file in facts["values"].items()}
-        return Found(cached, values, facts["samples"], 0, cached.fingerprint, found)
+            raise DataError(f"{path} has {metadata['channels']} channels, and the model takes {form['channels']}.")
+        values = {int(value): file for value, file in metadata["values"].items()}
+        return LabelledData(cached, values, metadata["samples"], 0, cached.fingerprint, found)
 
     @staticmethod
-    def levels(found: Found, rows: list[int]) -> dict[str, list[float]]:
+    def channel_stats(found: LabelledData, rows: list[int]) -> dict[str, list[float]]:
         totals = np.zeros((3, found.form["channels"]))
         for sample in (_arrays(found.source)[0][row].astype(np.float64) for row in rows):
             is_known = np.isfinite(sample)
             totals += [np.where(is_known, sample**power, 0).sum(0) for power in range(3)]
-        return levels_of(*totals[1:] / totals[0].clip(1))
+        return mean_and_std(*totals[1:] / totals[0].clip(1))
 
     def model(self) -> nn.Module:
         options, level = self.config.model, self.fitted["form"]["level"]
@@ -67,7 +67,7 @@ class Sphere(Domain):
             )
         return SphereUNet(len(self.fitted["mean"]), len(self.fitted["classes"]), options, level)
 
-    def dataset(self, found: Found, rows: list[int], *, is_training: bool) -> Any:
+    def dataset(self, found: LabelledData, rows: list[int], *, is_training: bool) -> Any:
         return _Samples(self, found.source, np.array(rows))
 
     def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
@@ -78,7 +78,7 @@ class Sphere(Domain):
 
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None:
         form, classes = self.fitted["form"], np.array(self.fitted["classes"])
-        with new_folder(out) as draft:
+        with new_folder(out) as staging:
             for file in _files(data):
                 found = signals.read(file, form["level"], needs_labels=False)
                 if found.inputs.shape[2] != form["channels"]:
@@ -87,7 +87,7 @@ class Sphere(Domain):
                     )
                 predicted = trainer.predict(found.inputs.swapaxes(1, 2), lambda m, x: self._logits(m, x).argmax(1))
                 if rank() == 0:
-                    (path := draft / name_within(data, file)).parent.mkdir(parents=True, exist_ok=True)
+                    (path := staging / name_within(data, file)).parent.mkdir(parents=True, exist_ok=True)
                     with path.open("wb") as written:
                         np.savez_compressed(written, labels=found.as_in_the_file(classes[predicted.numpy()]))
 
@@ -99,7 +99,7 @@ class Sphere(Domain):
 @dataclass(frozen=True)
 class _Samples:
     sphere: Sphere
-    cached: Cached
+    cached: CacheEntry
     rows: np.ndarray
 
     def __len__(self) -> int:
@@ -117,42 +117,42 @@ def _files(path: Path) -> list[Path]:
 
 
 def _write(readers: Iterable[tuple[str, Any]], folder: Path) -> dict[str, Any]:
-    facts: dict[str, Any] = {"samples": 0, "values": {}}
+    metadata: dict[str, Any] = {"samples": 0, "values": {}}
     with (folder / "inputs").open("wb") as inputs, (folder / "labels").open("wb") as labels:
         for name, read in readers:
             found: Signals = read()
             assert found.labels is not None
             shape = {"level": found.level, "channels": found.inputs.shape[2]}
-            if not facts["samples"]:
+            if not metadata["samples"]:
                 _warn_if_shuffled(name, found)
-            if any(facts.setdefault(key, value) != value for key, value in shape.items()):
+            if any(metadata.setdefault(key, value) != value for key, value in shape.items()):
                 raise DataError(
                     f"{name} has {shape['channels']} channels on a grid of level {found.level}, and earlier files "
-                    f"have {facts['channels']} on level {facts['level']}. Make them alike, or set data.level."
+                    f"have {metadata['channels']} on level {metadata['level']}. Make them alike, or set data.level."
                 )
-            facts["values"] = dict.fromkeys(map(str, np.unique(found.labels).tolist()), name) | facts["values"]
-            if len(facts["values"]) > _MOST_CLASSES:
-                raise DataError(f"The labels of {name} have over {_MOST_CLASSES} values. Are they classes?")
-            facts["samples"] += len(found.inputs)
+            metadata["values"] = dict.fromkeys(map(str, np.unique(found.labels).tolist()), name) | metadata["values"]
+            if len(metadata["values"]) > _MAX_CLASSES:
+                raise DataError(f"The labels of {name} have over {_MAX_CLASSES} values. Are they classes?")
+            metadata["samples"] += len(found.inputs)
             inputs.write(found.inputs.astype("<f4").tobytes())
             labels.write(found.labels.astype("<i4").tobytes())
-    return facts
+    return metadata
 
 
-def _arrays(cached: Cached) -> tuple[np.ndarray, np.ndarray]:
-    shape = cached.facts["samples"], icosahedron.vertex_count(cached.facts["level"])
+def _arrays(cached: CacheEntry) -> tuple[np.ndarray, np.ndarray]:
+    shape = cached.metadata["samples"], icosahedron.vertex_count(cached.metadata["level"])
     return cached.array("inputs", "<f4").reshape(*shape, -1), cached.array("labels", "<i4").reshape(shape)
 
 
 def _warn_if_shuffled(name: str, found: Signals) -> None:
-    """Other programs number the vertices in other ways, and nothing else would show it."""
+    """Other programs order the vertices differently, which would otherwise go unnoticed."""
     if found.points is None and found.level > 2:
         signal = np.nan_to_num(found.inputs[:8].astype(np.float64), posinf=0, neginf=0)
         one, other = (signal[:, ends] for ends in icosahedron.grid(found.level).edges.T)
         if (((one - other) ** 2).mean((0, 1)) > 1.6 * signal.var(1).mean(0)).all():
             logger.warning(
                 "Neighbouring vertices in %s are no more alike than any others. If the file numbers them in another "
-                "order than samerun, give it their places too, as the arrays lat and lon.",
+                "order than samerun, give their coordinates too, as the arrays lat and lon.",
                 name,
             )
 

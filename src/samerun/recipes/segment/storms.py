@@ -1,4 +1,4 @@
-"""The data that `segment` learns when it is given none. It is generated, and is no real weather."""
+"""The demo data of `segment`. It is synthetic, and not real weather."""
 
 import numpy as np
 

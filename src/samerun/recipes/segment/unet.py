@@ -1,6 +1,6 @@
-"""A U-Net. What a block does, and how resolution changes, depends on whether it works on a plane or a sphere.
+"""U-Nets for the plane and the sphere, which differ in their blocks and in how they change resolution.
 
-All of it is smooth. At the kink of a ReLU or a maximum, a difference in rounding changes a whole term of the gradient.
+Every operation is smooth: at the kink of a ReLU or a max, a rounding difference would flip a whole gradient term.
 """
 
 import itertools

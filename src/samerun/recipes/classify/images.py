@@ -17,40 +17,40 @@ from torch import nn
 
 from samerun import DataError
 from samerun.modeling.augment import Augment, warp
-from samerun.modeling.hub import library, loading
+from samerun.modeling.hub import import_optional, loading
 from samerun.readers.images import reading
 from samerun.readers.images.reading import Size
-from samerun.readers.images.survey import Survey, levels_of
+from samerun.readers.images.scan import ImageScan, mean_and_std
 
 from . import networks
 from .config import ClassifyConfig
-from .kind import Kind
+from .kind import InputKind
 from .rows import FILE, Rows
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 64
-_BILINEAR = 2  # as Pillow numbers it
+_BILINEAR = 2  # Pillow's Image.Resampling.BILINEAR
 
 
-class Pictures(Kind):
+class Pictures(InputKind):
     @staticmethod
     def checked(rows: Rows, config: ClassifyConfig, features: Any) -> Rows:
         if rows.pixels is not None:
             return rows
-        images = Survey.of(rows.files(_column(rows, config, features)), config.runtime.workers)
-        return replace(rows, images=images).take(images.whole_ones(config.data.on_error), are_others_skipped=True)
+        images = ImageScan.of(rows.files(_column(rows, config, features)), config.runtime.workers)
+        return replace(rows, images=images).take(images.readable_rows(config.data.on_error), are_others_skipped=True)
 
     @staticmethod
     def fit(rows: Rows, targets: list[str], config: ClassifyConfig) -> Any:
         if rows.images is not None:
-            form = _form(config, rows.images.usual_size, rows.images.levels())
+            form = _input_format(config, rows.images.median_size, rows.images.channel_stats())
             return {"column": _column(rows, config, None), "brightest": 255, **form}
         assert rows.pixels is not None
         brightest = float(rows.pixels.max()) or 1.0
-        some = rows.pixels[:: max(1, rows.pixels.size >> 24)] / np.float64(brightest)
-        levels = levels_of(some.mean((0, 2, 3)), (some**2).mean((0, 2, 3)))
-        return {"column": None, "brightest": brightest, **_form(config, rows.pixels.shape[2:], levels)}
+        sampled = rows.pixels[:: max(1, rows.pixels.size >> 24)] / np.float64(brightest)
+        channel_stats = mean_and_std(sampled.mean((0, 2, 3)), (sampled**2).mean((0, 2, 3)))
+        return {"column": None, "brightest": brightest, **_input_format(config, rows.pixels.shape[2:], channel_stats)}
 
     def model(self, outputs: list[str]) -> Any:
         options, channels, size = self.config.model, len(self.features["mean"]), tuple(self.features["image_size"])
@@ -64,9 +64,9 @@ class Pictures(Kind):
         return _Samples(self._reader(rows), y, self.config.data.augment if is_training else None)
 
     def logits(self, model: Any, x: Any) -> torch.Tensor:
-        images, changes = x
+        images, params = x
         mean, std = (images.new_tensor(self.features[key])[:, None, None] for key in ("mean", "std"))
-        images = ((images if changes is None else warp(images, changes)) - mean) / std
+        images = ((images if params is None else warp(images, params)) - mean) / std
         return torch.as_tensor(model(pixel_values=images).logits if self.config.is_pretrained else model(images))
 
     def summary(self) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class _Samples:
         return len(self.y)
 
     def __getitem__(self, index: int) -> Any:
-        return (self.read(index), None if self.augment is None else self.augment.draw()), self.y[index]
+        return (self.read(index), None if self.augment is None else self.augment.sample_params()), self.y[index]
 
 
 def _from_file(files: np.ndarray, features: Any, index: int) -> torch.Tensor:
@@ -125,12 +125,12 @@ def _column(rows: Rows, config: ClassifyConfig, features: Any) -> str:
     raise DataError(f"No column of {rows.table.source} names image files. Say which does, with data.image=COLUMN.")
 
 
-def _form(config: ClassifyConfig, usual: Size, levels: dict[str, list[float]]) -> dict[str, Any]:
-    """The size and the levels that the model is given: a pretrained one's own, or else those of the data."""
+def _input_format(config: ClassifyConfig, median: Size, channel_stats: dict[str, list[float]]) -> dict[str, Any]:
+    """The model's input size and normalisation: a pretrained model's own, or else those of the data."""
     wanted, name = config.data.image_size, str(config.model.name)
     if not config.is_pretrained:
-        return {"image_size": list(wanted or reading.within(usual, _LONGEST_SIDE)), **levels}
-    transformers, steps = library("transformers"), {}
+        return {"image_size": list(wanted or reading.fit_within(median, _LONGEST_SIDE)), **channel_stats}
+    transformers, steps = import_optional("transformers"), {}
     with loading("model.name", name):
         own = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         with suppress(OSError):  # it has no preprocessor
@@ -141,5 +141,7 @@ def _form(config: ClassifyConfig, usual: Size, levels: dict[str, list[float]]) -
     )
     if isinstance(size, dict):
         size = [size["height"], size["width"]] if "height" in size else size["shortest_edge"]
-    levels = {key: np.resize(steps.get(f"image_{key}") or levels[key], channels).tolist() for key in levels}
-    return {"image_size": list(wanted or np.resize(size, 2).tolist()), **levels}
+    channel_stats = {
+        key: np.resize(steps.get(f"image_{key}") or channel_stats[key], channels).tolist() for key in channel_stats
+    }
+    return {"image_size": list(wanted or np.resize(size, 2).tolist()), **channel_stats}

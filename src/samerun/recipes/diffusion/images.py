@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from samerun import DataError, listing
 from samerun.readers import records, text
 from samerun.readers.images import reading
-from samerun.readers.images.pairs import partners
+from samerun.readers.images.pairs import match_files
 from samerun.readers.images.reading import Size
-from samerun.readers.images.survey import Survey
+from samerun.readers.images.scan import ImageScan
 from samerun.readers.tables.reading import read_table
 
 from .config import DiffusionConfig
@@ -26,23 +26,25 @@ _CAPTION_KEYS = ("text", "caption", "prompt")
 
 
 @dataclass(frozen=True)
-class Pictures:
-    images: Survey | np.ndarray  # files, or pixels from 0 to 1
+class ImageSet:
+    images: ImageScan | np.ndarray  # files, or pixels from 0 to 1
     classes: list[str]  # of each image, or "" if it is in no folder
     captions: list[str | None]
-    controls: Survey | None = None
+    controls: ImageScan | None = None
     skipped: int = 0
 
     @classmethod
     def in_folder(cls, folder: Path, control: Path | None, config: DiffusionConfig) -> Self:
-        found = Survey.of(reading.images_in(folder, (".txt", *_METADATA)), config.runtime.workers)
-        images = found.take(found.whole_ones(config.data.on_error))
+        found = ImageScan.of(reading.images_in(folder, (".txt", *_METADATA)), config.runtime.workers)
+        images = found.take(found.readable_rows(config.data.on_error))
         files, controls = list(map(Path, images.paths)), None
         if control is not None:
-            controls = Survey.of(partners(files, folder, control, "conditioning image"), config.runtime.workers)
-            controls.whole_ones("stop")
+            controls = ImageScan.of(match_files(files, folder, control, "conditioning image"), config.runtime.workers)
+            controls.readable_rows("stop")
         names, listed = [reading.name_within(folder, file) for file in files], _listed_captions(folder)
-        captions = [listed.get(name.as_posix()) or _beside(file) for name, file in zip(names, files, strict=True)]
+        captions = [
+            listed.get(name.as_posix()) or _sidecar_caption(file) for name, file in zip(names, files, strict=True)
+        ]
         classes = [name.parts[0] if len(name.parts) > 1 else "" for name in names]
         return cls(images, classes, captions, controls, len(found) - len(images))
 
@@ -62,52 +64,52 @@ class Pictures:
     def take(self, rows: Sequence[int]) -> Self:
         return replace(
             self,
-            images=self.images.take(rows) if isinstance(self.images, Survey) else self.images[list(rows)],
+            images=self.images.take(rows) if isinstance(self.images, ImageScan) else self.images[list(rows)],
             classes=[self.classes[row] for row in rows],
             captions=[self.captions[row] for row in rows],
             controls=self.controls and self.controls.take(rows),
         )
 
-    def form(self) -> tuple[int, Size]:
-        """The channels, and the usual size."""
-        if isinstance(self.images, Survey):
-            return self.images.channels, self.images.usual_size
+    def image_shape(self) -> tuple[int, Size]:
+        """The number of channels, and the median size."""
+        if isinstance(self.images, ImageScan):
+            return self.images.channels, self.images.median_size
         return self.images.shape[1], (self.images.shape[2], self.images.shape[3])
 
     def load(self, row: int, channels: int, size: Size) -> torch.Tensor:
-        if isinstance(self.images, Survey):
+        if isinstance(self.images, ImageScan):
             return reading.load(Path(self.images.paths[row]), channels, size, crop=True)
         return F.interpolate(torch.tensor(self.images[row])[None], size, mode="bilinear")[0].expand(channels, -1, -1)
 
     def prompts(self, condition: str, caption: str | None) -> list[str]:
-        """Without captions, the names of the folders will do."""
+        """Without captions, folder names serve as captions."""
         if condition == "none" or (condition == "caption" and caption is not None):
             return [caption or ""] * len(self)
         is_captioned = condition == "caption" and any(each is not None for each in self.captions)
         found = self.captions if is_captioned else [name or None for name in self.classes]
-        if None in found and isinstance(self.images, Survey):
-            lacking = [Path(path).name for path, each in zip(self.images.paths, found, strict=True) if each is None]
+        if None in found and isinstance(self.images, ImageScan):
+            missing = [Path(path).name for path, each in zip(self.images.paths, found, strict=True) if each is None]
             fix = {
                 "class": "Put each in the folder of its class, or set data.condition=none",
                 "caption": "Give each a .txt file of the same name or a line in metadata.jsonl, or set data.caption",
             }
             raise DataError(
-                f"{len(lacking)} of the {len(self)} images have no {condition}: {listing(lacking)}. {fix[condition]}."
+                f"{len(missing)} of the {len(self)} images have no {condition}: {listing(missing)}. {fix[condition]}."
             )
         return list(map(str, found))
 
     def fingerprint(self) -> str:
-        files = [each.fingerprint() for each in (self.images, self.controls) if isinstance(each, Survey)]
+        files = [each.fingerprint() for each in (self.images, self.controls) if isinstance(each, ImageScan)]
         return hashlib.sha256(json.dumps([files, self.classes, self.captions]).encode()).hexdigest()[:16]
 
 
-def _beside(image: Path) -> str | None:
+def _sidecar_caption(image: Path) -> str | None:
     file = image.with_suffix(".txt")
     return " ".join(filter(None, map(str.strip, text.lines(file)))) if file.is_file() else None
 
 
 def _listed_captions(folder: Path) -> dict[str, str]:
-    """As the datasets library keeps them: `file_name`, and `text`."""
+    """From the datasets library's metadata files, with the columns `file_name` and `text`."""
     lines, sheet = (folder / name for name in _METADATA)
     found = list(records.from_file(lines, "json", None)) if lines.is_file() else []
     if sheet.is_file():
@@ -120,10 +122,10 @@ def _listed_captions(folder: Path) -> dict[str, str]:
     captions = {}
     for record in found:
         if isinstance(record, records.BadRecord):
-            raise DataError(f"{record.place}: {record.problem}. Mend it.")
+            raise DataError(f"{record.location}: {record.problem}. Fix it.")
         values = record.value if isinstance(record.value, dict) else {}
         name, caption = values.get("file_name"), next((values[key] for key in _CAPTION_KEYS if key in values), None)
         if not (isinstance(name, str) and isinstance(caption, str)):
-            raise DataError(f"{record.place} has no caption. Give it the image's name in file_name, and a text.")
-        captions[Path(name.replace("\\", "/")).as_posix()] = text.mended(caption).strip()
+            raise DataError(f"{record.location} has no caption. Give it the image's name in file_name, and a text.")
+        captions[Path(name.replace("\\", "/")).as_posix()] = text.sanitised(caption).strip()
     return captions

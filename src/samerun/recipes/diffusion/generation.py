@@ -13,55 +13,55 @@ from PIL import Image
 from samerun import ConfigError, DataError, Engine, Handler, Trainer, log, rank
 from samerun.readers import text
 from samerun.readers.images.reading import is_image
-from samerun.readers.images.survey import Survey
+from samerun.readers.images.scan import ImageScan
 from samerun.readers.paths import new_folder
 
 from .config import DiffusionConfig
-from .pictures import Pictures
-from .samples import Canvases, Conditioner, Request, Samples
+from .images import ImageSet
+from .samples import Conditioner, InitialNoise, Request, Samples
 
 logger = logging.getLogger(__name__)
 
-_MOST_CLASSES, _OTHER_ROWS = 10, 4
+_MAX_CLASSES, _OTHER_ROWS = 10, 4
 _SMALLEST_CELL = 32
-_DRAWN_AT_ONCE = 256
+_IMAGES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Artist:
+class ImageGenerator:
     config: DiffusionConfig
     conditioner: Conditioner
 
-    def draw(self, trainer: Any, requests: list[Request], first: int = 0) -> torch.Tensor:
+    def generate(self, trainer: Any, requests: list[Request], first: int = 0) -> torch.Tensor:
         """(requests, count, channels, height, width)."""
         sampling = self.config.sampling
-        canvases = Canvases(requests, self.conditioner, sampling.count, sampling.seed, first)
-        drawn = trainer.predict(canvases, lambda model, batch: model.draw(batch, sampling))
-        return torch.as_tensor(drawn).view(len(requests), sampling.count, *drawn.shape[1:])
+        inputs = InitialNoise(requests, self.conditioner, sampling.count, sampling.seed, first)
+        images = trainer.predict(inputs, lambda model, batch: model.generate(batch, sampling))
+        return torch.as_tensor(images).view(len(requests), sampling.count, *images.shape[1:])
 
     def grid_requests(self, valid: Samples) -> list[Request]:
         prompts, classes = self.config.sampling.prompts, self.conditioner.fitted["classes"]
-        if prompts := prompts or classes[:_MOST_CLASSES]:
+        if prompts := prompts or classes[:_MAX_CLASSES]:
             return self._checked([valid.request(at % len(valid))._replace(prompt=p) for at, p in enumerate(prompts)])
         count = min(_OTHER_ROWS, len(valid))
         return [valid.request(at * len(valid) // count) for at in range(count)]
 
     def predict(self, trainer: Trainer, data: Path | None, out: Path) -> None:
-        """The folder can be trained on in its turn: it has a folder for each class, or the captions."""
+        """The output is a valid training folder: it has a subfolder for each class, or a file of captions."""
         requests, condition = self._checked(self._requests(data)), self.conditioner.fitted["condition"]
-        at_once, listed = max(1, _DRAWN_AT_ONCE // self.config.sampling.count), []
-        with new_folder(out) as draft:
+        at_once, listed = max(1, _IMAGES_AT_ONCE // self.config.sampling.count), []
+        with new_folder(out) as staging:
             for first in range(0, len(requests), at_once):
-                drawn = self.draw(trainer, requests[first : first + at_once], first)
-                for number, copies in enumerate(drawn if rank() == 0 else (), first):
+                images = self.generate(trainer, requests[first : first + at_once], first)
+                for number, copies in enumerate(images if rank() == 0 else (), first):
                     prompt = requests[number].prompt
                     for copy, image in enumerate(copies):
                         name = Path(prompt if condition == "class" else "", f"{number:05d}-{copy:03d}.png")
-                        (draft / name).parent.mkdir(exist_ok=True)
-                        Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy(force=True)).save(draft / name)
+                        (staging / name).parent.mkdir(exist_ok=True)
+                        Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy(force=True)).save(staging / name)
                         listed.append(json.dumps({"file_name": name.as_posix(), "text": prompt}) + "\n")
             if condition == "caption":
-                (draft / "metadata.jsonl").write_text("".join(listed))
+                (staging / "metadata.jsonl").write_text("".join(listed))
 
     def _requests(self, data: Path | None) -> list[Request]:
         config, fitted = self.config, self.conditioner.fitted
@@ -70,24 +70,22 @@ class Artist:
             raise ConfigError(
                 "This model takes no image. Leave out --data, or give it a file with a class or a caption to a line."
                 if has_images
-                else "This model draws from an image. Name a folder of them with --data."
+                else "This model is conditioned on an image. Name a folder of them with --data."
             )
         if data is not None and has_images:
-            pictures = Pictures.in_folder(data, None, config)
-            assert isinstance(pictures.images, Survey)
-            own = [] if config.sampling.prompts else pictures.prompts(fitted["condition"], config.data.caption)
+            image_set = ImageSet.in_folder(data, None, config)
+            assert isinstance(image_set.images, ImageScan)
+            own = [] if config.sampling.prompts else image_set.prompts(fitted["condition"], config.data.caption)
             return [
-                Request(prompt, (pictures, row), Path(path) if has_control else None)
-                for row, path in enumerate(pictures.images.paths)
+                Request(prompt, (image_set, row), Path(path) if has_control else None)
+                for row, path in enumerate(image_set.images.paths)
                 for prompt in config.sampling.prompts or [own[row]]
             ]
         prompts = config.sampling.prompts if data is None else list(filter(None, map(str.strip, text.lines(data))))
         if data is not None and not prompts:
             raise DataError(f"{data} has nothing in it. Write a class or a caption on each line.")
         if fitted["condition"] == "caption" and not (prompts or config.data.caption):
-            logger.warning(
-                "No caption is given, so it draws from an empty one. Add sampling.prompts=TEXT, or --data FILE."
-            )
+            logger.warning("No caption is given, so an empty one is used. Add sampling.prompts=TEXT, or --data FILE.")
         return list(map(Request, prompts or fitted["classes"] or [config.data.caption or ""]))
 
     def _checked(self, requests: list[Request]) -> list[Request]:
@@ -103,14 +101,14 @@ class Artist:
 class SampleGrid(Handler):
     """A row for each request, after its conditioning image if it has one."""
 
-    def __init__(self, artist: Artist, requests: list[Request]) -> None:
-        self._artist = artist
+    def __init__(self, generator: ImageGenerator, requests: list[Request]) -> None:
+        self._generator = generator
         self._requests = requests
 
     def after_evaluation(self, engine: Engine) -> None:
-        cells = self._artist.draw(engine, self._requests)
+        cells = self._generator.generate(engine, self._requests)
         if self._requests[0].control is not None:
-            controls = torch.stack([self._artist.conditioner(each)["control"] for each in self._requests])
+            controls = torch.stack([self._generator.conditioner(each)["control"] for each in self._requests])
             cells = torch.cat([(255 * controls[:, None]).round().byte(), cells.expand(-1, -1, 3, -1, -1)], dim=1)
         zoom = max(1, _SMALLEST_CELL // max(cells.shape[3:]))
         cells = F.pad(cells.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4), [1, 1, 1, 1], value=128)
