@@ -20,9 +20,7 @@ def recipe_help(source: str) -> str:
     recipe, values, _ = find_recipe(source)
     schema = recipe.schema
     defaults = {name: field.get_default(call_default_factory=True) for name, field in schema.model_fields.items()}
-    known = _flat(
-        {name: value.model_dump() if isinstance(value, BaseModel) else value for name, value in defaults.items()}
-    )
+    known = _flat({name: each.model_dump() if isinstance(each, BaseModel) else each for name, each in defaults.items()})
     fields, given = keys_of(schema), _flat(values)
     on: dict[str, str] = {}
     off: dict[str, str] = {}

@@ -156,10 +156,10 @@ def predict(
             )
     if id_column is not None and template is None:
         raise ConfigError("--id names a column of a template. Add --template FILE.")
-    from samerun.cli.predict import Request, Runs, predict_command
+    from samerun.cli.predict import Runs, predict_command
 
-    runs, request = Runs(folders, overrides, weights, recipe), Request(data, out, template, id_column)
-    _run(functools.partial(predict_command, runs, request), procs)
+    runs = Runs(folders, overrides, weights, recipe)
+    _run(functools.partial(predict_command, runs, data, out, template, id_column), procs)
 
 
 @app.command()

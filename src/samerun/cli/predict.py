@@ -27,37 +27,24 @@ class Runs:
         return [TrainedRun(folder, self.overrides, self.weights, self.recipe) for folder in self.folders]
 
 
-@dataclass(frozen=True)
-class Request:
-    data: Path | None
-    out: Path
-    template: Path | None
-    id_column: str | None
-
-
-def predict_command(runs: Runs, request: Request) -> None:
+def predict_command(runs: Runs, data: Path | None, out: Path, template: Path | None, id_column: str | None) -> None:
     join()
     first, *others = members = runs.opened()
     with tempfile.TemporaryDirectory() as scratch:  # every rank has all predictions, and only rank 0's file is kept
-        out = Path(scratch, request.out.name) if rank() else request.out
-        if others or request.template or "_classifier" in first.parts:
-            _classify(Ensemble(members), first.data_to_predict(request.data), out, request)
+        path = Path(scratch, out.name) if rank() else out
+        if others or template or "_classifier" in first.parts:
+            ensemble = Ensemble(members)
+            predictions = ensemble.predict(first.data_to_predict(data))
+            require_writable_format(path)
+            if template is None:
+                write_table(path, (chunk.columns() for chunk in predictions))
+            else:
+                write_table(path, SubmissionTemplate(template, ensemble.classes, id_column).filled(predictions))
         else:
-            first.predict(request.data, out)
-    show(f"Wrote {request.out}")
+            first.predict(data, path)
+    show(f"Wrote {out}")
 
 
 def out_of_fold(runs: Runs) -> tuple[Mapping[str, Any], list[Columns]]:
     scores, predictions = Ensemble(runs.opened()).out_of_fold()
     return as_plain(scores), predictions
-
-
-def _classify(ensemble: Ensemble, data: Path, out: Path, request: Request) -> None:
-    require_writable_format(out)
-    if request.template is None:
-        write_table(out, (chunk.columns() for chunk in ensemble.predict(data)))
-    else:
-        write_table(
-            out,
-            SubmissionTemplate(request.template, ensemble.classes, request.id_column).filled(ensemble.predict(data)),
-        )

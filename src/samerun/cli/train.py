@@ -82,28 +82,28 @@ def _train(experiment: Experiment, flags: Flags) -> RunFolder | None:
 
 def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
     """Each fold has its own run folder, so that the same command skips those that have finished."""
-    peers, parent, configs = join().peers, whole.folder(), whole.config.folds()
+    peers, home, configs = join().peers, whole.folder(), whole.config.folds()
     if flags.resume_from is not None:
         raise ConfigError("--resume-from names a checkpoint of one fold. Choose that fold, as in data.fold=0.")
     for number, config in enumerate(configs):
-        config.run_dir, mirror = str(folds.fold_of(parent.path, number).path), config.checkpoints.mirror
+        config.run_dir, mirror = str(folds.fold_of(home.path, number).path), config.checkpoints.mirror
         config.checkpoints.mirror = mirror and f"{mirror.rstrip('/')}/{Path(config.run_dir).name}"
     runs = [RunFolder(str(config.run_dir)) for config in configs]
 
     def begin() -> None:
-        if parent.holds_run:
-            raise ConfigError(f"{parent.path} holds a single run, and cannot hold folds too. Name another run_dir.")
-        if folds.holds_folds(parent.path) and flags.fresh and not place.is_restart():
-            logger.info("The old folds are set aside as %s.", folds.set_aside(parent.path, _backup_path(parent)))
-        elif runs[0].holds_run and (count := folds.count_in(parent.path)) not in (None, len(runs)):
+        if home.holds_run:
+            raise ConfigError(f"{home.path} holds a single run, and cannot hold folds too. Name another run_dir.")
+        if folds.holds_folds(home.path) and flags.fresh and not place.is_restart():
+            logger.info("The old folds are set aside as %s.", folds.set_aside(home.path, _backup_path(home)))
+        elif runs[0].holds_run and (count := folds.count_in(home.path)) not in (None, len(runs)):
             raise ConfigError(
-                f"{parent.path} has {count} folds, and data.folds differs. Use --fresh, or another run_dir."
+                f"{home.path} has {count} folds, and data.folds differs. Use --fresh, or another run_dir."
             )
         for config, run in zip(configs, runs, strict=True):  # their mirrors too
             _prepare_folder(config, run, flags)
         if not runs[0].holds_run:
-            folds.record(parent.path, len(runs))
-        point_latest_at(parent)
+            folds.record(home.path, len(runs))
+        point_latest_at(home)
 
     peers.from_first("the choice of a folder", begin)
     began = time.monotonic()
@@ -115,13 +115,11 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
     kinds = ["final", *["best"] * all(run.best.is_dir() for run in runs)]
     found = {which: out_of_fold(Runs(runs, weights=which)) for which in kinds}
     if peers.rank == 0:
-        write_table(parent.path / folds.PREDICTIONS, found[kinds[-1]][1])
-        folds.record(parent.path, len(runs), out_of_fold={which: each[0] for which, each in found.items()})
+        write_table(home.path / folds.PREDICTIONS, found[kinds[-1]][1])
+        folds.record(home.path, len(runs), out_of_fold={which: each[0] for which, each in found.items()})
         results = rows({f"{which} models": scores(each[0]) for which, each in found.items()}, "  ")
-        ensemble = f"samerun predict {shlex.quote(str(parent.path))} --data NEW --out predictions.csv"
-        show(
-            f"\nOut-of-fold scores of {parent.path}\n{results}\n\nTry next, with all folds as an ensemble:\n  {ensemble}"
-        )
+        ensemble = f"samerun predict {shlex.quote(str(home.path))} --data NEW --out predictions.csv"
+        show(f"\nOut-of-fold scores of {home.path}\n{results}\n\nTry next, with all folds together:\n  {ensemble}")
 
 
 def _prepare_folder(config: Config, folder: RunFolder, flags: Flags) -> tuple[Path, Path | None, Path | None]:

@@ -180,9 +180,7 @@ def _assign(values: dict[str, Any], dotted: str, value: Any) -> None:
 
 def _takes_only_text(kind: Any) -> bool:
     options = [getattr(option, "__origin__", option) for option in get_args(kind) or [kind]]
-    return getattr(kind, "__origin__", None) is not list and all(
-        option in (str, Path, type(None)) for option in options
-    )
+    return getattr(kind, "__origin__", None) is not list and all(each in (str, Path, type(None)) for each in options)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:

@@ -54,9 +54,7 @@ class Ensemble:
                     f"{first} predicts {listing(self.classes)} and {run.folder.path} predicts {listing(own)}. "
                     "The runs of an ensemble must have the same targets."
                 )
-            self.classes = {
-                t: _union_of_classes(t, known, own[t], run.folder.path) for t, known in self.classes.items()
-            }
+            self.classes = {t: _union(t, known, own[t], run.folder.path) for t, known in self.classes.items()}
 
     def predict(self, path: Path) -> Iterator[Predicted]:
         """The mean of the members' probabilities. A member gives 0 to a class that it never saw."""
@@ -100,7 +98,7 @@ class Ensemble:
         return Predicted(rows, list(filter(None, map(rows.table.find, wanted))), self.classes, probabilities)
 
 
-def _union_of_classes(target: str, known: list[str], more: list[str], run: Path) -> list[str]:
+def _union(target: str, known: list[str], more: list[str], run: Path) -> list[str]:
     if set(known).isdisjoint(more):
         raise ConfigError(
             f"The classes of {target} in {run} ({listing(more)}) are none of those in the runs before it "

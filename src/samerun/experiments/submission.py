@@ -63,9 +63,8 @@ class SubmissionTemplate:
         if rows.pixels is not None and not rows.table.columns and others:
             return others[0], None
         shared = [name for name in others if rows.table.find(name)]
-        shared = (
-            shared if len(shared) < 2 else [name for name in shared if rows.table.find(name) in first.ids] or shared
-        )
+        if len(shared) > 1:
+            shared = [name for name in shared if rows.table.find(name) in first.ids] or shared
         if len(shared) != 1:
             found = f"the columns {listing(shared)}" if shared else "no column"
             raise ConfigError(
@@ -91,9 +90,8 @@ class SubmissionTemplate:
             columns[name] = chunk.labels(target) if label is None else by_class(target)[label]
         for cell, *values in zip(ids, *columns.values(), strict=True):
             path, answer = PurePosixPath(cell), json.dumps(dict(zip(columns, values, strict=True)))
-            yield from (
-                (key, answer) for key in ({cell, path.name, path.stem} if chunk.rows.table.lists_files else [cell])
-            )
+            keys = {cell, path.name, path.stem} if chunk.rows.table.lists_files else {cell}
+            yield from ((key, answer) for key in keys)
 
     def _wide(self, table: Table, answers: list[dict[str, Any]]) -> Columns:
         return table.columns | {name: [answer[name] for answer in answers] for name in self._filled}
@@ -101,10 +99,9 @@ class SubmissionTemplate:
     def _long(self, table: Table, answers: list[dict[str, Any]]) -> Columns:
         column, heads = table.require(_COMPONENT, "names the head"), {name_key(each): each for each in self._classes}
         components = table.columns[column]
-        if unknown := [cell for cell in components if name_key(cell) not in heads]:
-            raise DataError(
-                f"{table.location(column, unknown[0])}: no head is called {unknown[0]!r}. {suggestion(unknown[0], self._classes)}"
-            )
+        for cell in (cell for cell in components if name_key(cell) not in heads):
+            hint = suggestion(cell, self._classes)
+            raise DataError(f"{table.location(column, cell)}: no head is called {cell!r}. {hint}")
         labels = [answer[heads[name_key(cell)]] for answer, cell in zip(answers, components, strict=True)]
         return {_ROW_ID: table.columns[table.require(_ROW_ID, "names the row")], _TARGET: labels}
 

@@ -22,9 +22,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: fl
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None) -> Tensor:
     lengths, masks = _lengths_and_masks(parts, query.device)
-    if (
-        not query.is_cpu and (groups := query.shape[1] // key.shape[1]) > 1
-    ):  # GQA would fall back to the slow math kernel
+    if not query.is_cpu and (groups := query.shape[1] // key.shape[1]) > 1:  # enable_gqa would store all scores
         key, value = (each[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for each in (key, value))
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] > key.shape[1]}
     outputs = [

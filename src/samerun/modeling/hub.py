@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
 from samerun.base.errors import ConfigError
 from samerun.base.modules import quiet_transformers as quiet_transformers  # recipes import it from here
-
-SAFE_LOADING = {"use_safetensors": True, "trust_remote_code": False}
 
 _EXTRAS = {"transformers": "text", "peft": "text", "diffusers": "diffusion"}
 
@@ -69,12 +68,20 @@ def loading(key: str, name: str) -> Iterator[None]:
         ) from None
 
 
+def config_of(name: str) -> Any:
+    return import_optional("transformers").AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_model(auto_class: str, name: str, dtype: str = "float32", **options: Any) -> Any:
+    """`from_pretrained` of that class of transformers. It runs neither remote code nor a pickle."""
+    load = getattr(import_optional("transformers"), auto_class).from_pretrained
+    return load(name, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False, **options)
+
+
 def tokenizer(key: str, name: str) -> Any:
     with loading(key, name):
         found = import_optional("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(found) <= len(
-        found.added_tokens_decoder
-    ):  # transformers returns an empty tokenizer for a folder without one
+    if len(found) <= len(found.added_tokens_decoder):  # a folder without one loads as an empty tokenizer
         raise ConfigError(f"{key} is {name}, which has no tokenizer. Save one there with save_pretrained.")
     return found
 
@@ -82,9 +89,8 @@ def tokenizer(key: str, name: str) -> Any:
 def max_positions(model: Any) -> int | None:
     """The longest sequence that a text model can take."""
     limits = []
-    for config in (
-        getattr(model.config, half, None) or model.config.get_text_config() for half in ("encoder", "decoder")
-    ):
+    for half in ("encoder", "decoder"):
+        config = getattr(model.config, half, None) or model.config.get_text_config()
         if limit := getattr(config, "max_position_embeddings", None):
             limits.append(limit - 2 * config.model_type.endswith(("roberta", "mpnet", "camembert")))  # 2 are reserved
     return min((limit for limit in limits if limit > 0), default=None)

@@ -53,9 +53,8 @@ def add_lora(model: Any, options: Lora, default_targets: Any, **more: Any) -> An
             kinds = listing(dict.fromkeys(name.rpartition(".")[2] for name in layers), most=20)
             raise ConfigError(f"model.lora.targets names {target}, and the model has no such layer. It has: {kinds}.")
     alpha = options.alpha or 2 * (options.rank or 0)
-    config = peft.LoraConfig(
-        r=options.rank, lora_alpha=alpha, target_modules=options.targets or default_targets, **more
-    )
+    targets = options.targets or default_targets
+    config = peft.LoraConfig(r=options.rank, lora_alpha=alpha, target_modules=targets, **more)
     with warnings.catch_warnings(action="ignore"):  # such as the one about GPT-2's transposed layers
         peft.inject_adapter_in_model(config, model)
     for parameter in model.parameters():

@@ -90,9 +90,8 @@ class _CrossEntropy(torch.autograd.Function):
                 if grad_bias is not None:
                     grad_bias += gradient.sum(0, dtype=sum_dtype)
                 del gradient
-        ctx.save_for_backward(
-            grad_states, *(None if each is None else each[:vocab_size] for each in (grad_weight, grad_bias))
-        )
+        unpadded = (None if each is None else each[:vocab_size] for each in (grad_weight, grad_bias))
+        ctx.save_for_backward(grad_states, *unpadded)
         smoothed, exact = (each.mean() for each in torch.cat(losses, dim=1))
         ctx.mark_non_differentiable(exact)
         ctx.count = count

@@ -54,11 +54,6 @@ def opened(path: Path) -> Iterator[BinaryIO]:
             raise DataError(f"{path} {how} ({error}). Copy it again.") from None
 
 
-def read_bytes(path: Path) -> bytes:
-    with opened(path) as file:
-        return file.read()
-
-
 def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Streams lines without their endings. The encoding is detected from the first non-ASCII text."""
     with opened(path) as file:

@@ -17,14 +17,6 @@ class RecordError(Exception):
     pass
 
 
-def messages(record: Record) -> Iterator[Conversation]:
-    yield _chat(record, "messages", "role", "content")
-
-
-def sharegpt(record: Record) -> Iterator[Conversation]:
-    yield _chat(record, "conversations", "from", "value")
-
-
 def alpaca(record: Record) -> Iterator[Conversation]:
     value = record.value
     request = "\n\n".join(filter(None, [field(value, "instruction", str), field(value, "input", str, "")]))
@@ -70,7 +62,8 @@ def field(value: Any, key: str, kind: Any, default: Any = None) -> Any:
     return found
 
 
-def _chat(record: Record, key: str, role: str, content: str) -> Conversation:
+def chat(key: str, role: str, content: str, record: Record) -> Iterator[Conversation]:
+    """A list of turns under `key`, each with its speaker under `role` and its text under `content`."""
     items = _decoded(field(record.value, key, list | str))
     if not isinstance(items, list):
         raise RecordError(f'"{key}" must be a list')
@@ -87,7 +80,7 @@ def _chat(record: Record, key: str, role: str, content: str) -> Conversation:
             extras["tool_calls"] = [_with_arguments_decoded(call) for call in field(extras, "tool_calls", list)]
         turns.append(Turn(speaker, said, item.get("weight") == 0, extras=extras))
     tools = _decoded(record.value.get("tools")) or None
-    return Conversation(turns, record.location, is_held_out=record.is_held_out, tools=tools)
+    yield Conversation(turns, record.location, is_held_out=record.is_held_out, tools=tools)
 
 
 def _joined(content: Any) -> str:

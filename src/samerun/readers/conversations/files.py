@@ -1,9 +1,10 @@
 """Reading conversations from the paths that a user gives. Each file's format is detected from its content."""
 
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,9 @@ from samerun.readers.tables.table import Table
 
 logger = logging.getLogger(__name__)
 
-_BY_RECORD = {
-    "messages": chats.messages,
-    "sharegpt": chats.sharegpt,
+_BY_RECORD: dict[str, Callable[[Record], Iterator[Conversation]]] = {
+    "messages": functools.partial(chats.chat, "messages", "role", "content"),
+    "sharegpt": functools.partial(chats.chat, "conversations", "from", "value"),
     "alpaca": chats.alpaca,
     "personachat": chats.personachat,
 }
@@ -56,11 +57,8 @@ class File:
 def find_files(paths: Sequence[Path], options: ReadOptions) -> list[File]:
     """In a folder, files that hold no conversations are left out."""
     files: list[File] = []
-    for given in paths:
-        for path in matches_of(given):
-            files += (
-                _in_folder(path, options) if path.is_dir() else [_detect_format(path, options.encoding, options.format)]
-            )
+    for path in itertools.chain.from_iterable(map(matches_of, paths)):
+        files += _in_folder(path, options) if path.is_dir() else [_detect(path, options.encoding, options.format)]
     return list(dict.fromkeys(files))
 
 
@@ -122,12 +120,12 @@ class Reader:
             return read_table(file.path, turns.expected_names(options.columns), encoding=options.encoding)
         rows: list[dict[str, Any]] = []
         for record in records.from_file(file.path, file.container, options.encoding):
-            if isinstance(record, Record) and isinstance(record.value, dict):
+            if isinstance(record, BadRecord):
+                self.rejects.add(record)
+            elif isinstance(record.value, dict):
                 rows.append(record.value)
             else:
-                self.rejects.add(
-                    record if isinstance(record, BadRecord) else BadRecord(record.location, "it is not an object")
-                )
+                self.rejects.add(BadRecord(record.location, "it is not an object"))
         names = dict.fromkeys(name for row in rows for name in row)
         columns = {name: ["" if row.get(name) is None else str(row[name]) for row in rows] for name in names}
         return Table(str(file.path), columns, list(range(1, len(rows) + 1)))
@@ -148,9 +146,8 @@ class Reader:
         if not (content or turn.extras.get("tool_calls") or speaker == "tool"):
             self._empty_turns += speaker != "system"
             return None
-        return replace(
-            turn, speaker=speaker, text=content, distractors=tuple(filter(None, map(_clean, turn.distractors)))
-        )
+        distractors = tuple(filter(None, map(_clean, turn.distractors)))
+        return replace(turn, speaker=speaker, text=content, distractors=distractors)
 
 
 def _clean(content: str) -> str:
@@ -162,7 +159,7 @@ def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
     for path in files_in(folder):
         is_data = not {".json", ".jsonl", ".parquet", *_TABLE_SUFFIXES}.isdisjoint(path.suffixes)
         try:
-            file = _detect_format(path, options.encoding, None)
+            file = _detect(path, options.encoding, None)
         except DataError:
             if is_data and path.stat().st_size:
                 raise
@@ -178,7 +175,7 @@ def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
     return files
 
 
-def _detect_format(path: Path, encoding: str | None, stated: str | None) -> File:
+def _detect(path: Path, encoding: str | None, stated: str | None) -> File:
     with text.opened(path) as file:
         magic = file.read(4)
     if magic == b"PK\x03\x04":

@@ -49,9 +49,7 @@ def fit_features(table: Table, columns: Collection[str], stated: dict[str, Kind]
             )
         elif kind == "categorical":
             counts = categories.distinct_values(_blanked(table.columns[column]), column)
-            features["categorical"][column] = categories.in_order(
-                value for value, _ in counts.most_common(_MAX_CATEGORIES)
-            )
+            features["categorical"][column] = categories.in_order(dict(counts.most_common(_MAX_CATEGORIES)))
         else:
             features["left_out"][column] = kind
     return features

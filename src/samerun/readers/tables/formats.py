@@ -38,15 +38,17 @@ def delimited(lines: Iterator[str], path: Path, has_header: Callable[[list[Row]]
     return _parse(itertools.chain(head, lines), separator, path, is_trial=False), separator
 
 
-def sheets(content: bytes, path: Path) -> dict[str, list[Row]]:
+def sheets(path: Path) -> dict[str, list[Row]]:
     import openpyxl
 
+    with text.opened(path) as file:
+        content = io.BytesIO(file.read())
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        with zipfile.ZipFile(content) as archive:
             is_workbook = "xl/workbook.xml" in archive.namelist()
         if is_workbook:
             with warnings.catch_warnings(action="ignore"):  # about unsupported styles
-                book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+                book = openpyxl.load_workbook(content, read_only=True, data_only=True)
                 return {sheet.title: _sheet_rows(sheet) for sheet in book.worksheets}
     except Exception as error:  # openpyxl lets through whatever its XML and zip readers raise
         raise DataError(f"{path} is a damaged workbook ({error}). Save it again.") from None

@@ -74,7 +74,7 @@ def _rows(path: Path, wanted: set[str], encoding: str | None) -> tuple[Iterator[
     if magic == b"PAR1":
         return _cleaned(formats.parquet(path), None), None, True
     if magic == b"PK\x03\x04":
-        return iter(_choose_sheet(formats.sheets(text.read_bytes(path), path), wanted, path)), None, False
+        return iter(_choose_sheet(formats.sheets(path), wanted, path)), None, False
     rows, separator = formats.delimited(text.lines(path, encoding), path, lambda head: _most_matches(head, wanted) > 0)
     return _cleaned(rows, path), separator, False
 

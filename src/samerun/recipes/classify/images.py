@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from samerun import DataError
+from samerun.modeling import hub
 from samerun.modeling.augment import Augment, warp
-from samerun.modeling.hub import import_optional, loading
 from samerun.readers.images import reading
 from samerun.readers.images.reading import Size
 from samerun.readers.images.scan import ImageScan, mean_and_std
@@ -33,7 +33,7 @@ _LONGEST_SIDE = 64
 _BILINEAR = 2  # Pillow's Image.Resampling.BILINEAR
 
 
-class Pictures(InputKind):
+class Pictures(InputKind):  # the name of a handler's class is part of the checkpoint format
     @staticmethod
     def checked(rows: Rows, config: ClassifyConfig, features: Any) -> Rows:
         if rows.pixels is not None:
@@ -125,23 +125,20 @@ def _column(rows: Rows, config: ClassifyConfig, features: Any) -> str:
     raise DataError(f"No column of {rows.table.source} names image files. Say which does, with data.image=COLUMN.")
 
 
-def _input_format(config: ClassifyConfig, median: Size, channel_stats: dict[str, list[float]]) -> dict[str, Any]:
+def _input_format(config: ClassifyConfig, median: Size, data_stats: dict[str, list[float]]) -> dict[str, Any]:
     """The model's input size and normalisation: a pretrained model's own, or else those of the data."""
     wanted, name = config.data.image_size, str(config.model.name)
     if not config.is_pretrained:
-        return {"image_size": list(wanted or reading.fit_within(median, _LONGEST_SIDE)), **channel_stats}
-    transformers, steps = import_optional("transformers"), {}
-    with loading("model.name", name):
-        own = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return {"image_size": list(wanted or reading.fit_within(median, _LONGEST_SIDE)), **data_stats}
+    transformers, steps = hub.import_optional("transformers"), {}
+    with hub.loading("model.name", name):
+        own = hub.config_of(name)
         with suppress(OSError):  # it has no preprocessor
             steps = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
     own, channels = getattr(own, "vision_config", own), getattr(own, "num_channels", 3)
-    size = (
-        (steps.get("do_center_crop") and steps.get("crop_size")) or steps.get("size") or getattr(own, "image_size", 224)
-    )
+    crop_size = steps.get("do_center_crop") and steps.get("crop_size")
+    size = crop_size or steps.get("size") or getattr(own, "image_size", 224)
     if isinstance(size, dict):
         size = [size["height"], size["width"]] if "height" in size else size["shortest_edge"]
-    channel_stats = {
-        key: np.resize(steps.get(f"image_{key}") or channel_stats[key], channels).tolist() for key in channel_stats
-    }
-    return {"image_size": list(wanted or np.resize(size, 2).tolist()), **channel_stats}
+    stats = {key: np.resize(steps.get(f"image_{key}") or each, channels).tolist() for key, each in data_stats.items()}
+    return {"image_size": list(wanted or np.resize(size, 2).tolist()), **stats}

@@ -24,11 +24,8 @@ def kind_for(rows: Rows, targets: list[str], config: ClassifyConfig) -> str:
         return "text"
     if rows.pixels is not None or rows.table.lists_files or data.image is not None:
         return "images"
-    if (
-        name != "mlp"
-        and (column := rows.image_column())
-        and column not in (*targets, *map(rows.table.find, data.ignore))
-    ):
+    column = None if name == "mlp" else rows.image_column()
+    if column and column not in (*targets, *map(rows.table.find, data.ignore)):
         logger.info("Learning from the images in column %r. For the other columns, set model.name=mlp.", column)
         return "images"
     if name == "cnn":

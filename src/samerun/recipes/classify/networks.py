@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from samerun import ConfigError
-from samerun.modeling.hub import SAFE_LOADING, import_optional, loading
+from samerun.modeling import hub
 from samerun.readers.images.reading import Size
 
 from .config import Model
@@ -36,15 +35,12 @@ def cnn(options: Model, channels: int, size: Size, outputs: int) -> nn.Sequentia
 
 def pretrained(name: str, task: str, outputs: list[str]) -> Any:
     """`task` is "Image" or "Sequence". A head for another number of classes is replaced."""
-    transformers = import_optional("transformers")
-    kind = getattr(transformers, f"AutoModelFor{task}Classification")
-    with loading("model.name", name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if type(config) not in kind._model_mapping:
+    auto_class = f"AutoModelFor{task}Classification"
+    with hub.loading("model.name", name):
+        config = hub.config_of(name)
+        if type(config) not in getattr(hub.import_optional("transformers"), auto_class)._model_mapping:
             what = "images" if task == "Image" else "text, and no images were found in the data"
             raise ConfigError(f"model.name is {name}, a {config.model_type}, which cannot classify {what}.")
         config.id2label, config.problem_type = dict(enumerate(outputs)), "single_label_classification"
         config.label2id = {label: at for at, label in enumerate(outputs)}
-        return kind.from_pretrained(
-            name, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, **SAFE_LOADING
-        )
+        return hub.load_model(auto_class, name, config=config, ignore_mismatched_sizes=True)

@@ -77,19 +77,16 @@ def chunks(path: Path, data: Data, expected: Collection[str], targets: Collectio
         for start in range(0, len(whole), _IMAGES_PER_CHUNK):
             yield whole.take(range(start, min(start + _IMAGES_PER_CHUNK, len(whole))))
         return
-    is_by_index = data.image_shape is not None or any(re.fullmatch(r"-\d+", name) for name in data.target)
-    for table in read_chunks(
-        path, expected, encoding=data.encoding, decimal=data.decimal, needs_header=not is_by_index
-    ):
+    needs_header = data.image_shape is None and not any(re.fullmatch(r"-\d+", name) for name in data.target)
+    for table in read_chunks(path, expected, encoding=data.encoding, decimal=data.decimal, needs_header=needs_header):
         yield _with_pixels(Rows(table, data.image_root or path.parent), data, targets)
 
 
 def read(path: Path, data: Data, expected: Collection[str], targets: Collection[str]) -> Rows:
     parts = list(chunks(path, data, expected, targets))
     pixels = [part.pixels for part in parts if part.pixels is not None]
-    rows = replace(
-        parts[0], table=Table.joined([p.table for p in parts]), pixels=np.concatenate(pixels) if pixels else None
-    )
+    table = Table.joined([part.table for part in parts])
+    rows = replace(parts[0], table=table, pixels=np.concatenate(pixels) if pixels else None)
     if rows.table.lists_files:
         _require_classes(rows, rows.table.columns[next(iter(targets), LABEL)])
     return rows

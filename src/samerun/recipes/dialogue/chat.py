@@ -39,14 +39,10 @@ class Chat:
         self._turns.append(Turn(self._speaker, "".join(chunks).strip()))
 
 
-def _choose_speaker(speaker: str | None, trained_speakers: list[str]) -> str:
+def _choose_speaker(speaker: str | None, reply_as: list[str]) -> str:
     if speaker is None:
-        return trained_speakers[0] if trained_speakers else "assistant"
-    if speaker.casefold() not in map(str.casefold, trained_speakers):
-        known = (
-            f"It knows {listing(trained_speakers)}."
-            if trained_speakers
-            else "Train with data.reply_as=[NAME,NAME] to choose one."
-        )
+        return reply_as[0] if reply_as else "assistant"
+    if speaker.casefold() not in map(str.casefold, reply_as):
+        known = f"It knows {listing(reply_as)}." if reply_as else "Train with data.reply_as=[NAME,NAME] to choose one."
         raise ConfigError(f"This run has not learned to reply as {speaker}. {known}")
     return speaker

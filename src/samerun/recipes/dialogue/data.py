@@ -22,22 +22,12 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Split:
-    examples: Examples
-    skipped: int
-    fingerprint: str
-
-    def summary(self) -> dict[str, int]:
-        return {"skipped": self.skipped, **self.examples.summary()}
-
-
-@dataclass(frozen=True)
 class Datasets:
     options: Data
     encoder: Encoder
     workers: int
 
-    def split(self, files: list[File], seed: int) -> tuple[Split, Split]:
+    def split(self, files: list[File], seed: int) -> tuple[Examples, Examples]:
         """With no `files`, it uses the demo data."""
         options = self.options
         with tempfile.TemporaryDirectory() as scratch:
@@ -55,7 +45,7 @@ class Datasets:
             return train, self.validation()
         return train, self._subset(store, is_held_out & bool(options.valid_fraction), is_valid=True, skipped=0)
 
-    def validation(self) -> Split:
+    def validation(self) -> Examples:
         """The examples of `data.valid`, or only its validation split if the file has one."""
         store = self._store(find_files(self.options.valid, self.options))
         is_held_out = store.rows["held_out"] > 0
@@ -71,14 +61,14 @@ class Datasets:
             )
         return store
 
-    def _subset(self, store: Store, chosen: np.ndarray, *, is_valid: bool, skipped: int) -> Split:
-        examples = Examples(store, np.flatnonzero(chosen), self.options.candidates, self.encoder.max_length, is_valid)
+    def _subset(self, store: Store, chosen: np.ndarray, *, is_valid: bool, skipped: int) -> Examples:
+        examples = Examples(store, np.flatnonzero(chosen), self.encoder, is_valid, skipped)
         if not examples.can_draw_distractors():
             raise DataError(
                 f"The {'validation' if is_valid else 'training'} data has one conversation, so there is no other to "
                 "draw distractors from. Give it more, or set data.candidates=1."
             )
-        return Split(examples, skipped, store.fingerprint)
+        return examples
 
 
 def _check(metadata: dict[str, Any], options: Data) -> None:

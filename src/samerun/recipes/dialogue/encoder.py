@@ -91,25 +91,22 @@ class Encoder:
             )
         others = [each for each in turn.distractors if each != turn.text] if self.options.candidates > 1 else []
         distractors = [self._tokenise_alone(ending.replace(turn.text, each, 1))[:left] for each in others]
-        return Example(
-            prompt + target[:left], [False] * len(prompt) + [True] * len(target[:left]), distractors, is_truncated
-        )
+        target = target[:left]
+        return Example(prompt + target, [False] * len(prompt) + [True] * len(target), distractors, is_truncated)
 
     def _encoded(self, messages: list[Message], reply: Message, tools: Any) -> _Encoded:
         if self.decoder_start is not None:
             calls = (json.dumps(call["function"]) for call in reply.get("tool_calls", ()))
             ending = " ".join([reply["content"], *calls]).strip()
-            return _Encoded(
-                self.template.tokens(self.template.prompt(messages, tools)), self._tokenise_alone(ending), ending
-            )
+            prompt = self.template.tokens(self.template.prompt(messages, tools))
+            return _Encoded(prompt, self._tokenise_alone(ending), ending)
         text, ending = self.template.prompt_and_reply(messages, reply, tools)
         prompt = self.template.tokens(text)
         # Tokenise the reply in context if the prompt's tokens stay the same. With distractors, treat all alike.
         whole = self.template.tokens(text + ending) if self.options.candidates == 1 else []
         is_in_place = whole[: len(prompt)] == prompt
-        return _Encoded(
-            prompt, self._trim_to_end(whole[len(prompt) :]) if is_in_place else self._tokenise_alone(ending), ending
-        )
+        tokens = self._trim_to_end(whole[len(prompt) :]) if is_in_place else self._tokenise_alone(ending)
+        return _Encoded(prompt, tokens, ending)
 
     def _tokenise_alone(self, ending: str) -> list[int]:
         if self.decoder_start is None:

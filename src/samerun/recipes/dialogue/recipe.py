@@ -24,7 +24,7 @@ _SHOWN = 2
 
 def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -> Parts:
     """Teach a language model to reply. With no data given, it learns from a few real chats."""
-    options, is_training = config.data, preprocessing is None
+    options, seed, is_training = config.data, config.train.seed, preprocessing is None
     files = functools.cache(lambda: find_files(options.train, options))
     if preprocessing is None:
         preprocessing = {"tags_speakers": have_named_speakers(files(), options)}
@@ -37,10 +37,9 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
         handlers.append(lora.Reference(model, config.model.name, preprocessing))
     packer = routes.packer_for(model, encoder.max_length, config.runtime.compile and is_training)
     scorer = Scorer(encoder.tokenizers, options.max_reply_tokens)
-    sets = data.Datasets(options, encoder, config.runtime.workers)
+    datasets = data.Datasets(options, encoder, config.runtime.workers)
 
-    def loader(part: data.Split, shuffle: bool = False) -> DataLoader[Any] | None:
-        examples: Any = part.examples
+    def loader(examples: Any, shuffle: bool = False) -> DataLoader[Any] | None:
         return DataLoader(examples, shuffle=shuffle, collate_fn=packer) if len(examples) else None
 
     parts = Parts(
@@ -55,15 +54,13 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
         _chat=functools.partial(chat.Chat, encoder),
     )
     if not is_training:
-        parts["valid"] = lambda: loader(
-            sets.validation() if options.valid else sets.split(files(), config.train.seed)[1]
-        )
+        parts["valid"] = lambda: loader(datasets.validation() if options.valid else datasets.split(files(), seed)[1])
         return parts
-    train, valid = sets.split(files(), config.train.seed)
+    train, valid = datasets.split(files(), seed)
     parts["train"], parts["valid"] = loader(train, shuffle=True), loader(valid)
     parts["fingerprint"] = train.fingerprint + valid.fingerprint
-    parts["_describe"] = lambda index: _highlighted(train.examples.as_stored(index), encoder)
-    shown = list(map(parts["_describe"], range(min(_SHOWN, len(train.examples)))))
+    parts["_describe"] = lambda index: _highlighted(train.as_stored(index), encoder)
+    shown = list(map(parts["_describe"], range(min(_SHOWN, len(train)))))
     parts["summary"] = {"train": {**train.summary(), "shown": shown}, "valid": valid.summary()}
     handlers += default_sample_logging(config, parts, _SHOWN)
     return parts

@@ -38,9 +38,8 @@ _NOT_IN_CACHE_KEY = {"train", "valid", "valid_fraction", "candidates", "word_f1"
 
 class Store:
     def __init__(self, files: Sequence[File], encoder: Encoder, workers: int) -> None:
-        self._cached = CacheEntry.of(
-            "tokens", _cache_key(files, encoder), functools.partial(_write, files, encoder, workers)
-        )
+        write = functools.partial(_write, files, encoder, workers)
+        self._cached = CacheEntry.of("tokens", _cache_key(files, encoder), write)
         self.metadata, self.fingerprint = self._cached.metadata, self._cached.fingerprint
         self.skipped: int = self.metadata["skipped"]
 
@@ -55,13 +54,15 @@ class Store:
 
 
 class Examples:
-    """A subset of a store. With `candidates` above 1, each has distractors: all that it stores, if `is_ranking`."""
+    """A subset of a store. With several candidates, each has distractors: all that it stores, if `is_ranking`."""
 
-    def __init__(self, store: Store, rows: np.ndarray, candidates: int, max_length: int, is_ranking: bool) -> None:
+    def __init__(self, store: Store, rows: np.ndarray, encoder: Encoder, is_ranking: bool, skipped: int) -> None:
         self._store = store
         self._rows = rows
-        self._wanted = candidates - 1
-        self._max_length = max_length
+        self._wanted = encoder.options.candidates - 1
+        self._max_length = encoder.max_length
+        self._skipped = skipped
+        self.fingerprint = store.fingerprint
         self._is_ranking = is_ranking
 
     def __len__(self) -> int:
@@ -70,9 +71,8 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         example, generator = self._store.example(self._rows[index]), rng()
         if len(example.distractors) > self._wanted and not self._is_ranking:
-            example.distractors = [
-                example.distractors[at] for at in generator.permutation(len(example.distractors))[: self._wanted]
-            ]
+            chosen = generator.permutation(len(example.distractors))[: self._wanted]
+            example.distractors = [example.distractors[at] for at in chosen]
         groups, start = self._store.rows["group"], example.is_target.index(True)
         for attempt in itertools.count():
             if len(example.distractors) >= self._wanted:
@@ -96,11 +96,9 @@ class Examples:
 
     def summary(self) -> dict[str, int]:
         rows = self._store.rows
-        sums = {
-            name: int(rows[key][self._rows].sum())
-            for name, key in (("tokens", "tokens"), ("target_tokens", "targets"), ("truncated", "cut"))
-        }
-        return {"conversations": len(np.unique(rows["conversation"][self._rows])), **sums}
+        columns = {"tokens": "tokens", "target_tokens": "targets", "truncated": "cut"}
+        sums = {name: int(rows[column][self._rows].sum()) for name, column in columns.items()}
+        return {"skipped": self._skipped, "conversations": len(np.unique(rows["conversation"][self._rows])), **sums}
 
 
 class _Encoded(NamedTuple):

@@ -74,11 +74,8 @@ class Template:
     def tokens(self, text: str) -> list[int]:
         """The template writes any start token itself."""
         first, *others = text.split(self._boundary) if self._boundary else [text]
-        return list(
-            itertools.chain(
-                self._cached_tokens(first), *(self._cached_tokens(self._boundary + each) for each in others)
-            )
-        )
+        pieces = [first, *(self._boundary + each for each in others)]
+        return list(itertools.chain.from_iterable(map(self._cached_tokens, pieces)))
 
     def _tokenised(self, text: str) -> list[int]:
         if self._tokenizer.is_fast:  # without the offsets and masks that take a third of the time

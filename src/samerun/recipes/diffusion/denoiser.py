@@ -136,9 +136,8 @@ def _controlnet_for(pipeline: Pipeline) -> Any:
         )
     levels = pipeline.vae_scale_factor.bit_length()
     widths = (*_CONTROL_WIDTHS, *_CONTROL_WIDTHS[-1:] * levels)[:levels]
-    return import_optional("diffusers").ControlNetModel.from_unet(
-        pipeline.unet, conditioning_embedding_out_channels=widths
-    )
+    controlnet = import_optional("diffusers").ControlNetModel
+    return controlnet.from_unet(pipeline.unet, conditioning_embedding_out_channels=widths)
 
 
 def _check_image_encoder(pipeline: Pipeline) -> None:

@@ -43,9 +43,8 @@ class PipelineFormat:
 
     def read(self, folder: Path) -> State | None:
         if (folder / _ADAPTERS).exists():
-            return {
-                name.replace(".weight", ".default.weight"): each for name, each in load_file(folder / _ADAPTERS).items()
-            }
+            adapters = load_file(folder / _ADAPTERS)
+            return {name.replace(".weight", ".default.weight"): each for name, each in adapters.items()}
         folders = {folder: "controlnet", folder / "controlnet": "controlnet", folder / "unet": "unet"}
         for subfolder, part in folders.items():
             if (subfolder / _WEIGHTS).exists():

@@ -42,9 +42,7 @@ class ImageSet:
             controls = ImageScan.of(match_files(files, folder, control, "conditioning image"), config.runtime.workers)
             controls.readable_rows("stop")
         names, listed = [reading.name_within(folder, file) for file in files], _listed_captions(folder)
-        captions = [
-            listed.get(name.as_posix()) or _sidecar_caption(file) for name, file in zip(names, files, strict=True)
-        ]
+        captions = [listed.get(name.as_posix()) or _sidecar(file) for name, file in zip(names, files, strict=True)]
         classes = [name.parts[0] if len(name.parts) > 1 else "" for name in names]
         return cls(images, classes, captions, controls, len(found) - len(images))
 
@@ -53,10 +51,8 @@ class ImageSet:
         """1,797 digits of 8 by 8 pixels, by E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
         from sklearn.datasets import load_digits
 
-        found = load_digits()
-        return cls(
-            (found.images[:, None] / 16).astype(np.float32), list(map(str, found.target)), [None] * len(found.target)
-        )
+        pixels, labels = load_digits(return_X_y=True)
+        return cls((pixels.reshape(-1, 1, 8, 8) / 16).astype(np.float32), list(map(str, labels)), [None] * len(labels))
 
     def __len__(self) -> int:
         return len(self.classes)
@@ -103,7 +99,7 @@ class ImageSet:
         return hashlib.sha256(json.dumps([files, self.classes, self.captions]).encode()).hexdigest()[:16]
 
 
-def _sidecar_caption(image: Path) -> str | None:
+def _sidecar(image: Path) -> str | None:
     file = image.with_suffix(".txt")
     return " ".join(filter(None, map(str.strip, text.lines(file)))) if file.is_file() else None
 

@@ -1,6 +1,7 @@
 """The parts of a pretrained pipeline, or new ones. No code that comes with a pipeline is ever run."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ import torch
 
 from samerun import ConfigError
 from samerun.modeling import hub
-from samerun.readers.images.reading import Size
 
 from .config import INDEX, DiffusionConfig, Model
 
@@ -61,18 +61,15 @@ def pretrained(config: DiffusionConfig) -> Pipeline:
             return kind.from_pretrained(folder / key, dtype=dtype, use_safetensors=True) if key in kinds else None
 
         pipeline = Pipeline(json.loads((folder / "scheduler" / "scheduler_config.json").read_bytes()), folder=folder)
-        pipeline.unet = part(
-            getattr(diffusers, kinds["unet"]), "unet", torch.float32 if config.trains == "unet" else frozen
-        )
+        unet_dtype = torch.float32 if config.trains == "unet" else frozen
+        pipeline.unet = part(getattr(diffusers, kinds["unet"]), "unet", unet_dtype)
         pipeline.vae = part(diffusers.AutoencoderKL, "vae", torch.float32)
         if "text_encoder" in kinds:
-            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(
-                str(folder / "text_encoder"), str(folder / "tokenizer"), frozen
-            )
+            folders = str(folder / "text_encoder"), str(folder / "tokenizer")
+            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(*folders, options.dtype)
         if _uses_images(pipeline, options, "image_encoder" in kinds):
-            pipeline.image_encoder = part(
-                hub.import_optional("transformers").CLIPVisionModelWithProjection, "image_encoder", frozen
-            )
+            clip_vision = hub.import_optional("transformers").CLIPVisionModelWithProjection
+            pipeline.image_encoder = part(clip_vision, "image_encoder", frozen)
             steps = folder / "feature_extractor" / "preprocessor_config.json"
             pipeline.image_processor = json.loads(steps.read_bytes()) if steps.exists() else {}
     own = pipeline.schedule.get("prediction_type", "epsilon")
@@ -87,16 +84,15 @@ def new(options: Model) -> Pipeline:
     prediction = PREDICTIONS[options.prediction or "velocity"]
     # Only v-prediction can start from pure noise, where predicting the noise says nothing about the image.
     spacing = "trailing" if prediction == "v_prediction" else "leading"
-    pipeline = Pipeline(
-        {"beta_schedule": "squaredcos_cap_v2", "prediction_type": prediction, "timestep_spacing": spacing}
-    )
+    schedule = {"beta_schedule": "squaredcos_cap_v2", "prediction_type": prediction, "timestep_spacing": spacing}
+    pipeline = Pipeline(schedule)
     if (name := options.text_encoder) is not None:
         with hub.loading("model.text_encoder", name):
-            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(name, name, getattr(torch, options.dtype))
+            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(name, name, options.dtype)
     return pipeline
 
 
-def new_unet(options: Model, pipeline: Pipeline, channels: int, size: Size, classes: int) -> Any:
+def new_unet(options: Model, pipeline: Pipeline, channels: int, size: Sequence[int], classes: int) -> Any:
     """It has one extra class embedding, for the unconditional case."""
     diffusers, widths = hub.import_optional("diffusers"), options.channels or _default_widths(size)
     attends = [
@@ -116,12 +112,11 @@ def new_unet(options: Model, pipeline: Pipeline, channels: int, size: Size, clas
         kind, prefix = diffusers.UNet2DConditionModel, "CrossAttn"
         own = {"attention_head_dim": 4, "cross_attention_dim": pipeline.text_encoder.config.hidden_size}
     down = [f"{prefix * each}DownBlock2D" for each in attends]
-    return kind(
-        down_block_types=down, up_block_types=[each.replace("Down", "Up") for each in down[::-1]], **shared | own
-    )
+    up = [each.replace("Down", "Up") for each in down[::-1]]
+    return kind(down_block_types=down, up_block_types=up, **shared | own)
 
 
-def _default_widths(size: Size) -> list[int]:
+def _default_widths(size: Sequence[int]) -> list[int]:
     """As many levels as the sides can be halved."""
     levels = 1
     while levels < _MAX_LEVELS and all(side % 2**levels == 0 and side >> levels >= _SMALLEST_SIDE for side in size):
@@ -150,11 +145,9 @@ def _uses_images(pipeline: Pipeline, options: Model, has_encoder: bool) -> bool:
     return is_used
 
 
-def _text_encoder(name: str, tokenizer_name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    transformers = hub.import_optional("transformers")
-    is_clip = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).model_type.startswith("clip")
-    kind = transformers.CLIPTextModel if is_clip else transformers.AutoModelForTextEncoding
-    encoder = kind.from_pretrained(name, dtype=dtype, **hub.SAFE_LOADING)
+def _text_encoder(name: str, tokenizer_name: str, dtype: str) -> tuple[Any, Any]:
+    is_clip = hub.config_of(name).model_type.startswith("clip")
+    encoder = hub.load_model("CLIPTextModel" if is_clip else "AutoModelForTextEncoding", name, dtype)
     tokenizer = hub.tokenizer("the text encoder", tokenizer_name)
     limit = min(hub.max_positions(encoder) or _MAX_TOKENS, _MAX_TOKENS)
     tokenizer.model_max_length = min(tokenizer.model_max_length, limit)

@@ -32,10 +32,8 @@ def build(config: DiffusionConfig, preprocessing: Preprocessing | None = None) -
     if config.data.image_size not in (None, tuple(fitted["image_size"])):
         raise ConfigError(f"This run has learned images of {fitted['image_size']}, so leave data.image_size out.")
     if networks.unet is None:
-        height, width = fitted["image_size"]
-        networks.unet = pipeline.new_unet(
-            config.model, networks, fitted["channels"], (height, width), len(fitted["classes"])
-        )
+        shape = fitted["channels"], fitted["image_size"], len(fitted["classes"])
+        networks.unet = pipeline.new_unet(config.model, networks, *shape)
     model, conditioner = Denoiser(networks, config), Conditioner(networks, fitted)
     handlers: list[Any] = []
     if source := config.model.name or config.model.text_encoder:
@@ -80,7 +78,8 @@ def _fit(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig) -> Pr
     (channels, usual), unet = image_set.image_shape(), networks.unet
     if unet is None:
         multiple = 2 ** (len(config.model.channels) - 1) if config.model.channels else 1
-        own = [_rounded(side, max(multiple, 4)) for side in fit_within(usual, _LONGEST_SIDE)]
+        step = max(multiple, 4)
+        own = [max(1, round(side / step)) * step for side in fit_within(usual, _LONGEST_SIDE)]
     else:
         channels = (networks.vae or unet).config.in_channels
         multiple = networks.vae_scale_factor * 2 ** (len(unet.config.block_out_channels) - 1)
@@ -105,10 +104,6 @@ def _fit(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig) -> Pr
         training_data=image_set.fingerprint(),
         valid_fraction=0.0 if config.data.valid else config.data.valid_fraction,
     )
-
-
-def _rounded(side: int, multiple: int) -> int:
-    return max(1, round(side / multiple)) * multiple
 
 
 def _condition(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig) -> str:
@@ -142,7 +137,6 @@ def _validation(whole: ImageSet | None, fitted: Preprocessing, config: Diffusion
             raise ConfigError("data.valid needs data.valid_control if, and only if, data.train has data.control.")
         return ImageSet.in_folder(data.valid, data.valid_control, config)
     whole = whole or _training_images(config)
-    splits.require_unchanged(
-        [whole.fingerprint(), data.valid_fraction], [fitted["training_data"], fitted["valid_fraction"]]
-    )
+    now = [whole.fingerprint(), data.valid_fraction]
+    splits.require_unchanged(now, [fitted["training_data"], fitted["valid_fraction"]])
     return whole.take(_split(whole, fitted, config)[1])

@@ -18,10 +18,7 @@ from .images import ImageSet
 from .pipeline import Pipeline
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_CLIP_NORMALISATION = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
+_CLIP_MEAN, _CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 
 
 class Preprocessing(TypedDict):
@@ -50,10 +47,8 @@ class Conditioner:
         self.has_vae = pipeline.vae is not None
         self.timesteps = int(pipeline.schedule.get("num_train_timesteps", 1000))
         self.reference_side = pipeline.image_encoder and pipeline.image_encoder.config.image_size
-        self._normalisation = [
-            torch.tensor(pipeline.image_processor.get(key, own))[:, None, None]
-            for key, own in _CLIP_NORMALISATION.items()
-        ]
+        self._mean = torch.tensor(pipeline.image_processor.get("image_mean", _CLIP_MEAN))[:, None, None]
+        self._std = torch.tensor(pipeline.image_processor.get("image_std", _CLIP_STD))[:, None, None]
         self._tokenizer = pipeline.tokenizer
 
     def __call__(self, request: Request) -> Batch:
@@ -65,9 +60,7 @@ class Conditioner:
             found["tokens"], found["no_tokens"] = torch.stack([tokens.input_ids, tokens.attention_mask], dim=1)
         if self.reference_side and request.reference is not None:
             image_set, row = request.reference
-            found["reference"] = (
-                image_set.load(row, 3, (self.reference_side,) * 2) - self._normalisation[0]
-            ) / self._normalisation[1]
+            found["reference"] = (image_set.load(row, 3, (self.reference_side,) * 2) - self._mean) / self._std
         if request.control is not None:
             found["control"] = reading.load(request.control, 3, self.size, crop=True)
         return found
@@ -108,9 +101,8 @@ class Samples:
         if self._is_training and self._config.data.flip and flip < 0.5:
             sample |= {key: sample[key].flip(2) for key in ("image", "control", "reference") if key in sample}
         sample["time"] = torch.tensor(int((when if self._is_training else (0.5 + row * _GOLDEN) % 1) * own.timesteps))
-        sample["is_conditioned"] = torch.tensor(
-            not self._is_training or bool(drop >= self._config.model.drop_condition)
-        )
+        is_dropped = self._is_training and drop < self._config.model.drop_condition
+        sample["is_conditioned"] = torch.tensor(not is_dropped)
         return sample | {key: torch.randn(own.latent_shape) for key in ["noise", *["vae_noise"] * own.has_vae]}
 
 

@@ -12,7 +12,7 @@ import torch
 
 from samerun import ConfigError, Handler, suggestion
 from samerun.modeling import hub
-from samerun.modeling.hub import SAFE_LOADING, import_optional, loading, quiet_transformers
+from samerun.modeling.hub import loading, quiet_transformers
 
 DECODER_TOKENIZER = "decoder_tokenizer"
 DEFAULT_MAX_LENGTH = 1024
@@ -38,34 +38,31 @@ def load(name: str, dtype: str) -> tuple[Any, Tokenizers]:
 
 def model_of(name: str, dtype: str) -> Any:
     """A causal model or an encoder-decoder."""
-    transformers = import_optional("transformers")
     with loading("model.name", name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = hub.config_of(name)
         if not config.is_encoder_decoder and _is_only_an_encoder(config):
             raise ConfigError(
                 f"model.name is {name}, an encoder that cannot generate text. Name a model such as GPT-2 or Llama "
                 "or, in dialogue, give it a decoder, as in model.decoder=openai-community/gpt2."
             )
-        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        return kind.from_pretrained(name, dtype=getattr(torch, dtype), **SAFE_LOADING)
+        return hub.load_model(
+            "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM", name, dtype
+        )
 
 
 def join_encoder_decoder(encoder_name: str, decoder_name: str) -> tuple[Any, Tokenizers]:
     """An encoder-decoder of two pretrained halves, with new cross-attention between them."""
-    transformers = import_optional("transformers")
     with loading("model.name", encoder_name):
-        encoder = transformers.AutoModel.from_pretrained(encoder_name, dtype=torch.float32, **SAFE_LOADING)
+        encoder = hub.load_model("AutoModel", encoder_name)
     if encoder.config.is_encoder_decoder:
         raise ConfigError(f"{encoder_name} has a decoder of its own. Leave model.decoder out.")
     with loading("model.decoder", decoder_name):
-        config = transformers.AutoConfig.from_pretrained(decoder_name, trust_remote_code=False)
+        config = hub.config_of(decoder_name)
         if not hasattr(config, "add_cross_attention"):
             raise ConfigError(f"{decoder_name} cannot attend to an encoder. Set model.decoder to a GPT-2 or a BERT.")
         config.is_decoder = config.add_cross_attention = True
-        decoder = transformers.AutoModelForCausalLM.from_pretrained(
-            decoder_name, config=config, dtype=torch.float32, **SAFE_LOADING
-        )
-        model = transformers.EncoderDecoderModel(encoder=encoder, decoder=decoder)
+        decoder = hub.load_model("AutoModelForCausalLM", decoder_name, config=config)
+        model = hub.import_optional("transformers").EncoderDecoderModel(encoder=encoder, decoder=decoder)
     reply = tokenizer("model.decoder", decoder_name)
     start = reply.eos_token_id if reply.bos_token_id is None else reply.bos_token_id
     model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id = start
@@ -75,9 +72,8 @@ def join_encoder_decoder(encoder_name: str, decoder_name: str) -> tuple[Any, Tok
 
 def untrained(name: str, changes: dict[str, Any]) -> Any:
     """A causal model with new weights, from the config of `name`."""
-    transformers = import_optional("transformers")
     with loading("model.name", name):
-        given = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        given = hub.config_of(name)
     known = given.to_dict().keys() | given.attribute_map.keys()
     if unknown := [key for key in changes if key not in known]:
         raise ConfigError(
@@ -87,8 +83,8 @@ def untrained(name: str, changes: dict[str, Any]) -> Any:
     try:
         with quiet_transformers(), torch.no_grad():
             config = type(given).from_dict(given.to_dict() | _derived_fields(given, changed) | changed)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-            model(torch.zeros(1, 2, dtype=torch.long))  # some size mismatches only show in a forward pass
+            model = hub.import_optional("transformers").AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            model.eval()(torch.zeros(1, 2, dtype=torch.long))  # some size mismatches only show in a forward pass
         return model
     except Exception as error:  # configs are checked by several libraries, each with errors of its own
         raise ConfigError(f"{name} with model.config={changes} is not a valid causal model: {error}") from None
@@ -144,9 +140,8 @@ def _derived_fields(config: Any, changed: dict[str, Any]) -> dict[str, Any]:
     """New values for the config fields that are derived from the changed sizes."""
     values, derived = config.to_dict(), dict[str, Any]()
     if values.get("layer_types") and "num_hidden_layers" in changed:
-        derived["layer_types"] = list(
-            itertools.islice(itertools.cycle(values["layer_types"]), changed["num_hidden_layers"])
-        )
+        pattern = itertools.cycle(values["layer_types"])
+        derived["layer_types"] = list(itertools.islice(pattern, changed["num_hidden_layers"]))
     if values.get("head_dim") and values["head_dim"] == config.hidden_size // config.num_attention_heads:
         derived["head_dim"] = (values | changed)["hidden_size"] // (values | changed)["num_attention_heads"]
     return derived

@@ -37,26 +37,23 @@ class Span:
 
 def tokenised(given: Path, options: Data, tokenizer: Any, workers: int) -> Span:
     """The cached tokens of all documents under `given`, each followed by the end token."""
-    files = [
-        (documents.container_of(file, options.format, options.encoding), file) for file in documents.files_of(given)
-    ]
+    files = documents.files_of(given)
+    containers = [documents.container_of(file, options.format, options.encoding) for file in files]
 
     def write(folder: Path) -> dict[str, int]:
         logger.info("Tokenising %s.", given.name)
         rejects, count = BadRecordPolicy(options.on_error), 0
-        chunks = (
-            chunk
-            for container, file in files
-            for chunk in documents.chunks(file, container, options.field, options.encoding, rejects)
-        )
+        read = functools.partial(documents.chunks, field=options.field, encoding=options.encoding, rejects=rejects)
+        chunks = itertools.chain.from_iterable(map(read, files, containers))
         with (folder / "tokens").open("wb") as out:
             for tokens, ends in map_in_order(functools.partial(_encoded, tokenizer), chunks, workers, at_once=32):
                 out.write(tokens)
                 count += ends
         return {"skipped": rejects.count, "documents": count}
 
+    contents = list(zip(containers, files, strict=True))
     reading = [options.field, options.encoding, options.on_error]
-    corpus = CacheEntry.of("tokens", ["lm", _VERSION, files, reading, identity_of(tokenizer)], write)
+    corpus = CacheEntry.of("tokens", ["lm", _VERSION, contents, reading, identity_of(tokenizer)], write)
     if not corpus.metadata["documents"]:
         raise DataError(f"There is no text to learn in {given}. Check the file, and data.field.")
     return Span(corpus, 0, len(corpus.array("tokens", "<i4")))

@@ -22,7 +22,8 @@ from .config import LmConfig, Model
 from .corpus import Span, Windows
 from .speed import Throughput
 
-_SHOWN, _TOKENS_IN_A_PROMPT, _TOKENS_IN_A_SAMPLE = 2, 16, 48
+_SHOWN, _TOKENS_IN_A_PROMPT = 2, 16
+_SAMPLING = Sampling(max_tokens=48, temperature=0.8, top_k=40)
 
 
 def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Parts:
@@ -82,15 +83,13 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
 def _model_and_tokenizer(options: Model) -> tuple[Any, Any]:
     if options.tokenizer is None and options.name.endswith(".json"):
         raise ConfigError("A config file brings no tokenizer. Name one, as in model.tokenizer=openai-community/gpt2.")
-    tokenizer = pretrained.tokenizer(
-        "model.tokenizer" if options.tokenizer else "model.name", options.tokenizer or options.name
-    )
+    key = "model.tokenizer" if options.tokenizer else "model.name"
+    tokenizer = pretrained.tokenizer(key, options.tokenizer or options.name)
     if options.pretrained:
         model = pretrained.model_of(options.name, options.dtype)
     else:
-        own = {"vocab_size": len(tokenizer)} | {
-            f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")
-        }
+        own = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        own = {"vocab_size": len(tokenizer), **own}
         # The padding token's embedding gets no gradient, so it must not be the end token.
         own["pad_token_id"] = None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
         model = pretrained.untrained(options.name, (own if options.tokenizer else {}) | options.config)
@@ -104,13 +103,11 @@ def _model_and_tokenizer(options: Model) -> tuple[Any, Any]:
 
 def _held_out(spans: list[Span], fraction: float) -> tuple[list[Span], list[Span]]:
     """Holds out the end of each span."""
-    boundaries = [span.stop - math.ceil(fraction * span.stop) for span in spans]
-    if not all(boundaries):
+    train = [dataclasses.replace(span, stop=span.stop - math.ceil(fraction * span.stop)) for span in spans]
+    if not all(span.stop for span in train):
         raise DataError("An entry of data.train is too short to hold any of it out. Lower data.valid_fraction.")
-    ends = [
-        dataclasses.replace(span, start=boundary) for span, boundary in zip(spans, boundaries, strict=True) if fraction
-    ]
-    return [dataclasses.replace(span, stop=boundary) for span, boundary in zip(spans, boundaries, strict=True)], ends
+    valid = [dataclasses.replace(span, start=head.stop) for span, head in zip(spans, train, strict=True)]
+    return train, valid if fraction else []
 
 
 def _summary(spans: list[Span], is_own: bool) -> dict[str, int]:
@@ -131,7 +128,5 @@ def _step(route: Route, smoothing: float, is_compiled: bool, model: Any, batch: 
 def _continuations(tokenizer: Any, model: Any, batch: Batch) -> list[str]:
     """The start of each window, and the model's continuation in brackets."""
     prompts = [example.tokens[: min(_TOKENS_IN_A_PROMPT, len(example.tokens) // 2)] for example in batch.examples]
-    generated = [
-        generate(model, prompt, Sampling(_TOKENS_IN_A_SAMPLE, temperature=0.8, top_k=40)) for prompt in prompts
-    ]
+    generated = [generate(model, prompt, _SAMPLING) for prompt in prompts]
     return [f"{tokenizer.decode(a)}⟦{tokenizer.decode(b.tokens)}⟧" for a, b in zip(prompts, generated, strict=True)]

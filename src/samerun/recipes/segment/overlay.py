@@ -21,9 +21,10 @@ def overlays(domain: Domain, model: Any, batch: Any) -> list[torch.Tensor]:
     for inputs, logits, labels in zip(batch["inputs"], *domain.run(model, batch), strict=True):
         image, truth, predicted = (domain.as_image(each).cpu() for each in (inputs, labels, logits.argmax(0)))
         size = fit_within((truth.shape[0], truth.shape[1]), _LONGEST_SIDE)
-        image = _shown(
-            F.interpolate(image[None].nan_to_num(0, 0, 0), size)[0], is_photo=domain.fitted["kind"] == "unet"
-        )
+        image = F.interpolate(image[None].nan_to_num(0, 0, 0), size)[0]
+        # A signal shows its first channel. Contrast is stretched, since 16-bit images are often nearly black.
+        if domain.fitted["kind"] != "unet" or len(image) != 3:
+            image = ((image[0] - image[0].min()) / (image[0].max() - image[0].min()).clamp(min=1e-30)).expand(3, -1, -1)
         panels = [image]
         for each in (F.interpolate(each[None, None].float(), size)[0, 0].long() for each in (truth, predicted)):
             is_class = (each != IGNORE_INDEX) & (each != domain.fitted["background"])
@@ -31,10 +32,3 @@ def overlays(domain: Domain, model: Any, batch: Any) -> list[torch.Tensor]:
             panels.append(image.lerp(colours[each.clamp(min=0)].permute(2, 0, 1), _OPACITY * is_class) * ~is_stripe)
         rendered.append(torch.cat([F.pad(each, [0, _GAP], value=1) for each in panels], dim=2)[:, :, :-_GAP])
     return rendered
-
-
-def _shown(image: torch.Tensor, *, is_photo: bool) -> torch.Tensor:
-    """A signal shows its first channel. Contrast is stretched, since 16-bit images are often nearly black."""
-    if is_photo and len(image) == 3:
-        return image
-    return ((image[0] - image[0].min()) / (image[0].max() - image[0].min()).clamp(min=1e-30)).expand(3, -1, -1)

@@ -31,13 +31,10 @@ class Plane(Domain):
     @staticmethod
     def find(config: SegmentConfig, is_valid: bool, form: Any) -> LabelledData:
         data, workers = config.data, config.runtime.workers
-        key, root, folder = (
-            ("valid_masks", data.valid, data.valid_masks) if is_valid else ("masks", data.train, data.masks)
-        )
+        root_key, masks_key = ("valid", "valid_masks") if is_valid else ("train", "masks")
+        root, folder = data[root_key], data[masks_key]
         if root is None or folder is None:
-            raise ConfigError(
-                f"Name a folder of images in data.{'valid' if is_valid else 'train'}, and their masks in data.{key}."
-            )
+            raise ConfigError(f"Name a folder of images in data.{root_key}, and their masks in data.{masks_key}.")
         files = _without_masks(root, folder)
         surveyed = ImageScan.of(files, workers)
         images = surveyed.take(surveyed.readable_rows(data.on_error))
@@ -49,9 +46,8 @@ class Plane(Domain):
                     f"{image} is {size[1]} by {size[0]} pixels, and its mask {mask} is {own['size'][1]} by "
                     f"{own['size'][0]}. Give them one size, as a viewer shows them."
                 )
-        form = form or masks.format_of(infos, data.threshold) | {
-            "crop": np.minimum(images.stats["size"].max(0), data.crop).tolist()
-        }
+        crop = np.minimum(images.stats["size"].max(0), data.crop).tolist()
+        form = form or masks.format_of(infos, data.threshold) | {"crop": crop}
         values = {
             v: str(path) for path, own in zip(paths[::-1], infos[::-1], strict=True) for v in masks.values_in(own, form)
         }
@@ -78,17 +74,15 @@ class Plane(Domain):
     def dataset(self, found: LabelledData, rows: list[int], *, is_training: bool) -> Any:
         images, paths = found.source
         samples: Any = _Samples(self, images.paths[rows], paths[rows], is_training)
-        return DataLoader(
-            samples, shuffle=is_training, collate_fn=self._collate_crops if is_training else _collate_lists
-        )
+        collate = self._collate_crops if is_training else _collate_lists
+        return DataLoader(samples, shuffle=is_training, collate_fn=collate)
 
     def run(self, model: Any, batch: Any) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         inputs, labels = batch["inputs"], batch["labels"]
         if torch.is_tensor(inputs):
             return model(self.standardised(inputs)), labels
-        return [
-            self._full_size_logits(model, image, own.shape) for image, own in zip(inputs, labels, strict=True)
-        ], labels
+        logits = [self._full_size_logits(model, image, own.shape) for image, own in zip(inputs, labels, strict=True)]
+        return logits, labels
 
     def predict(self, trainer: Trainer, data: Path, out: Path) -> None:
         def step(model: Any, batch: Any) -> list[torch.Tensor]:
@@ -98,26 +92,21 @@ class Plane(Domain):
         classes = self.fitted["classes"]
         surveyed = ImageScan.of(_without_masks(data, self.config.data.masks), self.config.runtime.workers)
         images = surveyed.take(surveyed.readable_rows(self.config.data.on_error))
-        names = output_names(
-            [reading.name_within(data, Path(path)) for path in images.paths],
-            masks.suffix_for(self.fitted["form"], classes),
-        )
+        suffix = masks.suffix_for(self.fitted["form"], classes)
+        names = output_names([reading.name_within(data, Path(path)) for path in images.paths], suffix)
         with new_folder(out) as staging:
             for rows in np.split(np.arange(len(images)), range(_PREDICTED_AT_ONCE, len(images), _PREDICTED_AT_ONCE)):
                 samples: Any = _Samples(self, images.paths[rows], None, False, images.stats["size"][rows])
-                predicted = trainer.predict(
-                    with_workers(DataLoader(samples, collate_fn=_collate_lists), self.config), step
-                )
+                loader = DataLoader(samples, collate_fn=_collate_lists)
+                predicted = trainer.predict(with_workers(loader, self.config), step)
                 for row, labels in zip(rows, predicted, strict=True) if rank() == 0 else ():
                     (path := staging / names[row]).parent.mkdir(parents=True, exist_ok=True)
                     values = np.array(classes)[labels.numpy()].reshape(images.stats["size"][row])
                     masks.write(values, self.fitted["form"], classes, path)
 
     def _full_size_logits(self, model: Any, image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
-        logits = model(self.standardised(image[None]))
-        return torch.as_tensor(
-            logits if logits.shape[2:] == tuple(size) else F.interpolate(logits, list(size), mode="bilinear")
-        )[0]
+        logits: torch.Tensor = model(self.standardised(image[None]))
+        return (logits if logits.shape[2:] == tuple(size) else F.interpolate(logits, list(size), mode="bilinear"))[0]
 
     def _collate_crops(self, samples: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         """Augmented here and not on the device, since it changes how many pixels have a label."""
@@ -148,9 +137,8 @@ class _Samples:
         if not self.is_training:
             return {"inputs": image, "labels": labels}
         labels = F.interpolate(labels[None, None].float(), image.shape[1:], mode="nearest-exact")[0, 0].long()
-        return _cropped(image, labels, fitted["form"]["crop"]) | (
-            {"params": data.augment.sample_params()} if data.augment else {}
-        )
+        sample = _cropped(image, labels, fitted["form"]["crop"])
+        return sample | {"params": data.augment.sample_params()} if data.augment else sample
 
 
 def _without_masks(root: Path, masks_at: Path | None) -> list[Path]:

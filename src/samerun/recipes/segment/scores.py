@@ -93,10 +93,8 @@ class BinnedAveragePrecision(Metric):
 def _dice_loss(logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """It is 0 for a sample with no labels."""
     truth = y[:, None] == torch.arange(logits.shape[1], device=y.device)
-    probabilities = logits.softmax(1) * (y != IGNORE_INDEX)[:, None]
-    return torch.as_tensor(
-        1 - ((2 * (probabilities * truth).sum(0) + 1) / (probabilities.sum(0) + truth.sum(0) + 1)).mean()
-    )
+    probs = logits.softmax(1) * (y != IGNORE_INDEX)[:, None]
+    return torch.as_tensor(1 - ((2 * (probs * truth).sum(0) + 1) / (probs.sum(0) + truth.sum(0) + 1)).mean())
 
 
 def _by_name(names: list[str], values: torch.Tensor) -> dict[str, float]:

@@ -17,7 +17,7 @@ from .icosahedron import Array
 
 _INPUTS, _LABELS = ("data", "x", "inputs", "features", "signal"), ("labels", "y", "label", "mask", "masks")
 _LATITUDES, _LONGITUDES = ("lat", "latitude"), ("lon", "longitude")
-_MAX_AUTO_LEVEL = 7  # the finest level that is chosen automatically
+_MAX_LEVEL = 7  # the finest level that is chosen automatically
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _from_map(
         )
     if level is None:
         level = min(
-            range(_MAX_AUTO_LEVEL + 1), key=lambda each: abs(np.log(icosahedron.vertex_count(each) / height / width))
+            range(_MAX_LEVEL + 1), key=lambda each: abs(np.log(icosahedron.vertex_count(each) / height / width))
         )
     latitudes, longitudes = _coordinates(level)
     (rows, down), (columns, across) = _between(lat, latitudes, None), _between(lon, longitudes, 360)
@@ -157,9 +157,8 @@ def _is_a_grid(count: int) -> bool:
 def _arrays(path: Path) -> dict[str, Array]:
     try:
         with np.load(path, allow_pickle=False) as file:
-            names = [
-                name for name in file if name.lower() in (*_INPUTS, *_LABELS, *_LATITUDES, *_LONGITUDES, "vertices")
-            ]
+            known = (*_INPUTS, *_LABELS, *_LATITUDES, *_LONGITUDES, "vertices")
+            names = [name for name in file if name.lower() in known]
             arrays = dict.fromkeys(file, np.empty(0)) | {name.lower(): file[name] for name in names}
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(

@@ -160,7 +160,5 @@ def _warn_if_shuffled(name: str, found: Signals) -> None:
 @functools.cache
 def _map_of(level: int) -> torch.Tensor:
     """The vertex at each pixel of a map of the world."""
-    north, east = np.linspace(90, -90, _MAP_HEIGHT), np.linspace(0, 360, 2 * _MAP_HEIGHT, endpoint=False)
-    return torch.tensor(
-        icosahedron.nearest(icosahedron.grid(level).vertices, icosahedron.points_at(north[:, None], east))
-    )
+    lat, lon = np.linspace(90, -90, _MAP_HEIGHT), np.linspace(0, 360, 2 * _MAP_HEIGHT, endpoint=False)
+    return torch.tensor(icosahedron.nearest(icosahedron.grid(level).vertices, icosahedron.points_at(lat[:, None], lon)))
