@@ -1,4 +1,4 @@
-"""The history of a plain engine. It makes each line once, for all the engine's trackers."""
+"""The history of a plain `Engine`. Each line is built once, and sent to all of the engine's trackers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,7 @@ from samerun.engine.engine import Engine
 from samerun.engine.events import Events, Phase
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import loggable
-from samerun.tracking.journal import Journal
-from samerun.tracking.tracker import Tracker
+from samerun.tracking.journal import Journal, Sink
 
 
 class EngineLog:
@@ -19,6 +18,7 @@ class EngineLog:
         self._engine = engine
         self._lines = 0
         self._journal: Journal | None = None
+        self._trackers: list[Sink] = []
         self._evaluators: dict[str, Engine] = {}
         engine.add_phase(Events.STARTED, Phase.PREPARE, self._open)
         engine.add_phase(Events.ITERATION_COMPLETED, Phase.LOG, self._log_iteration)
@@ -31,7 +31,13 @@ class EngineLog:
             engine.parts.add("history", cls(engine))
         return engine.parts.of_kind(cls)[0]
 
-    def follow(self, evaluator: Engine, name: str) -> None:
+    def add(self, tracker: Sink, evaluator: Engine | None, name: str) -> None:
+        if not any(each is tracker for each in self._trackers):
+            self._trackers.append(tracker)
+        if evaluator is not None:
+            self._follow(evaluator, name)
+
+    def _follow(self, evaluator: Engine, name: str) -> None:
         def log_evaluation() -> None:
             self._write({f"{name}/{key}": value for key, value in evaluator.state.metrics.items()})
 
@@ -58,7 +64,7 @@ class EngineLog:
         engine, state = self._engine, self._engine.state
         folder = None if engine.run_dir is None else RunFolder(engine.run_dir)
         has_work = not (engine.should_terminate or state.has_done(state.max_epochs))
-        journal = self._journal = Journal(folder, engine.parts.of_kind(Tracker), self._lines, state.iteration, has_work)
+        journal = self._journal = Journal(folder, self._trackers, self._lines, state.iteration, has_work)
         self._lines = journal.length
 
         @engine.scope.callback

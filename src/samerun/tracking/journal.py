@@ -2,21 +2,33 @@
 
 import logging
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
 
 from samerun.base.iterables import chunks
 from samerun.tracking import samples
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import History, Line, read_lines
-from samerun.tracking.tracker import Tracker, Trackers
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 1.0
 
 
+class Sink(Protocol):
+    """What is called on a tracker. `Tracker` documents each method."""
+
+    def open(self, folder: Path | None, lines: int) -> int: ...
+    def write(self, lines: list[Line]) -> None: ...
+    def saved(self, lines: int) -> None: ...
+    def close(self) -> None: ...
+
+
 class Journal:
     def __init__(
-        self, folder: RunFolder | None, trackers: list[Tracker], length: int, step: int, has_work: bool
+        self, folder: RunFolder | None, trackers: Iterable[Sink], length: int, step: int, has_work: bool
     ) -> None:
         """Open everything, cut back to the `length` lines, up to `step`, that the checkpoint knows of."""
         self.trackers = Trackers(trackers)
@@ -61,9 +73,42 @@ class Journal:
         finally:
             self.trackers.close()
 
-    def _fill_in(self, tracker: Tracker, folder: RunFolder, held: int) -> None:
+    def _fill_in(self, tracker: Sink, folder: RunFolder, held: int) -> None:
         with self.trackers.tolerating(tracker):
             for lines in chunks(read_lines(folder.history, held), 1000):
                 held += len(lines)
                 tracker.write([samples.restored(folder, line) for line in lines])
                 tracker.saved(held)
+
+
+class Trackers(list[Sink]):
+    """A tracker that fails is warned about and left out from then on. It never stops the run."""
+
+    def open(self, folder: Path | None, lines: int) -> dict[Sink, int]:
+        held = {}
+        for tracker in list(self):
+            with self.tolerating(tracker):
+                held[tracker] = tracker.open(folder, lines)
+        return held
+
+    def write(self, lines: list[Line]) -> None:
+        self._tell("write", lines)
+
+    def saved(self, lines: int) -> None:
+        self._tell("saved", lines)
+
+    def close(self) -> None:
+        self._tell("close")
+
+    @contextmanager
+    def tolerating(self, tracker: Sink) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self[:] = [other for other in self if other is not tracker]
+            logger.warning("%s has failed, and the run goes on without it: %s", type(tracker).__name__, error)
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        for tracker in list(self):
+            with self.tolerating(tracker):
+                getattr(tracker, method)(*arguments)
