@@ -12,7 +12,7 @@ import toys
 from ranks import on_ranks
 from torch import nn
 
-from samerun.parallel.wires import Wires
+from samerun.parallel.sockets import LocalSockets
 from samerun.parallel.world import join
 
 
@@ -47,7 +47,7 @@ def test_gradients_are_summed_alike_whatever_their_size(width):
         torch.testing.assert_close(found, gradients())
 
 
-def wires_of_two(meddle=lambda value: value):
+def sockets_of_two(meddle=lambda value: value):
     values, meeting, made = [None, None], threading.Barrier(2), [None, None]
 
     def be(rank):
@@ -58,7 +58,7 @@ def wires_of_two(meddle=lambda value: value):
             meeting.wait()
             return gathered
 
-        made[rank] = Wires.between(rank, [1], gather)
+        made[rank] = LocalSockets.connect(rank, [1], gather)
 
     (other := threading.Thread(target=be, args=[1])).start()
     be(0)
@@ -66,11 +66,11 @@ def wires_of_two(meddle=lambda value: value):
     return made
 
 
-def test_ranks_that_cannot_reach_each_other_get_no_wires():
+def test_ranks_that_cannot_reach_each_other_get_no_sockets():
     def on_another_host(value):
         return (value[0] + "-elsewhere", value[1]) if isinstance(value, tuple) else value
 
-    assert wires_of_two(on_another_host) == [None, None]
+    assert sockets_of_two(on_another_host) == [None, None]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has abstract sockets")
@@ -82,11 +82,11 @@ def test_a_caller_without_the_password_is_not_heard_and_silence_ends_in_an_error
                 stranger.sendall(bytes(17) + b"bad")
         return value
 
-    first, second = wires_of_two(call_first)
+    first, second = sockets_of_two(call_first)
     heard = bytearray(3)
-    second.swap(1, memoryview(b"yes"), memoryview(bytearray()))
-    first.swap(1, memoryview(b""), memoryview(heard))
+    second.send_recv(1, memoryview(b"yes"), memoryview(bytearray()))
+    first.send_recv(1, memoryview(b""), memoryview(heard))
     assert heard == b"yes"
     first.timeout = 0.01
     with pytest.raises(dist.DistError, match="No answer"):
-        first.swap(1, memoryview(b""), memoryview(heard))
+        first.send_recv(1, memoryview(b""), memoryview(heard))

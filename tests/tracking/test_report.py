@@ -59,17 +59,17 @@ def data_of(path):
 
 
 @given(st.lists(st.floats(-1024, 1024, width=16) | st.just(math.nan), min_size=1, max_size=200), st.integers(1, 20))
-def test_a_curve_keeps_the_highest_and_the_lowest_point_of_every_stretch(values, stretch):
-    curve = Curve(stretch)
+def test_a_curve_keeps_the_highest_and_the_lowest_point_of_every_bucket(values, width):
+    curve = Curve(width)
     for step, value in enumerate(values):
         curve.add(step, value)
     kept = dict(zip(*curve.points().values(), strict=True))
     assert list(kept) == sorted(kept)
-    for start in range(0, len(values), stretch):
-        own = [kept[step] for step in range(start, start + stretch) if step in kept]
-        true, drawn = [v for v in values[start : start + stretch] if v == v], [v for v in own if v is not None]
+    for start in range(0, len(values), width):
+        own = [kept[step] for step in range(start, start + width) if step in kept]
+        true, drawn = [v for v in values[start : start + width] if v == v], [v for v in own if v is not None]
         assert len(own) <= 3
-        assert (None in own) == (len(true) < len(values[start : start + stretch]))
+        assert (None in own) == (len(true) < len(values[start : start + width]))
         assert not true or [min(drawn), max(drawn)] == pytest.approx([min(true), max(true)], rel=1e-5)
 
 

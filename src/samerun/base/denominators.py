@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 IGNORED_LABEL = -100
-_FEW_LABELS = 256  # Python has counted these before torch has started
+_FEW_LABELS = 256  # up to this many, counting in Python is faster than a call to torch
 
 _PER_LABEL = {nn.CrossEntropyLoss, nn.NLLLoss, F.cross_entropy, F.nll_loss}
 _PER_ELEMENT = {

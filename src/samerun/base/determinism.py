@@ -16,28 +16,30 @@ logger = logging.getLogger(__name__)
 
 Deterministic = bool | Literal["auto"]
 
-_REFUSAL = re.compile(r"(.+?) (does not have a deterministic implementation|defaults to a non-deterministic algorithm)")
+_NO_KERNEL = re.compile(
+    r"(.+?) (does not have a deterministic implementation|defaults to a non-deterministic algorithm)"
+)
 
 
 @contextmanager
 def deterministic_kernels(setting: Deterministic, device: torch.device, reported: set[str]) -> Iterator[None]:
-    """Under "auto", an operation that has no such kernel still runs. It is named once, and added to `reported`."""
+    """Under "auto", an operation with no deterministic kernel still runs, with one warning, and joins `reported`."""
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     if not setting or (setting == "auto" and device.type == "cpu"):
         yield
         return
-    may_refuse = setting != "auto" or (was_on and not only_warned)  # a script that has asked torch for errors gets them
+    is_strict = setting != "auto" or (was_on and not only_warned)  # keep a strict mode that the script has set
     with ExitStack() as stack:
         stack.callback(torch.use_deterministic_algorithms, was_on, warn_only=only_warned)
-        torch.use_deterministic_algorithms(True, warn_only=not may_refuse)
-        stack.enter_context(_switched_off(torch.backends.cudnn, "benchmark"))  # it picks kernels by timing them
-        stack.enter_context(_switched_off(torch.utils.deterministic, "fill_uninitialized_memory"))  # which is slow
-        if not may_refuse:
+        torch.use_deterministic_algorithms(True, warn_only=not is_strict)
+        stack.enter_context(_switched_off(torch.backends.cudnn, "benchmark"))  # it picks kernels by timing
+        stack.enter_context(_switched_off(torch.utils.deterministic, "fill_uninitialized_memory"))  # filling is slow
+        if not is_strict:
             _make_attention_backward_strict()
             stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)
-            stack.enter_context(_reporting_refusals(reported))
+            stack.enter_context(_reporting_missing_kernels(reported))
         yield
 
 
@@ -52,35 +54,35 @@ def _switched_off(owner: Any, flag: str) -> Iterator[None]:
 
 
 @contextmanager
-def _reporting_refusals(reported: set[str]) -> Iterator[None]:
+def _reporting_missing_kernels(reported: set[str]) -> Iterator[None]:
     show_others = warnings.showwarning
 
     def show(message: Warning | str, *origin: Any) -> None:
-        if not (refusal := _REFUSAL.match(str(message))):
+        if not (match := _NO_KERNEL.match(str(message))):
             show_others(message, *origin)
-        elif refusal[1] not in reported:
-            reported.add(refusal[1])
+        elif match[1] not in reported:
+            reported.add(match[1])
             logger.warning(
                 "%s has no deterministic kernel on this device, so a resumed run will match an unbroken one only to "
                 "rounding. Replace that operation, or accept this with Runtime(deterministic=False).",
-                refusal[1],
+                match[1],
             )
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("always", _REFUSAL.pattern)
+        warnings.filterwarnings("always", _NO_KERNEL.pattern)
         warnings.showwarning = show  # type: ignore[assignment]
         yield
 
 
 @functools.cache
 def _make_attention_backward_strict() -> Any:
-    """torch's fused attention is deterministic only in strict mode, so that is switched on just around it.
+    """Switch on strict mode just around fused attention's backward, which is deterministic only in that mode.
 
-    Strict mode throughout would end the run at the first refusal: one rank cannot repeat its part of an update
-    while the others wait in it. Returns the registration, which lasts for as long as the cache holds it.
+    Strict mode throughout would end the run at the first non-deterministic operation, since one rank cannot retry
+    while the others wait in a collective. The override lasts while the cache holds the returned library.
     """
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
+    with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is overridden
         for name in torch_compat.FUSED_ATTENTION_BACKWARDS if torch.backends.cuda.is_built() else ():
             kernel = functools.partial(_call_strictly, torch.library.get_kernel(name, "CUDA"))
             library.impl(name, kernel, "CUDA", with_keyset=True)

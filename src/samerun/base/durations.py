@@ -32,7 +32,7 @@ class Duration:
 
     @classmethod
     def parse(cls, value: object, setting: str, *, clock: bool = False, zero: bool = False) -> "Duration":
-        """Read the value of `setting`. `clock` admits seconds, minutes and hours; `zero` admits 0."""
+        """Read the value of `setting`. `clock` allows seconds, minutes and hours, and `zero` allows 0."""
         text = str(value).strip().lower() if isinstance(value, str | Integral) or value == 0 else ""
         match = _PATTERN.fullmatch(text)
         if match is None:
@@ -42,7 +42,7 @@ class Duration:
         amount = Fraction(match[1]) * scale
         if unit == "seconds" and not clock:
             raise ConfigError(
-                f"{setting} is {value!r}, but the clock would then decide the result. "
+                f"{setting} is {value!r}, but wall-clock time would make the result depend on the machine. "
                 "Give it in steps, epochs or a percentage of the run."
             )
         if unit == "steps" and amount.denominator != 1:
@@ -61,7 +61,7 @@ class Duration:
         if self.unit == "%" and total_steps is not None:
             return math.ceil(self.amount * total_steps / 100)
         raise ConfigError(
-            f"{self.setting} is {self}, but the data has no length to work that out from. "
+            f"{self.setting} is {self}, but the data has no length, so that cannot be converted to steps. "
             "Give it in steps, or set epoch_length."
         )
 
@@ -78,7 +78,7 @@ def interval(value: str | int | None, setting: str, *, clock: bool = False) -> D
 
 
 def seconds_in(value: str | float, setting: str) -> float:
-    """A time on the clock. A bare number is seconds."""
+    """Parse a wall-clock duration. A bare number is seconds."""
     duration = Duration.parse(f"{value:.12f} seconds" if isinstance(value, Real) else value, setting, clock=True)
     if duration.unit != "seconds":
         raise ConfigError(f'{setting} is {value!r}, and must be a time on the clock, such as "30 minutes".')
@@ -86,7 +86,7 @@ def seconds_in(value: str | float, setting: str) -> float:
 
 
 class Cadence:
-    """Says at which steps something that recurs is due. With no duration, it never is."""
+    """When a recurring action, such as saving or evaluating, is due. With `every=None` it never is."""
 
     def __init__(self, every: Duration | None, epoch_length: int | None, total_steps: int | None) -> None:
         self._seconds = self._epochs = self._steps = 0.0
@@ -101,13 +101,13 @@ class Cadence:
             self._steps = every.in_steps(epoch_length, total_steps)
 
     def is_due(self, step: int, epoch_just_ended: int | None) -> bool:
-        """By the count of steps or epochs, which every rank has alike."""
+        """Whether a step or epoch interval has ended. The answer is the same on every rank."""
         if self._epochs:
             return epoch_just_ended is not None and epoch_just_ended % self._epochs == 0
         return self._steps > 0 and step % self._steps == 0
 
     def has_run_out(self) -> bool:
-        """By the clock."""
+        """Whether a wall-clock interval has ended. Ranks may disagree."""
         return 0 < self._seconds <= time.monotonic() - self._since
 
     def restart_clock(self) -> None:

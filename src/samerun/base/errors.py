@@ -9,7 +9,7 @@ from typing import Any
 class SamerunError(Exception):
     """The base of every error below."""
 
-    is_on_every_rank = False
+    is_on_every_rank = False  # all ranks raise it at the same point, so collectives still work
 
 
 class ConfigError(SamerunError, ValueError):
@@ -37,7 +37,7 @@ class NotComputableError(SamerunError, RuntimeError):
 
 
 class NonFiniteError(SamerunError, FloatingPointError):
-    """The loss or the gradient of update `step` was NaN or infinite. `samples` are the suspects."""
+    """The loss or the gradient of update `step` was NaN or infinite. `samples` may have caused it."""
 
     def __init__(self, message: str, step: int = 0, samples: Sequence[Any] = ()) -> None:
         super().__init__(message)

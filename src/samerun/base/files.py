@@ -1,4 +1,4 @@
-"""Writing that survives a kill, and errors that say what to do about a full disk."""
+"""Atomic writes, and write errors that say what to do, such as on a full disk."""
 
 import errno
 import itertools
@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from samerun.base.errors import CheckpointError, StorageError
 
-# Of run folders and checkpoints. Raise it only together with a migration from the version before.
+# The format of run folders and checkpoints. Raise it only together with a migration from the version before.
 FORMAT_VERSION = 1
 
 
@@ -39,7 +39,7 @@ def writing(path: Path) -> Iterator[None]:
         if number in (errno.ENOSPC, errno.EDQUOT):
             problem = f"the disk is full ({os.strerror(number)}). Free some space"
         else:
-            problem = f"{os.strerror(number) if number else error}. Put that right"
+            problem = f"{os.strerror(number) if number else error}. Fix that"
         raise StorageError(
             f"Could not write {path}: {problem} and start the same command again. "
             "Everything that was saved before is intact."
@@ -47,7 +47,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
+    """`fsync` a file or a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -59,13 +59,13 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, *, is_precious: bool = True) -> Iterator[Path]:
-    """Yield a scratch path to write. `path` then has either its old content or all of the new."""
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path to write, which then replaces `path` atomically."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
             yield scratch
-            if is_precious:  # what can be made again need not survive a power cut
+            if durable:  # a file that can be regenerated need not survive a power cut
                 sync(scratch)
             scratch.replace(path)
     finally:
@@ -84,8 +84,8 @@ def unused_path(wanted: Path) -> Path:
     return next(path for path in itertools.chain([wanted], numbered) if not os.path.lexists(path))
 
 
-def set_aside(path: Path, shelf: Path, reason: str) -> Path:
-    """Move a file or folder out of the way without destroying it."""
-    with writing(shelf):
-        shelf.mkdir(exist_ok=True)
-        return path.rename(unused_path(shelf / f"{reason}-{path.name.lstrip('.')}"))
+def set_aside(path: Path, destination: Path, reason: str) -> Path:
+    """Move a file or folder into `destination` instead of deleting it, and return its new path."""
+    with writing(destination):
+        destination.mkdir(exist_ok=True)
+        return path.rename(unused_path(destination / f"{reason}-{path.name.lstrip('.')}"))

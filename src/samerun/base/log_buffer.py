@@ -17,16 +17,16 @@ from samerun.base.scalars import to_floats
 
 _current: ContextVar["LogBuffer | None"] = ContextVar("log_buffer", default=None)
 
-_OURS = ("step", "epoch", "train/loss", "valid/loss")
+_RESERVED = ("step", "epoch", "train/loss", "valid/loss")
 
 LoggedSums = tuple[dict[str, tuple[float, int]], dict[str, str | Picture]]
 
 
 class Timers:
-    """Seconds by name. On CUDA they come from events, which are read only once they have passed."""
+    """Elapsed seconds by name. On CUDA they come from events, read once complete, so timing adds no sync."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self.totals: defaultdict[str, float] = defaultdict(float)  # of all that has been taken
+        self.totals: defaultdict[str, float] = defaultdict(float)  # the sum of all that `take` has returned
         self._recent: defaultdict[str, float] = defaultdict(float)
         self._on_cuda = torch.cuda.is_initialized() if device is None else device.type == "cuda"
         self._in_flight: list[tuple[str, Any, Any]] = []
@@ -107,7 +107,7 @@ class LogBuffer:
         return {name: total / weight for name, (total, weight) in sums.items()} | media
 
     def fetch(self, others: list[torch.Tensor | float]) -> list[float]:
-        """The values of `others`. Those of the notes come from the device in the same wait."""
+        """Convert `others` to floats, and move the logged sums to the host in the same device sync."""
         if not self._sums:
             return to_floats(others)
         values = to_floats([*others, *(total for total, _ in self._sums.values())])
@@ -116,7 +116,7 @@ class LogBuffer:
         return values[: len(others)]
 
     def hand_over(self) -> LoggedSums:
-        """What `take` would average, for `take_over` to add to the notes of other ranks."""
+        """Return and clear the unaveraged sums, so that they can be added to those of other ranks."""
         if self._sums:
             self.fetch([])
         sums, media, self._sums, self._media = self._sums, self._media, {}, {}
@@ -131,24 +131,24 @@ class LogBuffer:
 
 
 def current_timers() -> Timers:
-    notes = _current.get()
-    return Timers() if notes is None else notes.timers
+    buffer = _current.get()
+    return Timers() if buffer is None else buffer.timers
 
 
 @torch_compat.never_compiled
 def log(name: str, value: Any) -> None:
     """Add a number, a text or an image to every log of the run. Outside a run it does nothing.
 
-    From a step, a number is taken for a mean over the samples of that micro-batch.
+    From a step, a number is treated as a mean over the samples of that micro-batch.
     """
-    if not isinstance(name, str) or not name or name in _OURS:
-        raise ConfigError(f"Cannot log under {name!r}. Choose a name that is none of {', '.join(_OURS)}.")
-    if (notes := _current.get()) is not None:
-        notes.add(name, value)
+    if not isinstance(name, str) or not name or name in _RESERVED:
+        raise ConfigError(f"Cannot log under {name!r}. Choose a name that is none of {', '.join(_RESERVED)}.")
+    if (buffer := _current.get()) is not None:
+        buffer.add(name, value)
 
 
 @torch_compat.never_compiled
 def timer(name: str) -> AbstractContextManager[None]:
     """`with sr.timer("vae"):` adds the time of its block to `time/vae`. Outside a run it does nothing."""
-    notes = _current.get()
-    return nullcontext() if notes is None else notes.timers.on_device(name)
+    buffer = _current.get()
+    return nullcontext() if buffer is None else buffer.timers.on_device(name)

@@ -1,4 +1,4 @@
-"""Looking at a user's module through whatever wraps it."""
+"""Inspecting a user's module through `torch.compile`, DDP and checkpoint wrappers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ def own_name(name: str) -> str:
 
 
 def own_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By the names that no wrapper changes. A tied one is there once."""
+    """Parameters by name, without the prefixes that wrappers add. A tied parameter appears once."""
     return {own_name(name): parameter for name, parameter in unwrap(model).named_parameters()}
 
 
@@ -37,7 +37,7 @@ def tied_names(model: nn.Module) -> list[list[str]]:
 
 
 def buffer_slots(model: nn.Module) -> list[tuple[dict[str, torch.Tensor | None], str]]:
-    """Where the buffers that belong to a model's state are kept. A module may put a new tensor in such a slot."""
+    """Each persistent buffer as (`_buffers` dict, name), since a module may replace the tensor itself."""
     return [
         (torch_compat.buffer_table(module), name)
         for module in model.modules()
@@ -53,7 +53,7 @@ def is_pretrained(model: nn.Module) -> bool:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Without transformers' progress bars and notes on loading and saving."""
+    """Silence transformers' progress bars and warnings."""
     from transformers.utils import logging as output
 
     had_bars, verbosity = output.is_progress_bar_enabled(), output.get_verbosity()
@@ -68,7 +68,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    """Such a view cannot be written to, so it is a constant."""
+    """Whether it is a broadcast view, as from `expand`. Those cannot be written to in place."""
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 

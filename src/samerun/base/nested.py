@@ -33,7 +33,7 @@ def rebuild(like: Any, items: dict[Any, Any]) -> Any:
         return like._make(items.values()) if hasattr(like, "_make") else tuple(items.values())
     if type(like) is dict or (isinstance(like, Mapping) and not isinstance(like, MutableMapping | dict)):
         return items
-    clone = copy.copy(like)  # not the constructor, whose checks were written for one sample
+    clone = copy.copy(like)  # skips the constructor, which may validate a single sample
     for key, value in items.items():
         if isinstance(clone, Mapping):
             clone[key] = value  # type: ignore[index]
@@ -64,7 +64,7 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def to_device(tree: Any, device: torch.device) -> Any:
     kind = device.type
-    to_cpu, overlap = kind == "cpu", kind == "cuda"  # elsewhere a copy that is not waited for can be read too early
+    to_cpu, overlap = kind == "cpu", kind == "cuda"  # non_blocking is safe only on CUDA
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):

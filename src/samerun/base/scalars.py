@@ -8,7 +8,7 @@ import torch
 
 
 def to_floats(scalars: Sequence[torch.Tensor | float]) -> list[float]:
-    """Waits for the device once, however many there are."""
+    """Convert them all with a single device sync."""
     for scalar in scalars:
         if isinstance(scalar, torch.Tensor) and not scalar.is_cpu:
             return torch.stack([_beside(scalar, each) for each in scalars]).tolist()
@@ -16,7 +16,7 @@ def to_floats(scalars: Sequence[torch.Tensor | float]) -> list[float]:
 
 
 def _beside(other: torch.Tensor, scalar: torch.Tensor | float) -> torch.Tensor:
-    """Filled in rather than copied from the host, which would be a wait of its own."""
+    """`scalar` on the device of `other`. `new_full` avoids a host-to-device copy, which would sync."""
     if isinstance(scalar, torch.Tensor) and not scalar.is_cpu:
         return scalar.to(other.device, widest(other.device))
     return other.new_full((), float(scalar), dtype=widest(other.device))

@@ -22,7 +22,7 @@ _positional: int | np.random.Generator | None = None
 
 
 def derive(key: Key) -> tuple[int, ...]:
-    """Four unrelated 32-bit seeds. Libraries that share one seed can draw the same numbers."""
+    """Four independent 32-bit seeds, since two libraries with the same seed can draw the same numbers."""
     return struct.unpack("<4I", blake2b(repr(key).encode(), digest_size=16).digest())
 
 
@@ -43,7 +43,7 @@ def seed(n: int) -> None:
     """Seed Python, NumPy and torch. Call it before building the model, which the trainer cannot seed."""
     require_count("seed", n, least=0)
     reseed((int(n), "setup"))
-    torch.cuda.manual_seed_all(torch.initial_seed())  # remembered until CUDA starts
+    torch.cuda.manual_seed_all(torch.initial_seed())  # torch defers this until CUDA is initialised
 
 
 def rng() -> np.random.Generator:

@@ -1,4 +1,4 @@
-"""How a process ends. A signal only leaves a note, on which the loop acts between two steps."""
+"""Signal handling. A signal only requests a pause, which the loop acts on between two steps."""
 
 import multiprocessing
 import os
@@ -15,14 +15,14 @@ def pausing_on_signals(pause: Callable[[], None]) -> Iterator[list[signal.Signal
     """Call `pause` on a signal, and yield the list of those received. A second Ctrl-C exits at once."""
     received: list[signal.Signals] = []
 
-    def take_note(number: int, frame: object) -> None:
+    def on_signal(number: int, frame: object) -> None:
         if number == signal.SIGINT and signal.SIGINT in received:
             raise SystemExit(128 + number)
         received.append(signal.Signals(number))
         pause()
 
     may_handle = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, take_note) for number in PAUSE_SIGNALS if may_handle}
+    previous = {number: signal.signal(number, on_signal) for number in PAUSE_SIGNALS if may_handle}
     try:
         yield received
     finally:
@@ -31,7 +31,7 @@ def pausing_on_signals(pause: Callable[[], None]) -> Iterator[list[signal.Signal
 
 
 def exit_with_parent() -> None:
-    """For a child of `multiprocessing`: end as soon as the parent does, even if that was killed a moment ago."""
+    """Make a `multiprocessing` child exit when its parent does, or at once if the parent is dead already."""
     parent = multiprocessing.parent_process()
     assert parent is not None
 

@@ -36,7 +36,7 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 
 def can_use_mps() -> bool:
-    """Not in a process that was forked after its parent had used it."""
+    """False in a process that was forked after its parent had used MPS."""
     return not torch.mps._is_in_bad_fork()
 
 
@@ -71,7 +71,7 @@ def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """As `module.to` does, with a choice for each tensor."""
+    """Apply `convert` to each parameter and buffer in place, as `module.to` does."""
     module._apply(convert)
 
 
@@ -82,7 +82,7 @@ _STEP_WITH_HOOKS = Optimizer.profile_hook_step(len).__code__
 
 
 def step_without_hooks(optimizer: Optimizer) -> Callable[[Optimizer], Any] | None:
-    """The function within the wrapper that calls hooks and the profiler, unless one of those is listening."""
+    """`optimizer.step` without torch's wrapper for hooks and the profiler. `None` if either is active."""
     step: Any = type(optimizer).step
     is_observed = (
         "step" in vars(optimizer)  # a scheduler puts its own there
@@ -139,7 +139,7 @@ def misses_the_typical_size(error: Exception) -> bool:
 
 # Attention
 
-# These are deterministic only while an operation that cannot be is an error.
+# These are deterministic only under use_deterministic_algorithms(True, warn_only=False).
 FUSED_ATTENTION_BACKWARDS = ("aten::_flash_attention_backward", "aten::_efficient_attention_backward")
 
 
@@ -161,7 +161,7 @@ def collectives_begun(group: Any) -> int:
 
 
 def broadcast_in_buckets(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
-    """From rank 0."""
+    """Broadcast from rank 0."""
     everyone: Any = torch.distributed.group.WORLD
     torch.distributed._broadcast_coalesced(everyone, tensors, bucket_bytes, 0)
 
@@ -189,7 +189,7 @@ def set_gather_dtype(unit: Any, dtype: torch.dtype | None) -> None:
 
 
 def reset_fsdp(root: Any) -> None:
-    """Forget the passes that are under way, and shard what they have gathered."""
+    """Reset FSDP's state after an unfinished forward or backward pass, and reshard the gathered weights."""
     if hasattr(root, "reset_iter_state"):  # from torch 2.13
         root.reset_iter_state()
         return

@@ -23,7 +23,7 @@ class Background:
                 self._error = error
 
         self.wait()
-        # A daemon, so that a second Ctrl-C does not wait for the disk. Any kill is safe.
+        # A daemon, so that a second Ctrl-C does not wait for the disk. Writes are atomic, so exiting is safe.
         self._thread = threading.Thread(target=work, name="samerun-checkpoint", daemon=True)
         self._thread.start()
 

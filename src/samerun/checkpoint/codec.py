@@ -1,6 +1,6 @@
 """State as JSON plus named tensors, and back. Nothing is pickled, so reading never runs code.
 
-What JSON cannot say is written as an object with a single key that starts with `$`.
+A value that JSON cannot represent is written as an object with a single key that starts with `$`.
 """
 
 import base64
@@ -28,7 +28,7 @@ class Snapshot:
 
     tree: Any
     pieces: dict[str, Piece]
-    sizes: dict[str, int]  # of every whole tensor
+    sizes: dict[str, int]  # the number of elements of each unsharded tensor
 
     @classmethod
     def of(
@@ -38,17 +38,14 @@ class Snapshot:
         same_on_all_ranks: Iterable[torch.Tensor] = (),
         spare: dict[str, Piece] | None = None,
     ) -> "Snapshot":
-        """Each rank takes its own shards, and some of `same_on_all_ranks`. All the rest is rank 0's.
+        """Copy this rank's shards and its share of `same_on_all_ranks` to the CPU. Rank 0 copies all the rest.
 
-        `spare` pieces are used up. Getting new memory from the system takes longer than filling it.
+        The memory of `spare`, an earlier snapshot's pieces, is reused, since allocating is slower than copying.
         """
         encoder = _Encoder()
         tree = encoder.encode(state, "")
-        shared, loads = (
-            {_identity(each) for each in same_on_all_ranks if peers.size > 1 and not each.is_sparse},
-            [0] * peers.size,
-        )
-        pieces = {}
+        shared = {_identity(each) for each in same_on_all_ranks if peers.size > 1 and not each.is_sparse}
+        loads, pieces = [0] * peers.size, {}
         for name, tensor in encoder.tensors.items():
             if shards.is_sharded(tensor) and tensor.numel():
                 tensor = shards.summed(tensor)
@@ -65,7 +62,7 @@ class Snapshot:
         return cls(tree, pieces, {name: tensor.numel() for name, tensor in encoder.tensors.items()})
 
     def section(self, name: str) -> Any:
-        """Of a snapshot that one process has taken alone."""
+        """Decode one top-level entry. Only for a snapshot taken by a single process."""
         return decode(self.tree[name], lambda key, like: self.pieces[key].values)
 
 
@@ -75,8 +72,8 @@ def _copied(tensor: torch.Tensor, spare: Piece | None) -> torch.Tensor:
     return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
-def require_saveable(state: Any, place: str) -> None:
-    _Encoder().encode(state, place)
+def require_saveable(state: Any, path: str) -> None:
+    _Encoder().encode(state, path)
 
 
 def is_saveable(value: Any) -> bool:
@@ -92,15 +89,15 @@ class _Encoder:
         self.tensors: dict[str, torch.Tensor] = {}
         self._names: dict[tuple[Any, ...], str] = {}
 
-    def encode(self, value: Any, place: str) -> Any:
+    def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._tensor(value.detach(), place)
+            return self._tensor(value.detach(), path)
         if isinstance(value, np.generic):
-            return {"$scalar": [value.dtype.str, self.encode(value.item(), place)]}
+            return {"$scalar": [value.dtype.str, self.encode(value.item(), path)]}
         if isinstance(value, np.ndarray):
             if value.dtype.kind in "biufc" and value.dtype.isnative:
-                return {"$array": self._tensor(torch.from_numpy(value.copy()), place)}
-            return {"$listed_array": [value.dtype.str, self.encode(value.tolist(), place)]}
+                return {"$array": self._tensor(torch.from_numpy(value.copy()), path)}
+            return {"$listed_array": [value.dtype.str, self.encode(value.tolist(), path)]}
         if isinstance(value, float) and not math.isfinite(value):
             return {"$float": repr(value)}
         if value is None or type(value) in (bool, int, float, str):
@@ -108,36 +105,36 @@ class _Encoder:
         if isinstance(value, bytes):
             return {"$bytes": base64.b64encode(value).decode()}
         if isinstance(value, Mapping):
-            return self._mapping(value, place)
+            return self._mapping(value, path)
         if isinstance(value, list | tuple | set | frozenset | deque):
-            items = [self.encode(item, f"{place}/{index}") for index, item in enumerate(value)]
+            items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"$deque": [items, value.maxlen]}
             return next(({tag: items} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
         raise ConfigError(
-            f"Cannot save {place.lstrip('/')}, which is a {type(value).__name__}. A checkpoint holds tensors, "
+            f"Cannot save {path.lstrip('/')}, which is a {type(value).__name__}. A checkpoint holds tensors, "
             "arrays, numbers, strings, and lists, tuples, sets and dicts of those: convert it in state_dict()."
         )
 
-    def _mapping(self, mapping: Mapping[Any, Any], place: str) -> Any:
-        values = [self.encode(value, f"{place}/{key}") for key, value in mapping.items()]
+    def _mapping(self, mapping: Mapping[Any, Any], path: str) -> Any:
+        values = [self.encode(value, f"{path}/{key}") for key, value in mapping.items()]
         is_counter = isinstance(mapping, Counter)
         if not is_counter and all(type(key) is str and not key.startswith("$") for key in mapping):
             return dict(zip(mapping, values, strict=True))
-        pairs = [[self.encode(key, place), value] for key, value in zip(mapping, values, strict=True)]
+        pairs = [[self.encode(key, path), value] for key, value in zip(mapping, values, strict=True)]
         return {"$counter" if is_counter else "$dict": pairs}
 
-    def _tensor(self, tensor: torch.Tensor, place: str) -> Any:
+    def _tensor(self, tensor: torch.Tensor, path: str) -> Any:
         if tensor.is_sparse:
-            parts = self.encode(torch_compat.uncoalesced_parts(tensor), place)
+            parts = self.encode(torch_compat.uncoalesced_parts(tensor), path)
             return {"$sparse": [*parts, list(tensor.shape), tensor.is_coalesced()]}
         if tensor.layout == torch.sparse_csr:
-            return {"$sparse_csr": self._tensor(tensor.to_sparse_coo(), place)}
+            return {"$sparse_csr": self._tensor(tensor.to_sparse_coo(), path)}
         if tensor.is_complex():
-            return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), place)}
+            return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
         identity = _identity(tensor)
         if identity not in self._names or tensor.numel() == 0:  # tied weights are stored once
-            name = place.lstrip("/")
+            name = path.lstrip("/")
             while name in self.tensors:
                 name += "'"
             self._names[identity], self.tensors[name] = name, tensor
@@ -145,15 +142,15 @@ class _Encoder:
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Not its address, which all empty shards have in common."""
+    """Equal for tied tensors. `data_ptr` would not do, since all empty shards have the same one."""
     part = shards.local(tensor)
     return part.untyped_storage(), part.storage_offset(), part.dtype, part.shape, part.stride()
 
 
 def decode(tree: Any, tensor: Callable[[str, torch.Tensor | None], torch.Tensor], like: Any = None) -> Any:
-    """The state that `tree` describes. `tensor` fetches one by name, given what is in its place in `like`.
+    """The state that `tree` describes. `tensor(name, template)` loads a tensor, sharded as its match in `like` is.
 
-    A tensor in `like` stands for all that is under its key, as a parameter does for its optimizer's state.
+    A tensor in `like` is the template for everything under its key, as a parameter is for its optimizer state.
     """
 
     def child(key: Any, item: Any) -> Any:

@@ -19,11 +19,11 @@ STATE = "state.json"
 
 
 class Needs(NamedTuple):
-    """What pruning has to know of a checkpoint. It is in the manifest."""
+    """What pruning must keep because of a checkpoint. These fields are stored in its manifest."""
 
     best_step: int | None
     permanent: bool
-    anchors: Sequence[int] = ()  # the steps that its run may go back to
+    anchors: Sequence[int] = ()  # the steps that a rollback may return to
 
     @classmethod
     def of(cls, manifest: sealed.Manifest) -> "Needs":
@@ -36,7 +36,7 @@ class Needs(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint that was whole when it was opened or written."""
+    """A checkpoint that was complete and undamaged when it was opened or written."""
 
     path: Path
     step: int
@@ -50,15 +50,15 @@ class Checkpoint:
 
     @classmethod
     def write(cls, path: Path, snapshot: Snapshot, step: int, needs: Needs, peers: Peers = ALONE) -> "Checkpoint":
-        """All ranks call this together. Each writes its own file, and rank 0 seals them once all are on disk."""
+        """A collective. Each rank writes its own file, and rank 0 writes the manifest once all are on disk."""
         staging, own_file = sealed.staging_for(path), f"tensors-{peers.rank:05d}.safetensors"
-        settled: dict[str, sealed.Entry] = {}
+        synced: dict[str, sealed.Entry] = {}
 
         def write_own() -> tuple[str, sealed.Entry, dict[str, int]]:
             with writing(path):
                 pieces.write(snapshot.pieces, staging / own_file)
                 written = {name: piece.values.numel() for name, piece in snapshot.pieces.items()}
-                return own_file, sealed.settle(staging / own_file), written
+                return own_file, sealed.sync_and_hash(staging / own_file), written
 
         def seal() -> Checkpoint:
             _require_complete(snapshot, [written for _, _, written in shares])
@@ -68,10 +68,10 @@ class Checkpoint:
             return cls._of(path, sealed.read_manifest(path))
 
         with ExitStack() as publication:
-            publishing = sealed.publishing(path, settled, step=step, **needs._asdict())
+            publishing = sealed.publishing(path, synced, step=step, **needs._asdict())
             peers.from_first("the start of a checkpoint", lambda: publication.enter_context(publishing))
             shares = peers.gather_results("the files of a checkpoint", write_own)
-            settled.update((name, entry) for name, entry, _ in shares)
+            synced.update((name, entry) for name, entry, _ in shares)
             return peers.from_first("the manifest of a checkpoint", seal)
 
     def section(self, name: str, like: Any = None) -> Any:
@@ -79,7 +79,7 @@ class Checkpoint:
         return decode(self._tree()[name], functools.cache(self._pieces().read), like)
 
     def mapped_section(self, name: str, scratch: Path) -> Any:
-        """The same with whole tensors that take no memory. They are valid for as long as `scratch` is."""
+        """Like `section`, with unsharded, memory-mapped tensors. They are valid while `scratch` exists."""
         mapped = functools.cache(functools.partial(self._pieces().mapped, scratch=scratch))
         return decode(self._tree()[name], lambda key, like: mapped(key))
 
@@ -101,6 +101,6 @@ def _require_complete(snapshot: Snapshot, shares: list[dict[str, int]]) -> None:
         written.update(share)
     if gaps := [name for name, size in snapshot.sizes.items() if name not in written or written[name] != size]:
         raise ConfigError(
-            f"Cannot save {listing(gaps, most=3)}: the ranks' parts do not make a whole. "
+            f"Cannot save {listing(gaps, most=3)}: the ranks' shards do not cover the whole tensor. "
             "Every rank must have the same sharded tensors in its state, and save at the same step."
         )

@@ -19,7 +19,7 @@ _OFFSETS_IN, _OFFSETS = "DCP_SHARDING_INFO", "saved_offsets"
 
 class Piece(NamedTuple):
     values: torch.Tensor
-    offsets: tuple[int, ...]  # of its first element in the whole
+    offsets: tuple[int, ...]  # of its first element in the unsharded tensor
 
     @property
     def box(self) -> shards.Box:
@@ -34,7 +34,7 @@ def write(pieces: Mapping[str, Piece], path: Path) -> None:
 
 
 class Pieces:
-    """The files are mapped, so only what is asked for is read."""
+    """The tensors in a checkpoint's files. They are memory-mapped, so only what is asked for is read."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._pieces: dict[str, list[Piece]] = {}

@@ -1,4 +1,4 @@
-"""Files and sealed folders under an fsspec URL. As on disk, a folder counts only once its manifest is there."""
+"""Files and checkpoint folders under an fsspec URL. As on disk, a folder is valid only once it has a manifest."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from samerun.checkpoint import sealed
 
 
 class Remote:
-    """Names are relative to the URL, with slashes."""
+    """Every `name` and `folder` is a path relative to the URL, with forward slashes."""
 
     def __init__(self, url: str) -> None:
         import fsspec
@@ -24,7 +24,7 @@ class Remote:
             fix = 'Install samerun with its extra "s3".' if url.startswith("s3") else "Name a folder or an fsspec URL."
             raise ConfigError(f"Cannot use {self.url} as a mirror: {str(error).rstrip('.')}. {fix}") from None
         self._root = str(root).rstrip("/")
-        # Those have no folders and write each file whole. Asked for a folder, they would make a bucket.
+        # Object stores write files atomically and have no folders: `makedirs` would create a bucket.
         self._is_object_store = self._fs.async_impl
 
     @property
@@ -33,7 +33,7 @@ class Remote:
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """Each file system has errors of its own. This makes a `StorageError` of them."""
+        """Turn the errors of any fsspec backend into a `StorageError`."""
         try:
             yield
         except SamerunError:
@@ -42,7 +42,7 @@ class Remote:
             raise StorageError(f"The mirror {self.url} failed with {type(error).__name__}: {error}") from error
 
     def sizes(self) -> dict[str, int]:
-        """Of all files."""
+        """The size in bytes of every file, by name."""
         self._fs.invalidate_cache()
         found = self._fs.find(self._root, detail=True)
         names = {path.removeprefix(self._root).lstrip("/"): facts["size"] for path, facts in found.items()}
@@ -78,7 +78,7 @@ class Remote:
             self.put(path / name, f"{folder}/{name}")
 
     def get_sealed(self, folder: str, manifest: sealed.Manifest, path: Path) -> None:
-        """Raises `DamageError` unless what arrives is whole."""
+        """Download a folder, and raise `DamageError` unless it matches its manifest."""
         for name in filter(_stays_inside, (*manifest["files"], sealed.MANIFEST)):
             with suppress(FileNotFoundError):
                 self.get(f"{folder}/{name}", path / name)
@@ -88,7 +88,7 @@ class Remote:
             raise sealed.DamageError(f"{self.url}/{folder}", error.problem) from None
 
     def remove(self, name: str) -> None:
-        """A manifest goes first, so that what an outage leaves behind is not taken for whole."""
+        """The manifest is deleted first, so that a half-deleted folder is never taken for a valid one."""
         for path in (f"{self._root}/{name}/{sealed.MANIFEST}", f"{self._root}/{name}"):
             self._fs.invalidate_cache()
             if self._fs.exists(path):
@@ -96,16 +96,16 @@ class Remote:
 
     def set_aside(self, names: list[str], reason: str) -> str:
         """Move files or folders out of the way, and return where they are now."""
-        shelf = f"set-aside/{reason}-{time.strftime('%Y%m%d-%H%M%S')}"
+        destination = f"set-aside/{reason}-{time.strftime('%Y%m%d-%H%M%S')}"
         for file in self.sizes():
             if any(f"{file}/".startswith(f"{name}/") for name in names):
-                target = f"{self._root}/{shelf}/{file}"
+                target = f"{self._root}/{destination}/{file}"
                 if not self._is_object_store:
                     self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
                 self._fs.cp_file(f"{self._root}/{file}", target)
         for name in names:
             self.remove(name)
-        return f"{self.url}/{shelf}"
+        return f"{self.url}/{destination}"
 
 
 def _stays_inside(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Folders that are either whole or known not to be: a checksummed manifest is written last."""
+"""Atomic writes of folders. A folder is sealed by writing a checksummed manifest of its files last."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ Entry = dict[str, Any]  # a file's size and checksum
 
 class DamageError(CheckpointError):
     def __init__(self, folder: Path | str, problem: str) -> None:
-        super().__init__(folder, problem)  # as they are, so that it can be sent to another rank
+        super().__init__(folder, problem)  # unformatted, so that it can be pickled for another rank
         self.problem = problem
 
     def __str__(self) -> str:
@@ -27,10 +27,10 @@ class DamageError(CheckpointError):
 
 
 @contextmanager
-def publishing(folder: Path, settled: Mapping[str, Entry] | None = None, /, **facts: Any) -> Iterator[Path]:
-    """Yield a staging folder to fill. It is then synced, sealed with `facts`, and takes `folder`'s place.
+def publishing(folder: Path, synced: Mapping[str, Entry] | None = None, /, **fields: Any) -> Iterator[Path]:
+    """Yield a staging folder to fill. It is then synced, gets a manifest with `fields`, and replaces `folder`.
 
-    `settled` has the files that their writers have passed to `settle` by then, so that they are not read again.
+    `synced` holds the results of `sync_and_hash` for files whose writers called it, so they are not read again.
     """
     staging, replaced = staging_for(folder), _sibling(folder, "replaced")
     try:
@@ -38,13 +38,13 @@ def publishing(folder: Path, settled: Mapping[str, Entry] | None = None, /, **fa
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             yield staging
-            _seal(staging, settled or {}, facts)
+            _seal(staging, synced or {}, fields)
             if folder.exists():
                 folder.rename(replaced)
             staging.rename(folder)
             sync(folder.parent)
             if replaced.exists():
-                _retire(replaced, folder)
+                _remove_replaced(replaced, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)  # after a failure, give the space back
 
@@ -53,8 +53,8 @@ def staging_for(folder: Path) -> Path:
     return _sibling(folder, "partial")
 
 
-def settle(path: Path) -> Entry:
-    """Wait until a file is on the disk, and return its entry for the manifest."""
+def sync_and_hash(path: Path) -> Entry:
+    """`fsync` a file, and return its entry for the manifest."""
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
     sync(path)
     return {"bytes": path.stat().st_size, "sha256": sha256(path)}
@@ -66,13 +66,13 @@ def remove(folder: Path) -> None:
 
 
 def recover(parent: Path) -> list[Path]:
-    """Settle what a kill interrupted in `parent`, and return the folders that were left half-written."""
+    """Finish or undo the renames that a kill interrupted in `parent`, and return the half-written folders."""
     for removed in parent.glob(".*.removed"):
         shutil.rmtree(removed)
     for replaced in parent.glob(".*.replaced"):
         original = replaced.with_name(replaced.stem[1:])
         if original.exists():
-            _retire(replaced, original)
+            _remove_replaced(replaced, original)
         else:
             replaced.rename(original)
     return sorted(path for path in parent.glob(".*.partial") if path.is_dir())
@@ -93,7 +93,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def is_intact(manifest: Manifest, folder: Path) -> bool:
-    require_readable_format(manifest, folder)  # first, since a newer format may sum differently
+    require_readable_format(manifest, folder)  # first, since a newer format may use another checksum
     return manifest.get("checksum") == _checksum(manifest)
 
 
@@ -116,8 +116,8 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _retire(old: Path, new: Path) -> None:
-    """Delete the folder that `new` has replaced, but hand on any files that the user put in it."""
+def _remove_replaced(old: Path, new: Path) -> None:
+    """Delete the folder that `new` has replaced, after moving over any files that the user put in it."""
     with suppress(DamageError):
         ours = {MANIFEST, *(name.partition("/")[0] for name in read_manifest(old)["files"])}
         for path in old.iterdir():
@@ -126,14 +126,14 @@ def _retire(old: Path, new: Path) -> None:
     remove(old)
 
 
-def _seal(folder: Path, settled: Mapping[str, Entry], facts: dict[str, Any]) -> None:
-    files = dict(sorted(settled.items()))  # a network file system may not list another host's files yet
+def _seal(folder: Path, synced: Mapping[str, Entry], fields: dict[str, Any]) -> None:
+    files = dict(sorted(synced.items()))  # a network file system may not list another host's files yet
     for path in sorted(folder.rglob("*")):
         if path.is_dir():
             sync(path)
         elif (name := path.relative_to(folder).as_posix()) not in files:
-            files[name] = settle(path)
-    manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+            files[name] = sync_and_hash(path)
+    manifest = {"format_version": FORMAT_VERSION, **fields, "files": files}
     text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=2)
     (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
     sync(folder / MANIFEST)

@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: finding the newest whole one, adding to it, and pruning it."""
+"""A run's `checkpoints/` folder: finding the newest valid checkpoint, adding one, and pruning."""
 
 import logging
 import re
@@ -16,11 +16,11 @@ logger = logging.getLogger(__name__)
 
 
 class Store:
-    def __init__(self, folder: Path, shelf: Path) -> None:
-        """What is damaged or superseded goes to `shelf`."""
+    def __init__(self, folder: Path, set_aside_dir: Path) -> None:
+        """Damaged and superseded checkpoints are moved to `set_aside_dir`, and not deleted."""
         self.folder = folder
         self.in_use: set[int] = set()  # steps that another thread is reading, which are not pruned
-        self._shelf = shelf
+        self._set_aside_dir = set_aside_dir
         self._verified: dict[int, tuple[object, Checkpoint]] = {}
 
     def path(self, step: int) -> Path:
@@ -38,7 +38,7 @@ class Store:
         return self._verified[step][1]
 
     def newest(self) -> tuple[Checkpoint | None, dict[int, sealed.DamageError]]:
-        """The newest whole checkpoint, and what is wrong with each one after it. Changes nothing."""
+        """The newest valid checkpoint, and what is wrong with each one after it. Changes nothing."""
         damage: dict[int, sealed.DamageError] = {}
         for step in reversed(self.steps()):
             try:
@@ -50,14 +50,14 @@ class Store:
     def clear_interrupted(self) -> None:
         with writing(self.folder):
             for staging in sealed.recover(self.folder):
-                moved = set_aside(staging, self._shelf, "half-written")
+                moved = set_aside(staging, self._set_aside_dir, "half-written")
                 logger.warning("A checkpoint was left half-written. It is set aside as %s.", moved)
 
     def resume_point(self, ever_completed: bool) -> Checkpoint | None:
-        """The newest whole checkpoint, with damaged ones set aside. `None` only if none was ever completed."""
+        """The newest valid checkpoint, with damaged ones set aside. `None` only if none was ever completed."""
         newest, damage = self.newest()
-        was_sealed = any((self.path(step) / sealed.MANIFEST).exists() for step in damage)
-        if newest is None and (ever_completed or was_sealed):
+        had_manifest = any((self.path(step) / sealed.MANIFEST).exists() for step in damage)
+        if newest is None and (ever_completed or had_manifest):
             problems = "".join(f"\n  {error}" for error in damage.values())
             raise CheckpointError(
                 f"This run has saved checkpoints, but no whole one is left in {self.folder}.{problems}\n"
@@ -65,7 +65,7 @@ class Store:
                 "use another run_dir (on the command line, --fresh)."
             )
         for step, error in damage.items():
-            self._shelve_damaged(step, error)
+            self._set_aside_damaged(step, error)
         return newest
 
     def write(self, snapshot: Snapshot, step: int, needs: Needs, peers: Peers = ALONE) -> None:
@@ -74,17 +74,17 @@ class Store:
             self._verified[step] = (self._signature(step), checkpoint)
 
     def rewind_to(self, checkpoint: Checkpoint) -> None:
-        """Make `checkpoint`, from here or from another run, the newest. Those in its way are set aside."""
+        """Make `checkpoint`, from here or from another run, the newest. Any that conflict are set aside."""
         is_own = checkpoint.path.resolve() == self.path(checkpoint.step).resolve()
-        for own in reversed(self.steps()):  # so that a kill leaves none without those that it names
+        for own in reversed(self.steps()):  # newest first, since a checkpoint may refer to earlier ones
             if own > checkpoint.step or not is_own:
-                moved = set_aside(self.path(own), self._shelf, "superseded")
+                moved = set_aside(self.path(own), self._set_aside_dir, "superseded")
                 logger.info("The checkpoint at step %d is set aside as %s.", own, moved)
         if is_own:
             return
         for step in sorted(checkpoint.needs.steps - {checkpoint.step}):
             try:
-                self._copy_in(Store(checkpoint.path.parent, self._shelf).open(step))
+                self._copy_in(Store(checkpoint.path.parent, self._set_aside_dir).open(step))
             except sealed.DamageError as error:
                 logger.warning(
                     "The checkpoint with the best weights, or one to roll back to, was not copied. %s", error
@@ -97,7 +97,7 @@ class Store:
             try:
                 whole.append(self.open(step))
             except sealed.DamageError as error:
-                self._shelve_damaged(step, error)
+                self._set_aside_damaged(step, error)
         needed = steps_to_keep([(each.step, each.needs) for each in whole], keep)
         for checkpoint in whole:
             if checkpoint.step not in needed | self.in_use:
@@ -117,8 +117,8 @@ class Store:
             )
             staging.chmod(self.folder.stat().st_mode)  # the original may be read-only
 
-    def _shelve_damaged(self, step: int, error: sealed.DamageError) -> None:
-        moved = set_aside(self.path(step), self._shelf, "damaged")
+    def _set_aside_damaged(self, step: int, error: sealed.DamageError) -> None:
+        moved = set_aside(self.path(step), self._set_aside_dir, "damaged")
         logger.warning("%s It is set aside as %s.", error, moved)
 
     def _signature(self, step: int) -> object:
@@ -127,7 +127,7 @@ class Store:
 
 
 def steps_to_keep(whole: list[tuple[int, Needs]], keep: int) -> set[int | None]:
-    """The newest `keep` and their anchors, the permanent ones, and the best that any of those names."""
+    """The newest `keep` checkpoints, their rollback anchors, the permanent ones, and the best step of each."""
     newest = sorted({step for step, _ in whole})[-keep:]
     wanted = {*newest, *(anchor for step, needs in whole if step in newest for anchor in needs.anchors)}
     return {each for step, needs in whole if needs.permanent or step in wanted for each in (step, needs.best_step)}

@@ -1,14 +1,38 @@
 """Attaching handlers to events, and firing them."""
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 from samerun.base.errors import ConfigError
-from samerun.engine.events import COUNTED_IN, DataPass, Events, Phase, Trigger
+from samerun.engine.events import COUNTED_IN, DataPass, EventFilter, Events, Phase, Trigger
 from samerun.engine.state import State
-from samerun.engine.subscriptions import Handle, Subscription, takes_engine
 
 HandlerT = TypeVar("HandlerT", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Subscription:
+    handler: Callable[..., Any]
+    event_filter: EventFilter | None
+    takes_engine: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    phase: Phase
+
+
+class RemovableHandle:
+    """Removes a handler on `remove()`, or at the end of a `with` block."""
+
+    def __init__(self, remove: Callable[[], None]) -> None:
+        self.remove = remove
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
 
 
 class Dispatcher:
@@ -18,12 +42,14 @@ class Dispatcher:
         self._subscriptions: dict[Hashable, tuple[Subscription, ...]] = dict.fromkeys([*Events, *DataPass], ())
         self._counted_in = dict(COUNTED_IN)
 
-    def add_event_handler(self, event: Hashable, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle:
+    def add_event_handler(
+        self, event: Hashable, handler: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> RemovableHandle:
         """Call `handler(engine, *args, **kwargs)` on `event`. The handler may leave out `engine`."""
         return self._subscribe(event, Phase.USERS, handler, args, kwargs)
 
-    def add_phase(self, event: Hashable, phase: Phase, handler: Callable[..., Any]) -> Handle:
-        """For built-in handlers, which have their place before or after the user's."""
+    def add_phase(self, event: Hashable, phase: Phase, handler: Callable[..., Any]) -> RemovableHandle:
+        """Add a built-in handler. `phase` says whether it runs before or after the user's handlers."""
         return self._subscribe(event, phase, handler, (), {})
 
     def on(self, event: Hashable, *args: Any, **kwargs: Any) -> Callable[[HandlerT], HandlerT]:
@@ -48,7 +74,7 @@ class Dispatcher:
         return bool(self._subscriptions[event])
 
     def register_events(self, *events: Hashable, event_to_attr: Mapping[Any, str] | None = None) -> None:
-        """Admit events of your own. `event_to_attr` names the state attribute that a filter counts in."""
+        """Add custom events. `event_to_attr` names the state attribute that filters such as `every=` read."""
         for event in events:
             self._subscriptions.setdefault(event, ())
         for event, attribute in (event_to_attr or {}).items():
@@ -68,16 +94,16 @@ class Dispatcher:
 
     def _subscribe(
         self, event: Hashable, phase: Phase, handler: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Handle:
+    ) -> RemovableHandle:
         added = []
         for name, event_filter in Trigger.of(event).entries:
             self._require_known(name)
             from_event = (None,) if name in (Events.EXCEPTION_RAISED, DataPass.STARTED) else ()
-            with_engine = takes_engine(handler, from_event + args, kwargs)
+            with_engine = _takes_engine(handler, from_event + args, kwargs)
             added.append((name, Subscription(handler, event_filter, with_engine, args, kwargs, phase)))
         for name, subscription in added:
             self._subscriptions[name] = tuple(sorted((*self._subscriptions[name], subscription), key=lambda s: s.phase))
-        return Handle(lambda: self._unsubscribe(event, lambda s: any(s is own for _, own in added)))
+        return RemovableHandle(lambda: self._unsubscribe(event, lambda s: any(s is own for _, own in added)))
 
     def _require_known(self, event: Hashable) -> None:
         if event not in self._subscriptions:
@@ -86,3 +112,23 @@ class Dispatcher:
     def _unsubscribe(self, event: Hashable, matches: Callable[[Subscription], bool]) -> None:
         for name, _ in Trigger.of(event).entries:
             self._subscriptions[name] = tuple(s for s in self._subscriptions[name] if not matches(s))
+
+
+def _takes_engine(handler: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether `handler` accepts the engine before `args`. Raises if it cannot be called with or without it."""
+    if not callable(handler):
+        raise TypeError(f"A handler must be callable, not {handler!r}.")
+    try:
+        signature = inspect.signature(handler)
+    except ValueError:  # some built-in functions have no signature
+        return True
+    for leading in ((None,), ()):
+        try:
+            signature.bind(*leading, *args, **kwargs)
+        except TypeError:
+            continue
+        return bool(leading)
+    raise ConfigError(
+        f"The handler {getattr(handler, '__name__', handler)}{signature} cannot be called with "
+        f"{len(args)} positional arguments and {sorted(kwargs) or 'no keywords'}, with or without the engine first."
+    )

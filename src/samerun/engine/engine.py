@@ -18,13 +18,13 @@ from samerun.engine.state import State
 
 _END = object()
 # An interrupt waits for one of these, where no batch is half done and the state can be saved.
-_RESTING = (Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
+_SAFE_TO_PAUSE = (Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED)
 
 
 class Engine(Dispatcher):
     """Runs `process_fn(engine, batch)` over data, epoch by epoch."""
 
-    keeps_history = False  # a Trainer does, and writes to its trackers itself
+    keeps_history = False  # true for a Trainer, which writes to its trackers itself
     run_dir: Path | None = None
 
     def __init__(self, process_fn: Callable[[Any, Any], Any]) -> None:
@@ -36,8 +36,8 @@ class Engine(Dispatcher):
         self.attached_metrics = MetricCollection()
         self.parts = Registry()
         self.log_buffer = LogBuffer(Timers())
-        self.scope = ExitStack()  # what handlers enter here is left when the run ends, however it ends
-        self._unsent: dict[str, Any] = {}
+        self.scope = ExitStack()  # handlers enter contexts here, which exit when the run ends or fails
+        self._pending_logs: dict[str, Any] = {}
         self._should_end_epoch = False
         self._process_fn = process_fn
         self._data: Iterable[Any] | None = None
@@ -55,8 +55,8 @@ class Engine(Dispatcher):
     def take_logged(self) -> dict[str, Any]:
         """What `sr.log` was given since the last call."""
         self._collect_logged()
-        unsent, self._unsent = self._unsent, {}
-        return unsent
+        pending, self._pending_logs = self._pending_logs, {}
+        return pending
 
     def terminate_epoch(self) -> None:
         """End the epoch after this iteration. The next one starts the data over."""
@@ -75,7 +75,7 @@ class Engine(Dispatcher):
     ) -> State:
         """Run until `max_epochs` epochs are done in all, carrying on from wherever the engine stopped.
 
-        A finished engine that is asked for a single pass starts afresh, as an evaluator must.
+        A finished engine that is asked for one epoch starts from the beginning, so an evaluator can be run again.
         """
         require_count("max_epochs", max_epochs, least=0)
         require_count("epoch_length", epoch_length)
@@ -108,10 +108,10 @@ class Engine(Dispatcher):
         length = epoch_length or length_of(data)
         other_length = length is not None and state.epoch_length not in (None, length)
         done = state.status == "finished" and state.has_done(state.max_epochs)
-        has_moved_on = state.status == "finished" and data is not None and not _is_same(data, self._data)
-        spent = done or has_moved_on or state.status == "failed" or (other_length and data is not self._data)
+        has_new_data = state.status == "finished" and data is not None and not _is_same(data, self._data)
+        is_exhausted = done or has_new_data or state.status == "failed" or (other_length and data is not self._data)
         single_pass = max_epochs == 1 or (max_epochs is None and (done or state.max_epochs == 1))
-        if state.max_epochs is None or (spent and single_pass):
+        if state.max_epochs is None or (is_exhausted and single_pass):
             if data is None and length is None:
                 raise ConfigError("With no data, run() needs epoch_length to know how long an epoch is.")
             if length == 0:
@@ -139,7 +139,7 @@ class Engine(Dispatcher):
             if self.should_terminate:
                 self.fire_event(Events.TERMINATE)
                 break
-            if self.should_interrupt and event in _RESTING:
+            if self.should_interrupt and event in _SAFE_TO_PAUSE:
                 self.state.status = "paused"
                 self.fire_event(Events.INTERRUPT)
                 return
@@ -150,7 +150,7 @@ class Engine(Dispatcher):
         self.fire_event(Events.COMPLETED)
 
     def _events(self) -> Iterator[Events]:
-        """The loop. It yields each event to be fired, so it can be left and taken up at any of them."""
+        """The loop, as a generator of the events to fire, so that it can pause and resume at any of them."""
         state, batches = self.state, self._batches()
         while not state.has_done(state.max_epochs):
             if not state.in_epoch:
@@ -168,7 +168,7 @@ class Engine(Dispatcher):
                 state.count_iteration()
                 yield Events.ITERATION_STARTED
                 state.output = self._process_fn(self, state.batch)
-                self._measure()
+                self._update_metrics()
                 yield Events.ITERATION_COMPLETED
             if self._should_end_epoch:
                 self._should_end_epoch, self._batches_read, batches = False, 0, self._batches()
@@ -178,11 +178,11 @@ class Engine(Dispatcher):
             yield Events.EPOCH_COMPLETED
 
     def _collect_logged(self) -> None:
-        if notes := self.log_buffer.take():
-            self._unsent |= notes
-            self.state.metrics.update(notes)
+        if logged := self.log_buffer.take():
+            self._pending_logs |= logged
+            self.state.metrics.update(logged)
 
-    def _measure(self) -> None:
+    def _update_metrics(self) -> None:
         self._collect_logged()
         if metrics := self.attached_metrics:
             state = self.state
@@ -204,7 +204,7 @@ class Engine(Dispatcher):
                 yield batch
             if self._batches_read == 0:
                 raise DataError(
-                    f"The data has nothing to give after {self.state.iteration} iterations. A generator can be "
+                    f"The data yielded no batch after {self.state.iteration} iterations. A generator can be "
                     "read only once: pass a list, a DataLoader or another object that can be iterated again."
                 )
             self._batches_read = 0
@@ -212,7 +212,7 @@ class Engine(Dispatcher):
 
 
 def _is_same(data: Any, other: Any) -> bool:
-    """The same object, or one made again in the same way, as `range(100)` is."""
+    """Whether it is the same object, or a list, tuple or range with the same items."""
     if data is other or not (isinstance(data, list | tuple | range) and type(data) is type(other)):
         return data is other
     pairs = itertools.zip_longest(data, other)

@@ -80,7 +80,7 @@ class Events(EventEnum):
 
 
 class DataPass(EventEnum):
-    """Around the start of each pass over the data. A checkpoint needs them to repeat a shuffle."""
+    """Fired around the start of each pass over the data, so that a resume can repeat the pass's shuffle."""
 
     STARTED = "sweep_started"
     CAUGHT_UP = "sweep_caught_up"  # the batches before the engine's position have been skipped
@@ -98,7 +98,7 @@ class Phase(IntEnum):
     CHECKPOINT = 4
 
 
-# The attribute of the state that a filter counts in. Any other event counts its own occurrences.
+# The state attribute that filters such as `every=` read. Any other event counts its own occurrences.
 COUNTED_IN: dict[Hashable, str] = {
     Events.STARTED: "epoch",
     Events.EPOCH_STARTED: "epoch",

@@ -11,20 +11,20 @@ from samerun.parallel.layout import Layout
 
 
 class StepOutput(NamedTuple):
-    """One batch, as a metric is shown it."""
+    """The output of a step on one micro-batch, with what a metric may need beside it."""
 
     output: Any
     batch: Any = None
     size: int | None = None
-    position: int = 0  # orders batches that went to different processes
-    device: torch.device | None = None  # where the step saw the batch
+    position: int = 0  # restores the order of micro-batches that went to different ranks
+    device: torch.device | None = None  # the device that the step ran on
 
 
 class MetricLike(Protocol):
     is_running: bool
 
     def reset(self) -> None: ...
-    def observe(self, seen: StepOutput) -> None: ...
+    def observe(self, step: StepOutput) -> None: ...
     def finish_iteration(self) -> None: ...
     def synchronize(self, layout: Layout) -> None: ...
     def load_merged(self, states: Sequence[dict[str, Any]]) -> None: ...
@@ -46,16 +46,16 @@ class MetricCollection(dict[str, MetricLike]):
                 source.reset()
 
     def observe(self, iteration: Sequence[StepOutput], layout: Layout | None = None) -> None:
-        """Take in the batch of one iteration, in as many parts as it was run in, and on as many ranks."""
+        """Update with all of this rank's micro-batches of one iteration."""
         for source in self.sources():
-            for seen in iteration:
-                source.observe(seen)
+            for step in iteration:
+                source.observe(step)
             if layout is not None and source.is_running:
                 source.synchronize(layout)
             source.finish_iteration()
 
     def synchronize(self, layout: Layout) -> None:
-        """After this, each rank has what all have seen. A running metric has it after every iteration."""
+        """Merge each metric across ranks. Running metrics are skipped, since `observe` has merged them."""
         for source in self.sources():
             if not source.is_running:
                 source.synchronize(layout)
@@ -78,11 +78,11 @@ class MetricCollection(dict[str, MetricLike]):
             self[name].load_state_dict(saved[name])
 
     def states_by_rank(self, layout: Layout) -> list[dict[str, Any]]:
-        """Kept apart, since merging them now would change the order in which the rest of the epoch adds up."""
+        """Each rank's state, unmerged: merging would change the order of summation in the rest of the epoch."""
         return layout.gather("the training metrics", nested.to_device(self.state_dict(), torch.device("cpu")))
 
     def load_own_share(self, by_rank: list[dict[str, Any]], layout: Layout) -> None:
-        """Each rank takes the state that was its own, and its part of those whose ranks are gone."""
+        """Load this rank's saved state. With fewer ranks than before, the extra states are assigned round-robin."""
         self.reset()
         for name in by_rank[0].keys() & self.keys():
             metric, saved = self[name], [states[name] for states in by_rank]

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 class Registry(dict[str, Any]):
     def __init__(self) -> None:
-        self.unclaimed: dict[str, Any] = {}  # saved for a part that is not registered yet
+        self.unclaimed: dict[str, Any] = {}  # loaded state of parts that are not registered yet
 
     def add(self, name: str, part: Any) -> None:
         if self.setdefault(name, part) is not part:
@@ -17,7 +17,7 @@ class Registry(dict[str, Any]):
         self._claim(name)
 
     def add_handler(self, handler: Any, detail: str = "") -> None:
-        """Name it after its class, so that the order in which different handlers come does not matter."""
+        """Register it under its class name, so that the order of attaching does not change a checkpoint."""
         if not any(part is handler for part in self.values()):
             kind = f"handlers/{type(handler).__name__}" + (detail and f"({detail})")
             earlier = sum(name.partition("#")[0] == kind for name in self)
@@ -30,7 +30,7 @@ class Registry(dict[str, Any]):
         return {name: part.state_dict() for name, part in sorted(self.items()) if hasattr(part, "state_dict")}
 
     def template(self) -> dict[str, Any]:
-        """Tensors that are sharded as the saved ones should be when they are loaded."""
+        """A state dict whose tensors show how the saved ones must be sharded on loading."""
         with_state = {name: part for name, part in self.items() if hasattr(part, "state_dict")}
         return {name: getattr(part, "state_template", part.state_dict)() for name, part in with_state.items()}
 

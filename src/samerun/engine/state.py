@@ -20,7 +20,7 @@ class State:
         self.occurrences: dict[str, int] = {}
         self.status: Status = "new"
         self.is_spoiled = False  # a NaN has reached the model, which must not be saved
-        self.is_starting_again = False  # during the STARTED of a run that has had one before
+        self.is_starting_again = False  # true while STARTED fires for a resumed run
         self.batch: Any = None
         self.output: Any = None
         self.metrics: dict[str, Any] = {}
@@ -41,7 +41,7 @@ class State:
         self.epoch_iteration += change
 
     def state_dict(self) -> dict[str, Any]:
-        """With any number or text that the user has put on the state, such as the counter of a custom event."""
+        """Includes any number or string that the user has set on the state, such as a custom event's counter."""
         ours = vars(State())
         added = {
             name: each for name, each in vars(self).items() if name not in ours and isinstance(each, int | float | str)

@@ -38,7 +38,7 @@ def as_collection(metrics: Any) -> MetricCollection:
 
 
 class _Function(Metric):
-    """Each batch's means, weighted by its samples."""
+    """Averages the means that a function returns for each batch, weighted by batch size."""
 
     merge: ClassVar[Mapping[str, Rule]] = {"_sums": lambda one, other: _added(one, other)}
 
@@ -58,7 +58,7 @@ class _Function(Metric):
 
     def update(self, output: Any) -> None:
         """Takes `(batch, output)`."""
-        self._take(StepOutput(output[1], output[0], nested.count_samples(output[0])))
+        self._update_from(StepOutput(output[1], output[0], nested.count_samples(output[0])))
 
     def compute(self) -> Any:
         if not self._sums:
@@ -67,9 +67,9 @@ class _Function(Metric):
         means = {name: total / self._sums[name][1] for name, total in zip(self._sums, totals, strict=True)}
         return means.get(None, means)
 
-    def _take(self, seen: StepOutput) -> None:
-        batch = seen.batch if seen.device is None else nested.to_device(seen.batch, seen.device)
-        result, size = self._function(batch, self._chosen(seen)), seen.size or 1
+    def _update_from(self, step: StepOutput) -> None:
+        batch = step.batch if step.device is None else nested.to_device(step.batch, step.device)
+        result, size = self._function(batch, self._transformed(step)), step.size or 1
         sums = {}
         for name, value in (result if isinstance(result, Mapping) else {None: result}).items():
             mean = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.float64)

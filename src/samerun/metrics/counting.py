@@ -1,4 +1,4 @@
-"""Metrics that only count, in constant memory and without waiting for the device."""
+"""Metrics that only count, in constant memory and without a device sync."""
 
 import math
 import warnings
@@ -15,9 +15,9 @@ from samerun.metrics.per_class import Averaged, Classification, UndefinedMetricW
 
 
 class Counting(Classification):
-    """Scores that are not one per class need `threshold`: 0 for logits, 0.5 for probabilities.
+    """With one score per target, `threshold` is needed: 0 for logits, 0.5 for probabilities.
 
-    Bad values are counted like everything else, and reported by `compute`.
+    Invalid labels and NaN scores are counted in `update` and reported by `compute`, which avoids a device sync.
     """
 
     merge: ClassVar[Mapping[str, Rule]] = dict.fromkeys(
@@ -45,7 +45,7 @@ class Counting(Classification):
         vars(self).update(dict.fromkeys(self.merge, 0))
 
     def _labels(self, output: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int | None]:
-        """Predicted labels, true labels, which of them count, and the number of classes if the scores tell it."""
+        """Predicted labels, true labels, a mask of those not ignored, and the number of classes if known."""
         y_pred, y = self._rows(output)
         counted, classes = self._counted(y), None
         if y_pred.ndim > y.ndim:
@@ -53,7 +53,7 @@ class Counting(Classification):
             self._add(_nan_scores=(top.isnan() & counted).sum())
             if self._threshold is not None:
                 raise ConfigError(
-                    f"threshold cuts one score per target, and y_pred has {classes}. "
+                    f"threshold needs one score per target, and y_pred has {classes}. "
                     "Leave it out, or set is_multilabel=True."
                 )
             if self._num_classes not in (None, classes):
@@ -66,26 +66,26 @@ class Counting(Classification):
                 self._add(_not_labels=((labels != labels.round()) & counted).sum())
         return y_pred.long(), y.long(), counted, classes
 
-    def _within(self, classes: int, counted: torch.Tensor, *labels: torch.Tensor) -> list[torch.Tensor]:
-        """The labels made safe to index with."""
+    def _clamped(self, classes: int, counted: torch.Tensor, *labels: torch.Tensor) -> list[torch.Tensor]:
+        """The labels clamped to valid class indices. Those out of range are counted, for `compute` to report."""
         safe = [each.clamp(0, classes - 1) for each in labels]
         for before, after in zip(labels, safe, strict=True):
             self._add(_out_of_range=((before != after) & counted).sum())
         return safe
 
     def _unless_nan(self, value: Any) -> Any:
-        """A NaN score would otherwise pass for a prediction of class 0."""
+        """NaN if any score was, since a NaN score would otherwise count as a prediction of class 0."""
         if not self._nan_scores:
             return value
         message = f"{type(self).__name__} is NaN, because {int(self._nan_scores)} of its predictions are."
         warnings.warn(message, UndefinedMetricWarning, stacklevel=3)
         return value * math.nan
 
-    def _require_sound(self) -> None:
+    def _require_valid(self) -> None:
         name = type(self).__name__
         if self._not_labels:
             raise ConfigError(
-                f"{name} got fractions where it needs labels. If they are predictions, say where to cut: "
+                f"{name} got fractions where it needs labels. If they are predictions, set "
                 "threshold=0 for logits, or threshold=0.5 for probabilities. If they are soft targets, "
                 "turn them into labels with output_transform."
             )
@@ -107,14 +107,14 @@ class Accuracy(Counting):
     def update(self, output: Any) -> None:
         y_pred, y, counted, classes = self._labels(output)
         if classes is not None:
-            self._within(classes, counted, y)
+            self._clamped(classes, counted, y)
         right = y_pred == y
         if self._is_multilabel:
             right, counted = (right | ~counted).all(1), counted.any(1)
         self._add(_correct=(right & counted).sum(), _targets=counted.sum())
 
     def compute(self) -> float:
-        self._require_sound()
+        self._require_valid()
         return float(self._unless_nan(int(self._correct) / int(self._targets)))
 
 
@@ -131,7 +131,7 @@ class TopKAccuracy(Accuracy):
         if scores.ndim == y.ndim:
             raise ConfigError("TopKAccuracy needs a score for every class, and one label for every target.")
         counted = self._counted(y)
-        (y,) = self._within(scores.shape[1], counted, y.long())
+        (y,) = self._clamped(scores.shape[1], counted, y.long())
         top = scores.topk(min(self._k, scores.shape[1]))
         found = (top.indices == y[:, None]).any(1)
         self._add(_nan_scores=(top.values[:, 0].isnan() & counted).sum())
@@ -151,19 +151,19 @@ class ConfusionMatrix(Counting):
     def update(self, output: Any) -> None:
         y_pred, y, counted, classes = self._labels(output)
         size = 2 if self._is_multilabel else classes or self._num_classes or 2
-        y_pred, y = self._within(size, counted, y_pred, y)
+        y_pred, y = self._clamped(size, counted, y_pred, y)
         cells, shape = y * size + y_pred, [size, size]
         if self._is_multilabel:
             cells, shape = cells + 4 * torch.arange(y.shape[1], device=y.device), [y.shape[1], 2, 2]
-        self._add(_matrix=_tally(cells, counted, torch.Size(shape).numel()).reshape(shape), _targets=counted.sum())
+        self._add(_matrix=_bincount(cells, counted, torch.Size(shape).numel()).reshape(shape), _targets=counted.sum())
 
     def compute(self) -> torch.Tensor:
-        self._require_sound()
+        self._require_valid()
         return torch.as_tensor(self._unless_nan(self._matrix.to("cpu", copy=True)))
 
 
 class Overlap(Averaged, Counting):
-    """A ratio of, for each class, how often it was predicted, was true, and was both."""
+    """A per-class ratio of three counts: true positives (`both`), predictions and targets."""
 
     merge: ClassVar[Mapping[str, Rule]] = {**Counting.merge, "_counts": "sum", "_binary_batches": "sum"}
     undefined_when: ClassVar[str] = "it is neither predicted nor among the targets"
@@ -177,16 +177,20 @@ class Overlap(Averaged, Counting):
     def update(self, output: Any) -> None:
         y_pred, y, counted, classes = self._labels(output)
         size = 2 if self._is_multilabel else classes or self._num_classes or 2
-        y_pred, y = self._within(size, counted, y_pred, y)
+        y_pred, y = self._clamped(size, counted, y_pred, y)
         if self._is_multilabel:
             counts = [(labels * counted).sum(0) for labels in (y_pred * y, y_pred, y)]
         else:
-            counts = [_tally(y, counted & (y_pred == y), size), _tally(y_pred, counted, size), _tally(y, counted, size)]
+            counts = [
+                _bincount(y, counted & (y_pred == y), size),
+                _bincount(y_pred, counted, size),
+                _bincount(y, counted, size),
+            ]
         is_binary = not self._is_multilabel and classes is None and self._num_classes is None
         self._add(_counts=torch.stack(counts), _targets=counted.sum(), _binary_batches=int(is_binary))
 
     def compute(self) -> Any:
-        self._require_sound()
+        self._require_valid()
         averaging, counts = self._averaging(self._binary_batches > 0), self._counts.cpu().double()
         if (ignored := self._ignored_class(counts.shape[1])) is not None:
             counts[:, ignored] = 0
@@ -229,6 +233,6 @@ class F1(Dice):
     usual_average = "macro"
 
 
-def _tally(labels: torch.Tensor, counted: torch.Tensor, size: int) -> torch.Tensor:
-    """`bincount`, which would wait for the device to learn its size."""
+def _bincount(labels: torch.Tensor, counted: torch.Tensor, size: int) -> torch.Tensor:
+    """`torch.bincount` with a mask and a fixed size, which needs no device sync."""
     return labels.new_zeros(size).index_add_(0, labels.flatten(), counted.flatten().long())

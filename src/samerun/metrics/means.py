@@ -55,15 +55,15 @@ class Average(Mean):
         else:
             self._add(_total=values * samples, _count=samples)
 
-    def _take(self, seen: StepOutput) -> None:
-        self.update(self._chosen(seen), seen.size or 1)
+    def _update_from(self, step: StepOutput) -> None:
+        self.update(self._transformed(step), step.size or 1)
 
 
 class Loss(Mean):
     """What `loss_fn(y_pred, y)` would give for all the samples as one batch.
 
-    Each batch counts as much as the number that its loss is a mean over: `count_fn(y)`, or else the
-    true denominator of one of torch's losses, or else its samples.
+    Each batch is weighted by the count that its loss is a mean over: `count_fn(y)` if given, else the
+    denominator of a known torch loss, else the batch size.
     """
 
     higher_is_better = False
@@ -139,7 +139,7 @@ class Perplexity(Classification, Mean):
 
 
 class RunningAverage(Metric):
-    """`alpha` times its last value, plus the rest times this iteration's `src`, which defaults to `Average`."""
+    """`alpha * previous + (1 - alpha) * src` after each iteration. `src` defaults to `Average`."""
 
     is_running = True
 
@@ -162,9 +162,9 @@ class RunningAverage(Metric):
         self._src.update(output)
         self.finish_iteration()
 
-    def observe(self, seen: StepOutput) -> None:
+    def observe(self, step: StepOutput) -> None:
         for source in self._src.sources():
-            source.observe(seen)
+            source.observe(step)
 
     def synchronize(self, layout: Layout) -> None:
         for source in self._src.sources():
@@ -183,7 +183,7 @@ class RunningAverage(Metric):
         self._src.reset()
         old = value if self._value is None else self._value
         if any(isinstance(source, Averaged) for source in self._src.sources()):
-            value, old = _or_else(value, old), _or_else(old, value)  # nor does a class that one batch leaves undefined
+            value, old = _or_else(value, old), _or_else(old, value)  # skip classes that a batch leaves undefined
         self._value = value if self._value is None else old * self._alpha + (1 - self._alpha) * value
 
     def compute(self) -> Any:

@@ -26,7 +26,7 @@ def merge_states(states: Sequence[Mapping[str, Any]], rules: Mapping[str, Rule])
 
 
 def in_order(lists: Iterable[tuple[list[int], list[Any]]]) -> tuple[list[int], list[Any]]:
-    """Join lists, each of which comes after the positions of its items."""
+    """Merge pairs of (positions, items) into one such pair, sorted by position."""
     placed = [
         (positions[index] if index < len(positions) else 0, item)
         for positions, items in lists

@@ -25,14 +25,12 @@ _MOST_MATRIX_ENTRIES = 1024
 
 
 def _operator(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    """The method for `metric + other`, and the one for `other + metric`."""
-    return (lambda self, other: MetricsLambda(function, self, other)), (
-        lambda self, other: MetricsLambda(function, other, self)
-    )
+    """The method for `metric + x`, and the one for `x + metric`."""
+    return lambda self, x: MetricsLambda(function, self, x), lambda self, x: MetricsLambda(function, x, self)
 
 
 class Metric(ABC):
-    """Write `reset`, `update` and `compute`.
+    """A subclass implements `reset`, `update` and `compute`.
 
     `merge` names the attributes that hold the state, each with the way to join it across processes:
     "sum", "min", "max", "cat" for a list, or a function of two values. Without it, every attribute that
@@ -43,7 +41,7 @@ class Metric(ABC):
     higher_is_better: bool | None = None
     is_running = False  # reported after every iteration, and not reset between epochs
 
-    # Here too, for a subclass whose constructor does not call ours.
+    # Class-level defaults, for a subclass that does not call `super().__init__`.
     output_transform: Transform = None
     device: torch.device | None = None
 
@@ -99,25 +97,25 @@ class Metric(ABC):
             else:
                 vars(self)[name] = value
 
-    def observe(self, seen: StepOutput) -> None:
+    def observe(self, step: StepOutput) -> None:
         """`update` with the part of a step's output that this metric reads."""
         earlier = {name: len(getattr(self, name)) for name, rule in self.merge.items() if rule == "cat"}
         with torch.no_grad():
-            self._take(seen)
+            self._update_from(step)
         for name, count in earlier.items():
             positions = vars(self).setdefault(POSITIONS, {}).setdefault(name, [])
-            positions[count:] = [seen.position] * (len(getattr(self, name)) - count)
+            positions[count:] = [step.position] * (len(getattr(self, name)) - count)
 
     def finish_iteration(self) -> None:  # noqa: B027
         """Called once all parts of an iteration's batch have been observed."""
 
     def synchronize(self, layout: Layout) -> None:
-        """Take in what the other processes have seen. All of them must call this together."""
+        """Merge in the states of the other ranks. This is a collective."""
         if layout.size > 1:
             self.load_merged(layout.gather("the metrics", nested.to_device(self.state_dict(), torch.device("cpu"))))
 
     def load_merged(self, states: Sequence[dict[str, Any]]) -> None:
-        """Become the metric that has seen all that `states` have."""
+        """Load the merge of several `state_dict`s."""
         self.load_state_dict(states[0] if len(states) == 1 else self._merged(states))
 
     def prepare_to_merge(self) -> None:
@@ -159,11 +157,11 @@ class Metric(ABC):
         derived.higher_is_better = self.higher_is_better
         return derived
 
-    def _take(self, seen: StepOutput) -> None:
-        self.update(nested.detach(pair_if_any(self._chosen(seen))))
+    def _update_from(self, step: StepOutput) -> None:
+        self.update(nested.detach(pair_if_any(self._transformed(step))))
 
-    def _chosen(self, seen: StepOutput) -> Any:
-        return seen.output if self.output_transform is None else self.output_transform(seen.output)
+    def _transformed(self, step: StepOutput) -> Any:
+        return step.output if self.output_transform is None else self.output_transform(step.output)
 
     def _pair(self, output: Any) -> tuple[torch.Tensor, torch.Tensor]:
         pair = pair_if_any(output)
@@ -177,7 +175,7 @@ class Metric(ABC):
         )
 
     def _add(self, **amounts: Any) -> None:
-        """Add to sums that stay tensors, so that no batch waits for the device."""
+        """Add to the named attributes. They stay tensors on their device, so no batch needs a device sync."""
         for name, amount in amounts.items():
             total = getattr(self, name)
             if isinstance(amount, torch.Tensor):
@@ -241,11 +239,8 @@ def pair_if_any(output: Any) -> Any:
 
 def _quotient(one: Any, other: Any) -> Any:
     """Dividing by 0 gives NaN or infinity with a warning, as it does for arrays, rather than ending a run."""
-    return (
-        float(np.float64(one) / other)
-        if isinstance(one, int | float) and isinstance(other, int | float)
-        else one / other
-    )
+    are_numbers = isinstance(one, int | float) and isinstance(other, int | float)
+    return float(np.float64(one) / other) if are_numbers else one / other
 
 
 def _entries(name: str, value: Any) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class UndefinedMetricWarning(UserWarning):
 
 
 class Classification(Metric):
-    """`y_pred` has a score per class along `class_dim`, or the shape of `y`. Only shapes are ever consulted."""
+    """`y_pred` has a score per class along `class_dim`, or the shape of `y`. Shapes alone decide which it is."""
 
     higher_is_better: bool | None = True
 
@@ -57,7 +57,7 @@ class Classification(Metric):
         )
 
     def _counted(self, y: torch.Tensor) -> torch.Tensor:
-        # As long: in uint8, -100 would be taken for 156.
+        # Compared as int64, since -100 would wrap to 156 in uint8.
         return (y if y.is_floating_point() else y.long()) != self._ignore_index
 
 
@@ -74,11 +74,8 @@ class Averaged(Classification):
 
     def _ignored_class(self, classes: int) -> int | None:
         """`ignore_index` may be one of the classes, such as the background. That class then has no value."""
-        return (
-            self._ignore_index
-            if classes > 1 and 0 <= self._ignore_index < classes and not self._is_multilabel
-            else None
-        )
+        is_class = classes > 1 and 0 <= self._ignore_index < classes and not self._is_multilabel
+        return self._ignore_index if is_class else None
 
     def _averaging(self, is_binary: bool) -> Averaging | Literal["positive"]:
         if is_binary and self._average in ("auto", False):
@@ -87,7 +84,7 @@ class Averaged(Classification):
         return "macro" if chosen is True else chosen or None
 
     def _combine(self, values: torch.Tensor, support: torch.Tensor, averaging: object, why: str) -> Any:
-        """Classes without a value are NaN on their own, and are left out of an average."""
+        """Average per-class values. An undefined class is NaN in a per-class result, and left out of an average."""
         first = 1 if averaging == "positive" else 0
         numbers = values.isnan().nonzero().flatten().tolist()
         undefined = [number for number in numbers if number >= first and number != self._ignored_class(len(values))]

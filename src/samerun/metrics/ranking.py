@@ -53,7 +53,7 @@ class Ranking(Averaged):
                 "Give a score for every class, or set ignore_index to the label that marks padding."
             )
         if has_classes:
-            scores = scores.log_softmax(1) if self._softmax else scores  # the log keeps large scores apart
+            scores = scores.log_softmax(1) if self._softmax else scores  # softmax would round large scores to 1
             y = y[:, None] == torch.arange(classes)
             counted = counted[:, None].expand_as(y)
         averaging = "micro" if is_binary else self._averaging(is_binary=False)
@@ -66,7 +66,7 @@ class Ranking(Averaged):
     def _of_one_class(self, is_positive: torch.Tensor, scores: torch.Tensor) -> float:
         if not is_positive.any() or scores.isnan().any():
             return math.nan
-        # As ranks, which also makes an infinite score an ordinary one.
+        # Scores are replaced by their ranks, since scikit-learn refuses infinite ones.
         return self.score(is_positive.numpy(), scores.unique(return_inverse=True)[1].numpy())
 
 

@@ -19,27 +19,27 @@ class TorchMetric(Metric):
 
     def reset(self) -> None:
         self._metric.reset()
-        self._is_placed = self._has_samples = False
+        self._is_on_device = self._has_samples = False
         self._positions: dict[str, list[int]] = {}
 
     def update(self, output: Any) -> None:
         arguments = pair_if_any(output)
-        if not self._is_placed:
+        if not self._is_on_device:
             tensors = (leaf for leaf in nested.leaves(arguments) if isinstance(leaf, torch.Tensor))
             self._metric.to(next(tensors, torch.empty(0)).device)
         if isinstance(arguments, Mapping):
             self._metric.update(**arguments)
         else:
             self._metric.update(*(arguments if isinstance(arguments, tuple | list) else [arguments]))
-        self._is_placed = self._has_samples = True
+        self._is_on_device = self._has_samples = True
 
-    def observe(self, seen: StepOutput) -> None:
-        super().observe(seen)
+    def observe(self, step: StepOutput) -> None:
+        super().observe(step)
         for name, part in self._parts().items():
             for key, value in part.metric_state.items():
                 if isinstance(value, list):
                     positions = self._positions.setdefault(f"{name}/{key}", [])
-                    positions += [seen.position] * (len(value) - len(positions))
+                    positions += [step.position] * (len(value) - len(positions))
 
     def compute(self) -> Any:
         if not self._has_samples:
@@ -47,12 +47,12 @@ class TorchMetric(Metric):
         return self._metric.compute()
 
     def prepare_to_merge(self) -> None:
-        """It says for each part of its state how that merges. Left to itself, it would wait for ranks in `compute`."""
+        """Turn off torchmetrics' own sync in `compute`. `_merged` applies its reductions instead."""
         for part in self._parts().values():
             part.sync_on_compute = part._to_sync = False
 
     def state_dict(self) -> dict[str, Any]:
-        """Its own `state_dict` leaves the running state out."""
+        """torchmetrics' own `state_dict` leaves out the accumulated state."""
         states = {name: _running_state(part) for name, part in self._parts().items()}
         return {"states": states, "has_samples": self._has_samples, "positions": nested.copied(self._positions)}
 
@@ -71,11 +71,11 @@ class TorchMetric(Metric):
         merged = nested.copied(states[0])
         for name, part in self._parts().items() if len(states) > 1 else ():
             for key, reduction in part._reductions.items():
-                values, place = [state["states"][name][key] for state in states], f"{name}/{key}"
+                values, path = [state["states"][name][key] for state in states], f"{name}/{key}"
                 joined: Any
                 if isinstance(values[0], list):
-                    positions = (state["positions"].get(place, []) for state in states)
-                    merged["positions"][place], joined = in_order(zip(positions, values, strict=True))
+                    positions = (state["positions"].get(path, []) for state in states)
+                    merged["positions"][path], joined = in_order(zip(positions, values, strict=True))
                 elif getattr(reduction, "__name__", "") == "dim_zero_cat":
                     joined = reduction(values)
                 else:  # without a reduction, its `compute` expects a row for each rank

@@ -1,4 +1,4 @@
-"""The blocks of a model: the parts that are gathered, recomputed or materialised one at a time."""
+"""Finding a model's blocks, such as transformer blocks: the units of sharding, recomputing and initialising."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def own_parameters_by_block(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Module, list[nn.Parameter]]:
-    """Without those that are tied to another block, or to the rest of the model."""
+    """Each block's parameters, without those tied to another block or to the rest of the model."""
     holders = Counter(parameter for block in blocks for parameter in block.parameters())
     holders.update(parameter for module in outside(model, blocks) for parameter in module.parameters(recurse=False))
     return {block: [parameter for parameter in block.parameters() if holders[parameter] == 1] for block in blocks}
@@ -49,6 +49,6 @@ def _blocks_in(module: nn.Module, path: str, classes: set[str] | None) -> Iterat
 
 
 def _is_deep_stack(module: nn.Module) -> bool:
-    """Whether it repeats something larger than a single layer."""
+    """Whether it is a Sequential or ModuleList that repeats a module which has children."""
     kinds = [type(child) for child in module.children() if list(child.children())]
     return isinstance(module, _STACKS) and len(set(kinds)) < len(kinds)

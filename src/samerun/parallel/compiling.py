@@ -11,29 +11,29 @@ from samerun.base import torch_compat
 
 logger = logging.getLogger(__name__)
 
-# From the arguments of a call, each tensor that varies in length, and along which axis.
+# Maps the arguments of a call to each tensor that varies in length, and the axis along which it does.
 VaryingAxes = Callable[..., list[tuple[torch.Tensor, int]]]
 
 _VARYING_AXES = "_samerun_varying_axes"
-# Kernels are chosen for the first of these, in place of the first length that happens to come. If the compiler then
-# rules out some lengths, as it does at 4,096 on a CPU, those get a graph for the second.
+# Size hints. Kernels are tuned for the first, so that they do not depend on which length comes first after a resume.
+# If the compiler's guards then exclude some lengths (at 4,096 on a CPU), those get a graph for the second hint.
 _TYPICAL_LENGTHS = {"cpu": (512, 8192), "gpu": (8192, 512)}
 _SHORTEST = 2  # torch gives 0 and 1 graphs of their own
 _MOST_GRAPHS = 256  # layers that differ in a constant need one each, and torch stops at 8
-_OPTIONS = {"fallback_random": True}  # dropout then draws what it draws without compiling
-# That fusion is chosen by a guard on the length, which would cost short inputs a second graph.
+_OPTIONS = {"fallback_random": True}  # dropout then draws the same numbers as in eager mode
+# Inductor guards that fusion on the length, which would give short inputs a second graph.
 _OPTIONS_FOR_ANY_LENGTH = _OPTIONS | {"triton.mix_order_reduction": False}
 
 _reported: set[tuple[str, str]] = set()
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Anew for each shape."""
+    """Compile with static shapes, so once for each shape."""
     return torch.compile(function, dynamic=False, options=dict(_OPTIONS))
 
 
 def compiled_for_any_length(function: Callable[..., Any], varying_axes: VaryingAxes, name: str) -> Callable[..., Any]:
-    """As one graph or, if torch cannot trace it whole, not at all: what follows a graph break is compiled by shape."""
+    """Compile one graph for all lengths. If it has a graph break, run eagerly: torch would recompile per shape."""
     graph = torch.compile(function, fullgraph=True, dynamic=False, options=dict(_OPTIONS_FOR_ANY_LENGTH))
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
     can_trace, has_run = True, False

@@ -14,7 +14,7 @@ from samerun.parallel.place import Place
 
 
 def find_device(wanted: str | torch.device, processes: int) -> torch.device:
-    has_mps = torch.backends.mps.is_available() and processes == 1  # no collective runs on it
+    has_mps = torch.backends.mps.is_available() and processes == 1  # MPS has no collectives
     present = {"cuda": torch.cuda.device_count(), "mps": int(has_mps), "cpu": 1}
     if wanted == "auto":
         wanted = next(kind for kind, count in present.items() if count)
@@ -38,7 +38,7 @@ def find_device(wanted: str | torch.device, processes: int) -> torch.device:
 
 
 def gpu_for(here: Place, visible: int) -> int:
-    if here.local_size is None and visible == 1:  # a scheduler has shown each process only its own
+    if here.local_size is None and visible == 1:  # the scheduler has made only this process's GPU visible
         return 0
     if (local_size := here.local_size or here.local_rank + 1) > visible:
         raise ConfigError(
@@ -49,7 +49,7 @@ def gpu_for(here: Place, visible: int) -> int:
 
 
 def require_a_gpu_each(device: torch.device, peers: Peers) -> None:
-    """NCCL would fail only at the first collective. A script that has chosen gloo may share a GPU."""
+    """Fail now, where NCCL would fail at the first collective. A script that has chosen gloo may share a GPU."""
     if "nccl" in dist.get_backend_config():
         refuse_shared_gpus(f"{torch.cuda.get_device_properties(device).uuid} of {platform.node()}", str(device), peers)
 
@@ -66,7 +66,7 @@ def refuse_shared_gpus(identity: str, name: str, peers: Peers) -> None:
 
 
 def upload(batch: Any, device: torch.device) -> Any:
-    """Pinned tensors go on a stream of their own, so they arrive while the GPU still works on what came before."""
+    """Copy a batch to the device. Pinned tensors use a separate CUDA stream, so the copy overlaps computation."""
     if device.type == "cuda":
         working, copying = torch.cuda.current_stream(device), _copy_stream(device)
 

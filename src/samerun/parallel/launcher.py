@@ -1,7 +1,7 @@
-"""Starting the ranks of a run on this machine, and staying with them to the end.
+"""Starting, supervising and restarting the ranks of a run on this machine.
 
-torch's own launcher would do, but that it kills a run that needs over 30 seconds to pause, restarts one
-that has paused or was given a wrong setting, and exits with 1 whatever happened.
+torchrun is not used because it kills a run that needs over 30 seconds to pause, restarts one that has
+paused or was given a wrong setting, and exits with 1 whatever happened.
 """
 
 import logging
@@ -22,7 +22,7 @@ from samerun.parallel import place
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_TO_FOLLOW = 5.0  # for the other ranks to end by themselves once one has failed
+_GRACE_SECONDS = 5.0  # for the other ranks to end by themselves once one has failed
 _PAUSED = [128 + number for number in PAUSE_SIGNALS]
 
 
@@ -33,15 +33,15 @@ def launch(work: Callable[[], int], processes: int, max_restarts: int) -> int:
     """
     ranks: list[BaseProcess] = []
 
-    def pass_on() -> None:
+    def forward_signal() -> None:
         for process in ranks:
-            process.terminate()  # not SIGINT: after a Ctrl-C, which they get too, it would be the second
+            process.terminate()  # not SIGINT: ranks get a Ctrl-C too, and a second one makes them exit unsaved
 
-    with pausing_on_signals(pass_on) as signals:
+    with pausing_on_signals(forward_signal) as signals:
         for restart in range(max_restarts + 1):
             with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
                 try:
-                    status, is_final = _run(ranks, work, processes, restart, Path(scratch), signals)
+                    status, is_final = _run_ranks(ranks, work, processes, restart, Path(scratch), signals)
                 finally:
                     for process in ranks:
                         process.kill()
@@ -55,7 +55,7 @@ def launch(work: Callable[[], int], processes: int, max_restarts: int) -> int:
     return status
 
 
-def _run(
+def _run_ranks(
     ranks: list[BaseProcess], work: Callable[[], int], size: int, restart: int, scratch: Path, signals: list[Any]
 ) -> tuple[int, bool]:
     # A fork saves each rank the seconds that torch takes to import. On macOS it is not safe.
@@ -63,27 +63,27 @@ def _run(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
     try:
         for rank in range(size):
-            process = context.Process(target=_be_rank, args=(work, rank, size, restart, scratch), name=f"rank {rank}")
+            process = context.Process(target=_run_rank, args=(work, rank, size, restart, scratch), name=f"rank {rank}")
             process.start()
             ranks.append(process)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     first_failed, deadline = None, float("inf")
     while (alive := [process for process in ranks if process.exitcode is None]) and time.monotonic() < deadline:
-        wait([process.sentinel for process in alive], timeout=0.2)  # which loader workers may keep open
+        wait([process.sentinel for process in alive], timeout=0.2)  # loader workers can hold a sentinel open
         failed = [process for process in ranks if process.exitcode not in (None, 0, *_PAUSED)]
         if failed and first_failed is None:
             first_failed = min(failed, key=lambda process: process.exitcode or 0)  # a kill is the likelier cause
-            deadline = time.monotonic() + _SECONDS_TO_FOLLOW
+            deadline = time.monotonic() + _GRACE_SECONDS
             if (code := first_failed.exitcode or 0) < 0 and not signals:
                 logger.error("%s was killed by %s.", first_failed.name.capitalize(), signal.Signals(-code).name)
-    if verdicts := [int(path.suffix[1:]) for path in scratch.glob("status.*")]:
-        return max(verdicts), True
+    if statuses := [int(path.suffix[1:]) for path in scratch.glob("status.*")]:
+        return max(statuses), True
     code = max(process.exitcode or 0 for process in ranks) if first_failed is None else first_failed.exitcode or 0
     return (128 - code if code < 0 else code), first_failed is None
 
 
-def _be_rank(work: Callable[[], int], rank: int, size: int, restart: int, scratch: Path) -> None:
+def _run_rank(work: Callable[[], int], rank: int, size: int, restart: int, scratch: Path) -> None:
     import torch
 
     exit_with_parent()
@@ -100,7 +100,7 @@ def _be_rank(work: Callable[[], int], rank: int, size: int, restart: int, scratc
     try:
         status = work()
     except Exception:
-        sys.excepthook(*sys.exc_info())  # multiprocessing would print a traceback that the ranks share for each
+        sys.excepthook(*sys.exc_info())  # multiprocessing would print a shared error once per rank
         sys.exit(1)
     if status:
         (scratch / f"status.{status}").touch()

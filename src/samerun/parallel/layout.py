@@ -1,6 +1,6 @@
 """A process's part in the run. One process is the layout of size 1.
 
-The ranks form a mesh of replicas x shards x tensor-parallel ranks. Neighbours along the last axis work on
+The ranks form a mesh of replicas x shards x tensor-parallel ranks. The ranks of a tensor-parallel group work on
 the same samples, so `rank` and `size` here count along the first two.
 """
 
@@ -72,15 +72,15 @@ class Layout:
         return [slice(start, min(start + width, batch_size)) for start in range(0, batch_size, width)]
 
     def assign(self, count: int, first_to: int = 0) -> range:
-        """Which of `count` micro-batches fall to this rank."""
+        """The indices of this rank's micro-batches, assigned round-robin from rank `first_to`."""
         return range((self.rank - first_to) % self.size, count, self.size)
 
-    def gather(self, occasion: str, value: T) -> list[T]:
-        """The value of each data-parallel rank, in order. No sample is behind two of them."""
-        return self.data_parallel(self.peers.gather(occasion, value))
+    def gather(self, tag: str, value: T) -> list[T]:
+        """All-gather over the data-parallel ranks only, so that no sample is counted twice."""
+        return self.data_parallel(self.peers.gather(tag, value))
 
     def data_parallel(self, by_process: list[T]) -> list[T]:
-        """One of each tensor-parallel group, whose members have the same samples."""
+        """Keep one value per tensor-parallel group, whose members have the same samples."""
         return by_process[:: self.tensor_size]
 
     def activated(self) -> AbstractContextManager[None]:
@@ -88,7 +88,7 @@ class Layout:
         return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a loader worker that is spawned. It only deals, and cannot be given a process group."""
+        """A spawned loader worker only splits and assigns batches, and a process group cannot be pickled."""
         return {**vars(self), "world": World()}
 
     def __str__(self) -> str:

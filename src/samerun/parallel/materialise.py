@@ -20,27 +20,27 @@ from samerun.parallel.blocks import outside
 class _Slot:
     name: str
     module: nn.Module
-    holder: dict[str, Any]
+    table: dict[str, Any]
     key: str
     original: torch.Tensor
 
 
 class Blueprint:
-    """Take it before the model is split."""
+    """Initialises a model that is on the meta device. Create it before the model is sharded."""
 
     def __init__(self, model: nn.Module, blocks: dict[str, nn.Module]) -> None:
         self._model = model
         self._blocks = blocks
         self._slots = [
-            _Slot(f"{path}.{key}".lstrip("."), module, holder, key, tensor)
+            _Slot(f"{path}.{key}".lstrip("."), module, table, key, tensor)
             for path, module in model.named_modules()
-            for holder in (torch_compat.parameter_table(module), torch_compat.buffer_table(module))
-            for key, tensor in holder.items()
+            for table in (torch_compat.parameter_table(module), torch_compat.buffer_table(module))
+            for key, tensor in table.items()
             if tensor is not None
         ]
 
     def materialise(self, device: torch.device, seed: int) -> None:
-        placed = [slot.holder[slot.key] for slot in self._slots]
+        placed = [slot.table[slot.key] for slot in self._slots]
         blanks = [torch.empty_like(slot.original, device="meta") for slot in self._slots]
         made: dict[torch.Tensor, torch.Tensor] = {}
         for name, modules in self._parts().items():
@@ -48,19 +48,19 @@ class Blueprint:
             due = {s.original for s in self._slots if s.module in members and s.original.is_meta} - made.keys()
             if not due:
                 continue
-            # An enclosing module may initialise all that is in it. On the meta device, that does nothing.
-            fresh = {original: _unset(original, device) for original in due}
+            # A parent's reset_parameters may reach other blocks. Those stay on meta, where it does nothing.
+            fresh = {original: _placeholder(original, device) for original in due}
             for slot, blank in zip(self._slots, blanks, strict=True):
-                slot.holder[slot.key] = fresh.get(slot.original, blank)
+                slot.table[slot.key] = fresh.get(slot.original, blank)
             with seeds.preserved(), torch.no_grad():
                 seeds.reseed((seed, "first weights", name))
                 self._initialise([*modules, *self._enclosing(name)])
             self._require_set(fresh)
             for slot, like in zip(self._slots, placed, strict=True):
                 if slot.original in due and slot.original not in made:
-                    made[slot.original] = _kept_part(like, slot.holder[slot.key], device)
+                    made[slot.original] = _local_part(like, slot.table[slot.key], device)
         for slot, tensor in zip(self._slots, placed, strict=True):
-            slot.holder[slot.key] = made.get(slot.original, tensor)
+            slot.table[slot.key] = made.get(slot.original, tensor)
 
     def _parts(self) -> dict[str, list[nn.Module]]:
         rest = list(outside(self._model, list(self._blocks.values())))
@@ -71,7 +71,7 @@ class Blueprint:
         return [self._model.get_submodule(".".join(parts[:length])) for length in reversed(range(len(parts)))]
 
     def _initialise(self, modules: list[nn.Module]) -> None:
-        """As constructors do: each module for itself, and then a model's `_init_weights` for all that are in it."""
+        """In a constructor's order: each module's `reset_parameters`, then transformers' `_init_weights`."""
         for module in modules:
             if reset := torch_compat.initialiser_of(module):
                 reset()
@@ -85,7 +85,7 @@ class Blueprint:
 
     def _require_set(self, fresh: dict[torch.Tensor, torch.Tensor]) -> None:
         held = {
-            slot.name: (slot.holder[slot.key], fresh[slot.original]) for slot in self._slots if slot.original in fresh
+            slot.name: (slot.table[slot.key], fresh[slot.original]) for slot in self._slots if slot.original in fresh
         }
         if unset := [name for name, (now, given) in held.items() if _is_unset(now, given)]:
             raise ConfigError(
@@ -94,7 +94,7 @@ class Blueprint:
             )
 
 
-def _unset(original: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _placeholder(original: torch.Tensor, device: torch.device) -> torch.Tensor:
     tensor = torch.full_like(original, torch.nan if original.is_floating_point() else 0, device=device)
     return nn.Parameter(tensor, original.requires_grad) if isinstance(original, nn.Parameter) else tensor
 
@@ -105,7 +105,7 @@ def _is_unset(now: torch.Tensor, given: torch.Tensor) -> bool:
     return bool(now.isnan().any()) if now.is_floating_point() else now is given and not torch_compat.was_written_to(now)
 
 
-def _kept_part(like: torch.Tensor, whole: torch.Tensor, device: torch.device) -> torch.Tensor:
+def _local_part(like: torch.Tensor, whole: torch.Tensor, device: torch.device) -> torch.Tensor:
     part = whole.detach().to(device)
     if shards.is_sharded(like):
         box = part[shards.box(like)].reshape(shards.local(like).shape)

@@ -1,4 +1,4 @@
-"""This process's place among those of its launch, as torchrun, srun or our own launcher states it."""
+"""This process's rank and world size, from the environment that torchrun, srun or our launcher sets."""
 
 import os
 import re
@@ -18,7 +18,7 @@ class Place:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    local_size: int | None = None  # known only if the launcher shows every process all of its host's GPUs
+    local_size: int | None = None  # known only if the launcher leaves all of the host's GPUs visible
 
     @classmethod
     def of_this_process(cls) -> "Place":
@@ -48,7 +48,7 @@ def is_restart() -> bool:
     return any(map(_number, (RESTART_COUNT, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")))
 
 
-def name_meeting_point() -> None:
+def set_master_address() -> None:
     """Set MASTER_ADDR and MASTER_PORT from SLURM's variables, unless they are set already."""
     if hosts := os.environ.get("SLURM_STEP_NODELIST"):
         step = (_number("SLURM_JOB_ID") or 0) * 101 + (_number("SLURM_STEP_ID") or 0)
@@ -56,7 +56,7 @@ def name_meeting_point() -> None:
         os.environ.setdefault("MASTER_PORT", str(_FIRST_PORT + step % _PORTS))
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise ConfigError(
-            f"This process is one of several, but has no {' or '.join(missing)} to find the others by. "
+            f"This process is one of several, but has no {' or '.join(missing)} to reach rank 0. "
             "Start the processes with torchrun or srun, or name the host of rank 0 and a free port there."
         )
 

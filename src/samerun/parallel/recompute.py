@@ -1,4 +1,4 @@
-"""Activation checkpointing that leaves the result as it is."""
+"""Activation checkpointing that changes no bit of the result, also with dropout and BatchNorm."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from samerun.base.modules import buffer_slots, can_change, is_pretrained
 
 
 def leave_to_transformers(model: nn.Module) -> set[nn.Module]:
-    """Switch on a transformers model's own, which knows to drop the key-value cache. Returns what that covers."""
+    """Enable transformers' own checkpointing, which also drops the KV cache. Returns the modules that it covers."""
     covered: set[nn.Module] = set()
     module: Any
     for module in model.modules():
@@ -23,7 +23,7 @@ def leave_to_transformers(model: nn.Module) -> set[nn.Module]:
 
 
 def recomputing(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward`, keeping only its inputs. It runs again in the backward pass, with the same noise and buffers."""
+    """Checkpoint `forward`. Its second run, in the backward pass, sees the same RNG state and buffers."""
     slots = buffer_slots(block)
 
     def run(*args: Any, **kwargs: Any) -> Any:

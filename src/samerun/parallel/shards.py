@@ -1,4 +1,4 @@
-"""Treating a tensor alike whether this rank has all of it or, as a DTensor, one box out of it."""
+"""Helpers that work alike on plain tensors and DTensors."""
 
 import functools
 from typing import Any
@@ -7,16 +7,16 @@ import torch
 
 from samerun.base import torch_compat
 
-Box = tuple[slice, ...]
+Box = tuple[slice, ...]  # the index of a shard in the unsharded tensor
 
 
 def is_sharded(value: object) -> bool:
-    """Found out without importing DTensor, which takes a second."""
+    """Whether it is a DTensor, without importing that, which takes a second."""
     return type(value).__name__ == "DTensor"
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's part. Changing it changes the tensor."""
+    """This rank's shard, which shares memory with the tensor."""
     part: torch.Tensor = tensor
     if is_sharded(tensor):
         with torch.no_grad():
@@ -33,7 +33,7 @@ def box(tensor: Any) -> Box:
 
 
 def speaks_for(tensor: Any, rank: int) -> bool:
-    """True on exactly one of the ranks that have the same part."""
+    """True on exactly one of the ranks that hold a replica of this shard, so that it is counted or saved once."""
     return _is_first_copy(tensor.device_mesh, tensor.placements) if is_sharded(tensor) else rank == 0
 
 
@@ -55,13 +55,13 @@ def placed_like(like: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 
 def replicated(like: Any, value: torch.Tensor) -> torch.Tensor:
-    """`value` whole on each rank, in a form that can be computed with `like`."""
+    """`value` as a replicated DTensor if `like` is a DTensor, so that the two can be combined."""
     whole: torch.Tensor = value.to(like.device)
     return type(like).from_local(whole, like.device_mesh) if is_sharded(like) else whole
 
 
 def summed(tensor: Any) -> torch.Tensor:
-    """With any sum over ranks that is still pending carried out. All of them must call this together."""
+    """Reduce a DTensor's `Partial` placements. This is a collective."""
     result: torch.Tensor = tensor
     if is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
         from torch.distributed.tensor import Replicate

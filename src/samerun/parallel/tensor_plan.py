@@ -34,11 +34,11 @@ Plan = dict[str, tuple[nn.Module, ParallelStyle]]
 
 
 def resolve(model: nn.Module, wanted: Mapping[str, Any] | None, size: int) -> Plan:
-    """Each layer to split under its name, once it is known that they all can be."""
+    """The module and style of each layer to split, by name. Raises if one cannot be split."""
     modules = {own_name(name): module for name, module in model.named_modules()}
     tied = {name.rpartition(".")[0]: names for names in tied_names(model) for name in names}
     plan: Plan = {}
-    for pattern, named in (_own_plan(modules, size) if wanted is None else wanted).items():
+    for pattern, named in (_transformers_plan(modules, size) if wanted is None else wanted).items():
         style = _style(pattern, named)
         matches = [name for name in modules if _matches(name, pattern)]
         if not matches and wanted is not None:
@@ -46,7 +46,7 @@ def resolve(model: nn.Module, wanted: Mapping[str, Any] | None, size: int) -> Pl
             raise ConfigError(
                 f"tensor_plan names {pattern!r}, which is not in the model. {suggestion(pattern, layers)}"
             )
-        for name in (layer for match in matches for layer in _within_adapter(match, modules, style)):
+        for name in (layer for match in matches for layer in _layers_to_split(match, modules, style)):
             problem = _why_not(modules[name], style, size, tied.get(name))
             if problem is None:
                 plan[name] = (modules[name], style)
@@ -63,16 +63,16 @@ def split(plan: Plan, layout: Layout) -> None:
             parameter.requires_grad = trainable[name]
 
 
-def _within_adapter(name: str, modules: Mapping[str, Any], style: ParallelStyle) -> list[str]:
-    """Of a layer with peft's LoRA: the layer itself, and the factor that has the dimension which is split."""
+def _layers_to_split(name: str, modules: Mapping[str, Any], style: ParallelStyle) -> list[str]:
+    """The layer itself or, under peft's LoRA, its base layer and the factor that has the split dimension."""
     if f"{name}.lora_A" not in modules:
         return [name]
     factor = f"{name}.lora_A" if isinstance(style, RowwiseParallel) else f"{name}.lora_B"
     return [f"{name}.base_layer", *(f"{factor}.{adapter}" for adapter in modules[factor])]
 
 
-def _own_plan(modules: Mapping[str, Any], size: int) -> dict[str, str]:
-    """That of each transformers model within."""
+def _transformers_plan(modules: Mapping[str, Any], size: int) -> dict[str, str]:
+    """The `_tp_plan` of every transformers model among `modules`."""
     plan: dict[str, str] = {}
     for path, module in modules.items():
         if is_pretrained(module) and module._tp_plan:

@@ -1,4 +1,4 @@
-"""Joining the other processes of a launch, and what this process then shares with them."""
+"""Setting up the process group, and what goes with it: device meshes, timeouts and the watchdog."""
 
 import atexit
 import functools
@@ -24,8 +24,8 @@ from samerun.parallel.peers import ALONE, Peers
 from samerun.parallel.place import Place
 from samerun.parallel.watchdog import Watchdog, attempt
 
-_PATIENCE_TO_JOIN = timedelta(minutes=30)
-_PATIENCE_FOR_RANK_ZERO = timedelta(hours=24)  # its download or its tokenising may take long
+_JOIN_TIMEOUT = timedelta(minutes=30)
+_RANK_ZERO_TIMEOUT = timedelta(hours=24)  # its download or its tokenising may take long
 
 
 class World:
@@ -39,8 +39,8 @@ class World:
         self._meshes: dict[tuple[Any, ...], Any] = {}
         self._watches = 0
         if store is not None:
-            # Their own gloo groups: they need no device, and a thread must not share one with the training.
-            main, background = (dist.new_group(backend="gloo", timeout=_PATIENCE_FOR_RANK_ZERO) for _ in range(2))
+            # Separate gloo groups: they need no GPU, and the checkpoint thread must not share one with training.
+            main, background = (dist.new_group(backend="gloo", timeout=_RANK_ZERO_TIMEOUT) for _ in range(2))
             self.peers, self.background_peers = Peers(main), Peers(background)
             self.peers.connect_directly()
             self._own_group = main
@@ -64,9 +64,9 @@ class World:
             yield
             return
         self._watches += 1
-        board = dist.PrefixStore(f"samerun/watch-{self._watches}", self._store)
+        store = dist.PrefixStore(f"samerun/watch-{self._watches}", self._store)
         self.watchdog = Watchdog(
-            board, self.peers.rank, self.peers.size, self.collectives_begun, timeout, self._mark_gpu
+            store, self.peers.rank, self.peers.size, self.collectives_begun, timeout, self._mark_gpu
         )
         try:
             with self.watchdog.watching():
@@ -78,21 +78,21 @@ class World:
 
     @contextmanager
     def waiting_for_rank_zero(self) -> Iterator[None]:
-        """For a download or an upload, which is no hang however long it takes."""
+        """Suspend hang detection while rank 0 downloads or uploads."""
         usual = self.watchdog and self.watchdog.timeout
         if usual:
-            self._set_timeout(_PATIENCE_FOR_RANK_ZERO.total_seconds())
+            self._set_timeout(_RANK_ZERO_TIMEOUT.total_seconds())
         yield
         if usual:
             self._set_timeout(usual)
 
     def is_first_to_say(self, message: str) -> bool:
-        """So that an error which every rank has is shown once."""
+        """True on the first rank that asks with `message`, so that a shared error is shown once."""
         key = f"samerun/said/{hashlib.sha256(message.encode(errors='replace')).hexdigest()}"
         return self._store is None or attempt(lambda: self._store.add(key, 1)) in (1, None)
 
     def collectives_begun(self) -> dict[str, int]:
-        """In each group that this rank is in, under a name that the group's members share."""
+        """How many collectives this rank has entered in each group, by a name that the group's members share."""
         begun = {name: torch_compat.collectives_begun(group) for name, group in list(self._groups.items())}
         return begun | {"peers": self.peers.exchanges}
 
@@ -100,14 +100,14 @@ class World:
         return (lambda: True) if self.gpu is None else torch.cuda.default_stream(self.gpu).record_event().query
 
     def _set_timeout(self, seconds: float) -> None:
-        """torch's own is longer, for what the watchdog cannot see."""
+        """Set the watchdog's timeout. torch's is set longer, as a fallback for hangs that the watchdog misses."""
         assert self.watchdog is not None
         self.watchdog.timeout = seconds
-        patience = 2 * seconds + 30
+        fallback = 2 * seconds + 30
         if self.peers.wires is not None:
-            self.peers.wires.timeout = patience
+            self.peers.wires.timeout = fallback
         for group in (self._own_group, *self._groups.values()):
-            group.set_timeout(timedelta(seconds=patience))
+            group.set_timeout(timedelta(seconds=fallback))
 
 
 _ONE_PROCESS = World()
@@ -124,7 +124,7 @@ def join() -> World:
 
 
 def joined() -> World:
-    """The same, for a caller that must not wait for the others."""
+    """Like `join`, but it never blocks: before the ranks have joined, it returns the world of one process."""
     return join() if dist.is_initialized() and _world_of.cache_info().currsize else _ONE_PROCESS
 
 
@@ -132,7 +132,7 @@ def joined() -> World:
 def rank_zero_first() -> Iterator[None]:
     """Rank 0 runs the block, and the other ranks after it. So a download or a cache is made only once."""
     world = join()
-    with world.watched(_PATIENCE_FOR_RANK_ZERO.total_seconds()):
+    with world.watched(_RANK_ZERO_TIMEOUT.total_seconds()):
         if world.peers.rank > 0:
             world.peers.gather("rank_zero_first", None)
         yield
@@ -143,7 +143,7 @@ def rank_zero_first() -> Iterator[None]:
 @functools.lru_cache(maxsize=1)
 def _world_of(group: Any) -> World:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun would leave its workers running
-        threading.Thread(target=_exit_without, args=[os.getppid()], name="samerun-orphan", daemon=True).start()
+        threading.Thread(target=_exit_with_launcher, args=[os.getppid()], name="samerun-orphan", daemon=True).start()
     # A connection of its own, because a store serves one call at a time, and torch waits on it for long.
     world = World(group.get_group_store().clone())
     sys.excepthook = functools.partial(_show_once_on_each_host, world, sys.excepthook)
@@ -151,7 +151,7 @@ def _world_of(group: Any) -> World:
 
 
 def _show_once_on_each_host(world: World, show: Callable[..., Any], *error: Any) -> None:
-    """Every rank still raises an error that they share, so that a script can catch it."""
+    """An excepthook that prints an error which the ranks share only once per host."""
     if world.is_first_to_say(platform.node() + "".join(traceback.format_exception_only(error[1]))):
         show(*error)
 
@@ -161,21 +161,21 @@ def _make_process_group(here: Place) -> None:
     if path := os.environ.get(place.STORE_FILE):
         store = dist.FileStore(path, -1)
     else:
-        place.name_meeting_point()
-        store, _, _ = next(dist.rendezvous("env://", here.rank, here.size, timeout=_PATIENCE_TO_JOIN))
-        store = dist.PrefixStore(_name_this_start(store, here), store)
-    store.set_timeout(_PATIENCE_TO_JOIN)
+        place.set_master_address()
+        store, _, _ = next(dist.rendezvous("env://", here.rank, here.size, timeout=_JOIN_TIMEOUT))
+        store = dist.PrefixStore(_agree_on_prefix(store, here), store)
+    store.set_timeout(_JOIN_TIMEOUT)
     # NCCL starts only when a tensor on a GPU needs it.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=here.rank, world_size=here.size)
-    atexit.register(_leave, os.getpid())
+    atexit.register(_destroy_process_group, os.getpid())
 
 
-def _name_this_start(store: Any, here: Place) -> str:
-    """A name that all ranks agree on, and that no earlier start had.
+def _agree_on_prefix(store: Any, here: Place) -> str:
+    """A store prefix that all ranks agree on, and that no earlier start had.
 
-    torchrun's store outlives a restart, with the addresses of dead workers in it. Its restart count will not
-    do for a name, since hosts count differently. So rank 0 answers each greeting under that greeting's own key.
+    torchrun's store outlives a restart, with the addresses of dead workers in it, and its restart count differs
+    between hosts. So each rank posts a fresh token, and rank 0 sends it the prefix under that token.
     """
     own = uuid.uuid4().hex
     if here.rank > 0:
@@ -183,24 +183,24 @@ def _name_this_start(store: Any, here: Place) -> str:
         name: str = store.get(f"samerun/answer/{own}").decode()
         store.set(f"{name}/arrived/{here.rank}", "")
         return name
-    deadline = time.monotonic() + _PATIENCE_TO_JOIN.total_seconds()
+    deadline = time.monotonic() + _JOIN_TIMEOUT.total_seconds()
     awaited = list(range(1, here.size))
     while awaited := [rank for rank in awaited if not store.check([f"{own}/arrived/{rank}"])]:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"The ranks {awaited} have not joined in {_PATIENCE_TO_JOIN}. Look at their output.")
+            raise TimeoutError(f"The ranks {awaited} have not joined in {_JOIN_TIMEOUT}. Look at their output.")
         for rank in awaited:
             store.set(f"samerun/answer/{store.get(f'samerun/greeting/{rank}').decode()}", own)
         time.sleep(0.01)
     return own
 
 
-def _exit_without(launcher: int) -> None:
+def _exit_with_launcher(launcher: int) -> None:
     while os.getppid() == launcher:
         time.sleep(0.2)
     os._exit(1)
 
 
-def _leave(owner: int) -> None:
+def _destroy_process_group(owner: int) -> None:
     if os.getpid() == owner and dist.is_initialized():
         with suppress(RuntimeError):
             attempt(dist.destroy_process_group)

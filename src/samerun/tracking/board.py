@@ -1,4 +1,4 @@
-"""TensorBoard, kept as a mirror of the history: one event for each of its lines."""
+"""TensorBoard event files, with one event per line of the history, so that a resume can truncate both alike."""
 
 import functools
 import os
@@ -42,8 +42,8 @@ class TensorBoard(Tracker):
         home.mkdir(parents=True, exist_ok=True)
         held = 0
         for path in sorted(home.glob(f"events.out.tfevents.*.{ending}")):
-            held += _cut(path, lines - held)
-        # A file of its own for each start: a running TensorBoard does not notice one that shrank.
+            held += _truncate(path, lines - held)
+        # Each start writes a new file, since a running TensorBoard does not notice that one was truncated.
         self._path = home / f"events.out.tfevents.{held:010d}.{int(time.time())}.{ending}"
         return held
 
@@ -56,7 +56,7 @@ class TensorBoard(Tracker):
         )
         events += [_encoded(line, now) for line in lines]
         with self._path.open("ab") as file:
-            file.write(b"".join(map(_framed, events)))
+            file.write(b"".join(map(_tfrecord, events)))
 
 
 def _event(**fields: Any) -> Any:
@@ -66,23 +66,23 @@ def _event(**fields: Any) -> Any:
 
 
 def _encoded(line: Line, now: float) -> bytes:
-    """Protobuf merges messages that follow each other, so each value is encoded as an event of its own."""
+    """One event. Protobuf merges concatenated messages, so each value is encoded apart, and its tag can be cached."""
     parts = [_event(wall_time=now, step=line.get("step", 0)).SerializeToString()]
     for name, value in line.items():
         if name in ("step", "epoch") or value is None:
             continue
         is_usual = type(value) is float and abs(value) < _LARGEST_FLOAT
-        parts.append(_up_to_number(name) + _FLOAT.pack(value) if is_usual else _encoded_value(name, value))
+        parts.append(_scalar_prefix(name) + _FLOAT.pack(value) if is_usual else _encoded_value(name, value))
     return b"".join(parts)
 
 
 @functools.lru_cache(maxsize=4096)
-def _up_to_number(name: str) -> bytes:
+def _scalar_prefix(name: str) -> bytes:
     return _encoded_value(name, 0.0)[: -_FLOAT.size]
 
 
-def _framed(event: bytes) -> bytes:
-    """As TensorBoard's own writer does, whose checksums in plain Python would be a tenth of a small update."""
+def _tfrecord(event: bytes) -> bytes:
+    """Add the TFRecord framing. TensorBoard's own pure-Python checksum would cost a tenth of a small update."""
     length = _LENGTH.pack(len(event))
     return length + _checksum(length) + event + _checksum(event)
 
@@ -108,7 +108,7 @@ def _encoded_value(name: str, value: Any) -> bytes:
     return bytes(event.SerializeToString())
 
 
-def _cut(path: Path, most: int) -> int:
+def _truncate(path: Path, most: int) -> int:
     """Keep the version record and at most `most` whole events after it. Return how many were kept."""
     with path.open("r+b") as file:
         size, end, kept = file.seek(0, os.SEEK_END), 0, 0

@@ -1,4 +1,4 @@
-"""The run folder: what lies where, who owns it, and its record in `run.json`."""
+"""The run folder: its paths, its lock, and its record in `run.json`."""
 
 import errno
 import json
@@ -16,7 +16,7 @@ from samerun.base.files import FORMAT_VERSION, require_readable_format, write_te
 
 logger = logging.getLogger(__name__)
 
-# A process does not conflict with its own lock, and loses it on closing any descriptor of the file.
+# The locks that this process holds. lockf cannot test those, and closing any descriptor would release one.
 _owned: set[tuple[int, Path]] = set()
 
 
@@ -35,14 +35,14 @@ class RunFolder:
         self.shelf = self.path / "set-aside"
         self._record = self.path / "run.json"
         self._lock = self.path / ".lock"
-        self._recording = threading.Lock()
+        self._record_lock = threading.Lock()
 
     @property
     def holds_run(self) -> bool:
         return self._record.is_file() or any(self.checkpoints.glob("step-*/manifest.json"))
 
     def entries(self) -> list[Path]:
-        """What a run puts in its folder, as opposed to what the user keeps there. The record comes last."""
+        """What a run puts in its folder, as opposed to what the user keeps there. `run.json` is last."""
         files = (self.checkpoints, self.best, self.final, self.history, self.tensorboard, self.samples, self.shelf)
         rest = (self.path / "wandb", self.path / "profile", self.report, self.log, self.config, self._record)
         return [path for path in (*files, *rest) if path.exists()]
@@ -70,14 +70,14 @@ class RunFolder:
         return record
 
     def record(self, **facts: Any) -> None:
-        with self._recording:
+        with self._record_lock:
             record = {"format_version": FORMAT_VERSION, **self.read_record(), **facts}
             write_text(self._record, json.dumps(record, indent=2) + "\n")
 
     @contextmanager
     def owned(self) -> Iterator[None]:
-        """Be the folder's one live run. The system frees the lock of a process that dies."""
-        self._refuse_strangers_files()
+        """Lock the folder against other runs. The operating system releases the lock if the process dies."""
+        self._refuse_foreign_files()
         self.read_record()
         if self.is_live:
             raise self.in_use()
@@ -107,7 +107,7 @@ class RunFolder:
         owner = f" (process {last['pid']} on {last['host']})" if last else ""
         return ResumeError(f"Another run is using {self.path}{owner}. Stop it first, or choose another run_dir.")
 
-    def _refuse_strangers_files(self) -> None:
+    def _refuse_foreign_files(self) -> None:
         in_the_way = [
             path.name for path in (self.best, self.final, self.history, *self.samples.glob("step-*")) if path.exists()
         ]
@@ -122,7 +122,7 @@ def existing_run(path: str | os.PathLike[str]) -> RunFolder:
     folder = RunFolder(path)
     if not folder.holds_run:
         nearby = sorted(
-            str(record.parent) for place in (folder.path, folder.path.parent) for record in place.glob("*/run.json")
+            str(record.parent) for parent in (folder.path, folder.path.parent) for record in parent.glob("*/run.json")
         )
         hint = suggestion(str(path), nearby) if nearby else "Name the folder that `samerun train` printed."
         if (folder.path / "fold-0").is_dir():

@@ -44,7 +44,7 @@ def count_in(path: Path) -> int | None:
 
 
 def set_aside(path: Path, old: Path) -> Path:
-    """Without any files that the user keeps there."""
+    """Move the folds and their results to `old`. The user's own files stay."""
     runs = [run for run in map(RunFolder, sorted(path.glob("fold-*"))) if run.holds_run]
     if live := next((run for run in runs if run.is_live), None):
         raise live.in_use()

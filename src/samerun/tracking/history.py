@@ -16,7 +16,7 @@ Line = dict[str, Any]
 
 
 class History:
-    """A checkpoint records `length`, and a resume cuts the file back to it."""
+    """A checkpoint records `length`, the number of lines, and a resume truncates the file to it."""
 
     def __init__(self, path: Path, length: int) -> None:
         self.path = path
@@ -38,7 +38,7 @@ class History:
 
 
 def loggable(values: Mapping[str, Any]) -> Line:
-    """Without whole arrays and dicts, which are logged by entry."""
+    """The numbers, texts and pictures in `values`. Arrays and dicts are dropped, as their entries are logged."""
     kept = {name: value for name, value in values.items() if isinstance(value, Real | str) or hasattr(value, "png")}
     return {name: value.item() if hasattr(value, "item") else value for name, value in kept.items()}
 
@@ -63,7 +63,7 @@ def read_backwards(path: Path, block: int = 1 << 16) -> Iterator[Line]:
 
 
 def _encode(line: Line) -> bytes:
-    """Python's own JSON takes five times as long, both ways. It is still needed for half a surrogate pair."""
+    """pydantic's JSON is five times as fast as the standard library's, but it refuses lone surrogates."""
     try:
         return to_json(line, ensure_ascii=True)
     except (PydanticSerializationError, UnicodeError):

@@ -30,7 +30,7 @@ class Journal:
     def __init__(
         self, folder: RunFolder | None, trackers: Iterable[Sink], length: int, step: int, has_work: bool
     ) -> None:
-        """Open everything, cut back to the `length` lines, up to `step`, that the checkpoint knows of."""
+        """Open the history and trackers, truncated to the checkpoint's `length` lines and its `step`."""
         self.trackers = Trackers(trackers)
         self.length = length
         self._folder = folder
@@ -46,10 +46,10 @@ class Journal:
             self.length -= lost
         samples.cut_back(folder, step if length else -1)
         for tracker, held in self.trackers.open(folder.path, self.length).items():
-            if held > self.length and not has_work:  # it has what handlers log at the end already
+            if held > self.length and not has_work:  # a finished run must not send its last lines twice
                 self.trackers.remove(tracker)
             elif held < self.length:
-                self._fill_in(tracker, folder, held)
+                self._backfill(tracker, folder, held)
 
     def write(self, line: Line) -> None:
         self._pending.append(line)
@@ -73,7 +73,7 @@ class Journal:
         finally:
             self.trackers.close()
 
-    def _fill_in(self, tracker: Sink, folder: RunFolder, held: int) -> None:
+    def _backfill(self, tracker: Sink, folder: RunFolder, held: int) -> None:
         with self.trackers.tolerating(tracker):
             for lines in chunks(read_lines(folder.history, held), 1000):
                 held += len(lines)

@@ -16,7 +16,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """`text` with anything that would steer a terminal spelled out instead."""
+    """`text` with terminal control characters escaped."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 def to_terminal(level: str, rank: int = 0) -> Iterator[None]:
     """Show samerun's messages from `level` up, unless the user's own logging is there to show them.
 
-    A rank other than 0 shows only errors, and does not log the news that rank 0 has too.
+    A rank other than 0 shows only errors, and logs only warnings and errors, since the rest repeats rank 0's.
     """
     level = "error" if rank else level
     ours, root = logging.getLogger("samerun"), logging.getLogger()
@@ -75,7 +75,7 @@ class _Terminal(logging.Handler):
         if is_warning or record.name.partition(".")[0] == "samerun":
             prefix = f"{record.levelname.capitalize()}: " if is_warning else ""
             with suppress(OSError):  # a closed terminal is no reason to stop training
-                # Looked up each time: the progress bar replaces it, to print above itself.
+                # sys.stderr is looked up each time, since the progress bar replaces it.
                 sys.stderr.write(printable(prefix + self.format(record)) + "\n")
 
 

@@ -24,7 +24,7 @@ def this_start() -> dict[str, Any]:
 
 
 def _git_commit() -> str | None:
-    """Of the working directory, with `-dirty` after it if tracked files have changed."""
+    """The working directory's commit, with `-dirty` after it if tracked files have changed."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         lines = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout.splitlines()

@@ -1,8 +1,8 @@
-"""Where the time went, in words."""
+"""The summary of a run's timers that is printed at its end."""
 
 from collections.abc import Mapping
 
-# They do not overlap. The user's own timers lie within them.
+# The built-in timers. They do not overlap, and the user's own timers run inside them.
 PHASES = ("data", "forward", "backward", "optimizer", "ema", "evaluation", "log", "checkpoint")
 
 

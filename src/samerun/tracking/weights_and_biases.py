@@ -1,4 +1,4 @@
-"""Weights & Biases. Its history cannot be cut back, so a line is sent once a checkpoint has made it final."""
+"""Weights & Biases. Its history cannot be truncated, so a line is sent once a checkpoint has made it final."""
 
 import html
 import importlib.util
@@ -18,7 +18,7 @@ from samerun.tracking.history import Line
 from samerun.tracking.tracker import Tracker
 
 _SECONDS_BETWEEN_PREVIEWS = 10.0
-_LINES_BETWEEN_NOTES = 100
+_LINES_BETWEEN_SAVES = 100
 
 
 class WandB(Tracker):
@@ -38,15 +38,17 @@ class WandB(Tracker):
         self._previewed_at = -_SECONDS_BETWEEN_PREVIEWS
         if folder is None:
             return self._sent
-        self._note = folder / "wandb" / "samerun.json"
-        self._note.parent.mkdir(exist_ok=True)
-        noted: Any = json.loads(self._note.read_bytes()) if self._note.exists() else {"id": self._id, "lines": 0}
-        self._id, self._sent = noted["id"], min(noted["lines"], self._sent)
-        return int(noted["lines"])
+        self._state_file = folder / "wandb" / "samerun.json"
+        self._state_file.parent.mkdir(exist_ok=True)
+        state: Any = (
+            json.loads(self._state_file.read_bytes()) if self._state_file.exists() else {"id": self._id, "lines": 0}
+        )
+        self._id, self._sent = state["id"], min(state["lines"], self._sent)
+        return int(state["lines"])
 
     def write(self, lines: list[Line]) -> None:
         self._waiting.extend(lines)
-        # Not while a checkpoint's lines are being sent: training must not wait for that.
+        # Skip the preview while the checkpoint thread is sending, so that training never waits for the lock.
         is_due = lines and time.monotonic() - self._previewed_at >= _SECONDS_BETWEEN_PREVIEWS
         if is_due and self._sending.acquire(blocking=False):
             try:
@@ -64,8 +66,8 @@ class WandB(Tracker):
                 line = self._waiting.popleft()
                 self._started().log({name: _converted(value) for name, value in line.items() if value is not None})
                 self._sent += 1
-                if self._sent == lines or self._sent % _LINES_BETWEEN_NOTES == 0:
-                    self._write_note()
+                if self._sent == lines or self._sent % _LINES_BETWEEN_SAVES == 0:
+                    self._save_state()
 
     def close(self) -> None:
         if self._run is not None:
@@ -76,7 +78,7 @@ class WandB(Tracker):
         if self._run is None:
             import wandb
 
-            self._write_note()
+            self._save_state()
             ours: dict[str, Any] = {"resume": "allow", "reinit": "create_new"}
             if self._folder is not None:
                 ours |= {"dir": self._folder, "name": self._folder.resolve().name}
@@ -85,9 +87,9 @@ class WandB(Tracker):
             self._run.define_metric("*", step_metric="step", step_sync=False)
         return self._run
 
-    def _write_note(self) -> None:
+    def _save_state(self) -> None:
         if self._folder is not None:
-            write_text(self._note, json.dumps({"id": self._id, "lines": self._sent}))
+            write_text(self._state_file, json.dumps({"id": self._id, "lines": self._sent}))
 
 
 def _converted(value: Any) -> Any:

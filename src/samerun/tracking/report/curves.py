@@ -1,4 +1,4 @@
-"""A history of any length as curves of a few thousand points, in one pass. No spike is lost."""
+"""Downsampling a history of any length to curves of a few thousand points, in one pass. No spike is lost."""
 
 import math
 import re
@@ -8,20 +8,20 @@ from typing import Any
 
 from samerun.tracking.history import Line, read_backwards, read_lines
 
-STRETCHES = 1000
+BUCKETS = 1000
 _MOST_MARKS = 200
 _MATRIX_ENTRY = re.compile(r"((?:train|valid)/.*)/(\d+)/(\d+)")
 
 
 class Curve:
-    """Of each stretch of steps it keeps the lowest and the highest point, and the first that is not finite."""
+    """Of each bucket of `width` steps it keeps the lowest point, the highest, and the first that is not finite."""
 
-    def __init__(self, stretch: int) -> None:
-        self._stretch = stretch
+    def __init__(self, width: int) -> None:
+        self._width = width
         self._kept: dict[int, list[Any]] = {}
 
     def add(self, step: int, value: float) -> None:
-        kept = self._kept.get(step // self._stretch) or self._kept.setdefault(step // self._stretch, [None] * 3)
+        kept = self._kept.get(step // self._width) or self._kept.setdefault(step // self._width, [None] * 3)
         if not math.isfinite(value):
             kept[2] = kept[2] or (step, None)
         elif kept[0] is None:
@@ -37,11 +37,11 @@ class Curve:
 
 
 @dataclass
-class Digest:
+class Summary:
     curves: dict[str, Curve] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
-    marks: dict[str, list[int]] = field(default_factory=dict)  # the steps at which something happened, by what
-    evaluation: Line = field(default_factory=dict)  # the last
+    marks: dict[str, list[int]] = field(default_factory=dict)  # the steps of skipped updates and of rollbacks
+    evaluation: Line = field(default_factory=dict)  # the last line that has an evaluation
     media: dict[str, tuple[int, Any]] = field(default_factory=dict)  # the last text or picture of each name
 
     def matrices(self) -> dict[str, list[list[Any]]]:
@@ -57,10 +57,10 @@ class Digest:
         }
 
 
-def digest(history: Path) -> Digest:
-    found, ignored = Digest(), {"step", "epoch", "train/skipped", "rollback/spike_step"}
+def summarise(history: Path) -> Summary:
+    found, ignored = Summary(), {"step", "epoch", "train/skipped", "rollback/spike_step"}
     curves, seconds = found.curves, found.seconds
-    stretch = 1 + next((line["step"] for line in read_backwards(history) if "step" in line), 0) // STRETCHES
+    width = 1 + next((line["step"] for line in read_backwards(history) if "step" in line), 0) // BUCKETS
     for line in read_lines(history) if history.exists() else ():
         step = line.get("step", 0)
         for name, value in line.items():
@@ -77,10 +77,10 @@ def digest(history: Path) -> Digest:
             elif _MATRIX_ENTRY.fullmatch(name):
                 ignored.add(name)
             else:
-                curves.setdefault(name, Curve(stretch)).add(step, value)
+                curves.setdefault(name, Curve(width)).add(step, value)
         if "time/evaluation" in line:
             found.evaluation = line
         if "train/skipped" in line:
             marks = found.marks.setdefault("rolled back" if "rollback/spike_step" in line else "skipped", [])
-            marks += [step] if len(marks) < _MOST_MARKS or step // stretch > marks[-1] // stretch else []
+            marks += [step] if len(marks) < _MOST_MARKS or step // width > marks[-1] // width else []
     return found

@@ -1,4 +1,4 @@
-"""Putting the page together. What comes from a run goes in as JSON, and the script shows it only as text."""
+"""Building `report.html`. A run's data is embedded as JSON, which the script shows only as text, never as HTML."""
 
 import base64
 import importlib.util
@@ -14,7 +14,7 @@ import yaml
 
 from samerun.base.files import replacing
 from samerun.tracking.folder import RunFolder
-from samerun.tracking.report.curves import digest
+from samerun.tracking.report.curves import summarise
 from samerun.tracking.timing import PHASES
 
 _MOST_SAMPLES, _LARGEST_PICTURE, _LONGEST_TEXT = 24, 2 << 20, 4000
@@ -23,19 +23,19 @@ _MOST_SAMPLES, _LARGEST_PICTURE, _LONGEST_TEXT = 24, 2 << 20, 4000
 def write_report(runs: Sequence[RunFolder], out: Path) -> None:
     names = [run.path.resolve().name for run in runs]
     names = names if len(set(names)) == len(names) else [str(run.path) for run in runs]
-    data = json.dumps(_without_nan([_facts(run, name) for run, name in zip(runs, names, strict=True)]))
+    data = json.dumps(_without_nan([_run_data(run, name) for run, name in zip(runs, names, strict=True)]))
     # Found without importing plotly, of which only the script is needed.
     plotly = Path(str(importlib.util.find_spec("plotly").origin)).with_name("package_data") / "plotly.min.js"  # type: ignore[union-attr]
     own = files(__package__)
     head, tail = own.joinpath("page.html").read_bytes().split(b"<!-- scripts -->")
     runs_json = b'<script id="runs" type="application/json">%s</script>' % data.replace("<", "\\u003c").encode()
     scripts = (b"<script>%s</script>" % script.read_bytes() for script in (plotly, own.joinpath("page.js")))
-    with replacing(out, is_precious=False) as scratch, scratch.open("wb") as page:
+    with replacing(out, durable=False) as scratch, scratch.open("wb") as page:
         page.writelines([head, runs_json, *scripts, tail])
 
 
-def _facts(run: RunFolder, name: str) -> dict[str, Any]:
-    record, history = run.read_record(), digest(run.history)
+def _run_data(run: RunFolder, name: str) -> dict[str, Any]:
+    record, history = run.read_record(), summarise(run.history)
     starts = record.get("starts", [])
     scores = {
         key: value for key, value in history.evaluation.items() if key.startswith("valid/") and key in history.curves
@@ -68,7 +68,7 @@ def _sample(run: RunFolder, name: str, step: int, value: Any) -> dict[str, Any]:
 
 
 def _classes(run: RunFolder) -> Any:
-    """For the axes of a confusion matrix, if a recipe has named them."""
+    """The class names for the axes of a confusion matrix, if a recipe has saved them."""
     for export in (run.final, run.best):
         with suppress(OSError, ValueError, KeyError, TypeError):
             return json.loads((export / "preprocessing.json").read_bytes())["classes"]
