@@ -45,7 +45,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
     # Our own classes reach into each other under these names.
     ours = {"_ASSEMBLY", "_asked", "_values", "_tree", "_rows", "_read", "_setup", "_subscriptions"}
     ours |= {"_is_frozen", "_set_trainable", "_modules"}
-    found = {path.name: set(private_names(text)) - OF_OTHER_LIBRARIES - ours for path, text in sources.items()}
+    found = {str(path): set(private_names(text)) - OF_OTHER_LIBRARIES - ours for path, text in sources.items()}
     assert {name: each for name, each in found.items() if each} == {}
 
 

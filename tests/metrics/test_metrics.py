@@ -20,6 +20,7 @@ from sklearn import metrics as sk
 
 import samerun as sr
 from samerun import metrics as m
+from samerun.base import nested
 from samerun.checkpoint.codec import Snapshot
 from samerun.engine.metric_collection import StepOutput
 from samerun.parallel.layout import Layout
@@ -147,7 +148,7 @@ def test_counting_metrics_hold_constant_memory_and_never_read_a_value_from_the_d
         metric = make()
         for _ in range(batches):  # a meta tensor has no values, so any read of one raises
             metric.update((SCORES.to("meta"), PADDED.to("meta")))
-        return {name: getattr(value, "shape", None) for name, value in metric.state_dict().items()}
+        return [getattr(leaf, "shape", None) for leaf in nested.leaves(vars(metric))]
 
     assert held(1) == held(20)
 

@@ -1,5 +1,6 @@
 """Exchanging values between ranks, directly and through gloo."""
 
+import copy
 import random
 import socket
 import sys
@@ -40,11 +41,14 @@ def test_gradients_are_summed_alike_whatever_their_size(width):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, 3))
         model.unused = nn.Parameter(torch.ones(2))
-        toys.trainer(None, model, torch.optim.SGD(model.parameters(), lr=0), steps=1).fit(toys.points(7))
-        return [parameter.grad for parameter in model.parameters()]
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=0), []
+        optimizer.register_step_pre_hook(lambda *_: found.extend(copy.deepcopy(p.grad) for p in model.parameters()))
+        toys.trainer(None, model, optimizer, steps=1).fit(toys.points(7))
+        return found
 
-    for found in on_ranks(2, gradients):
-        torch.testing.assert_close(found, gradients())
+    expected = gradients()
+    assert [gradient is None for gradient in expected] == [True] + [False] * 6
+    torch.testing.assert_close(on_ranks(2, gradients), [expected] * 2)
 
 
 def sockets_of_two(meddle=lambda value: value):

@@ -60,12 +60,24 @@ def test_the_commands_in_a_page_succeed(page):
         assert (program, outcome.code) == ("samerun", 0), line + outcome.err
 
 
-def test_every_public_name_is_in_the_docs_and_every_link_leads_somewhere():
+def test_every_public_name_is_in_the_docs_as_code():
+    """In prose, a word such as `log` or `rank` turns up whether or not the function is described."""
     text = "".join(page.read_text() for page in PAGES)
-    assert [
-        name for name in (*sr.__all__, *sr.metrics.__all__, *sr.handlers.__all__) if not re.search(rf"\b{name}\b", text)
-    ] == []
+    names = (*sr.__all__, *sr.metrics.__all__, *sr.handlers.__all__)
+    assert [name for name in names if not re.search(rf"(`|\b(sr|metrics|handlers)\.){name}(?![\w/-])", text)] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_link_leads_to_a_file_and_a_heading_that_exist():
     links = [
-        page.parent / link for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*[./][^)#]+)", page.read_text())
+        (page.parent / file if file else page, anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*[./][^)#]+|(?=#))#?([^)]*)\)", page.read_text())
     ]
-    assert [link for link in links if not link.exists()] == []
+    assert any(anchor for _, anchor in links)
+    assert [file for file, _ in links if not file.exists()] == []
+    assert [(file.name, anchor) for file, anchor in links if anchor and anchor not in anchors(file)] == []

@@ -195,7 +195,11 @@ def test_a_killed_loader_worker_fails_the_run_and_it_resumes_to_the_same_bits():
 
     assert forked(fit, "whole").code == 0
     outcome = forked(fit, "cut")
-    assert (outcome.code, "worker" in outcome.err, toys.record("cut")["status"]) == (1, True, "failed")
+    assert (outcome.code, "Error: DataLoader worker" in outcome.err, toys.record("cut")["status"]) == (
+        1,
+        True,
+        "failed",
+    )
     Path("kill a worker").unlink()
     assert forked(fit, "cut").code == 0
     toys.assert_same_run("cut", "whole")

@@ -61,7 +61,8 @@ def test_what_an_optimizer_of_ones_own_and_a_metric_draw_does_not_depend_on_the_
         subject.fit(DATA)
         return numbers[:2]
 
-    assert drawn(8) == drawn(3)
+    by_optimizer, by_metric = drawn(8)
+    assert drawn(3) == [by_optimizer, by_metric]
 
 
 def test_the_profiler_sees_the_step():

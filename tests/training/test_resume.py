@@ -84,9 +84,10 @@ def test_kills_from_outside_at_random_moments_change_nothing():
     epoch_length=st.sampled_from([None, 4]),
 )
 def test_any_pauses_change_nothing(tmp_path_factory, stops, first, epoch_length):
-    whole, cut = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("cut")
+    whole, cut = Path(f"whole-{first}-{epoch_length}"), tmp_path_factory.mktemp("cut")
     options = {"evaluate_first": first, "epoch_length": epoch_length, "evaluate_every": 4}
-    full(whole, **options).fit(TRAIN, VALID)
+    if not whole.exists():
+        full(whole, **options).fit(TRAIN, VALID)
     for stop in sorted(stops):
         toys.paused_at(full(cut, **options), stop).fit(TRAIN, VALID)
     full(cut, **options).fit(TRAIN, VALID)
@@ -259,6 +260,7 @@ def test_compiling_and_wrappers_can_change_between_starts_and_key_names_do_not(c
         )
 
     make("whole", "plain").fit(TRAIN)
+    torch._dynamo.utils.counters.clear()
     names = []
     for how, step in [("compiled", 3), ("wrapped", 6), ("plain", 8), ("part wrapped", 10), ("compiled", 13)]:
         toys.paused_at(make("cut", how), step).fit(TRAIN)
@@ -336,14 +338,14 @@ def test_a_loss_with_buffers_is_saved_and_evaluation_leaves_it_alone():
 
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_unusual_buffers_resume_and_export():
-    def make(run_dir):
-        model, eye = toys.noisy_net(), torch.eye(3)
-        for number, buffer in enumerate([eye.to_sparse(), eye.to_sparse_csr(), eye.cdouble(), eye[0].expand(2, 3)]):
+    def make(run_dir, scale=1):
+        model, eye, constant = toys.noisy_net(), scale * torch.eye(3), torch.ones(3).expand(2, 3)
+        for number, buffer in enumerate([eye.to_sparse(), eye.to_sparse_csr(), eye.cdouble(), constant]):
             model.register_buffer(f"odd{number}", buffer)
         return toys.trainer(run_dir, model)
 
     make("whole").fit(TRAIN, VALID)
     toys.paused_at(make("cut"), 7).fit(TRAIN, VALID)
-    make("cut").fit(TRAIN, VALID)
+    make("cut", scale=2).fit(TRAIN, VALID)  # so the values must come from the checkpoint
     toys.assert_same_run("whole", "cut")
     assert make(None).fit(TRAIN, init_from="cut").status == "finished"

@@ -226,6 +226,8 @@ def test_sparse_gradients_are_clipped_and_resume():
     make("cut").fit(data)
     toys.assert_same_run("whole", "cut")
     assert min(toys.curve("whole", "train/grad_norm")) > 0.01
+    moved = toys.weights("whole")["weight"] - make(None).model.weight
+    assert 0 < moved.norm() <= 15 * 0.1 * 0.01 / (1 - 0.9)  # steps * lr * max_grad_norm / (1 - momentum)
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
