@@ -16,8 +16,15 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from samerun.parallel import replicated
+
 if not os.environ.get("TEST_ON_GPU"):
     torch.backends.mps.is_available = functools.cache(lambda: False)  # MPS has no such switch
+
+# Syncing takes a quarter of a tiny run's time, and only a power cut could tell that it was left out: a killed process's
+# writes stay in the page cache. One test checks what is synced when, and `make gauntlet` syncs for real.
+if not os.environ.get("FULL_GAUNTLET"):
+    os.fsync = lambda descriptor: None
 
 pytest_plugins = ["flash_on_cpu"]
 
@@ -36,6 +43,12 @@ importlib.import_module("samerun.parallel.tensor_plan")
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SAMERUN_CACHE", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(autouse=True)
+def _usual_gradient_route(monkeypatch):
+    """Undoes what `ranks.runtime` sets, which the children of later tests would inherit."""
+    monkeypatch.setattr(replicated, "ONE_BUCKET", replicated.ONE_BUCKET)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import copy
 import json
 import math
 import os
+import posix
 import resource
 import shutil
 import subprocess
@@ -61,6 +62,19 @@ def test_a_kill_at_any_file_operation_of_saving_exporting_or_pruning_changes_not
             break
     assert outcome.code == 0, outcome.err
     assert count > 60
+
+
+def test_a_checkpoint_is_on_the_disk_before_it_gets_its_name_and_the_name_after(monkeypatch):
+    synced, path = [], Path("checkpoint")
+
+    def fsync(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, path.exists()))
+        posix.fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    round_trip(torch.ones(2), path)
+    order = [path / FILES[2], path / "state.json", path / "manifest.json", path]
+    assert synced == [*((each.stat().st_ino, False) for each in order), (path.parent.stat().st_ino, True)]
 
 
 def test_each_of_many_checkpoints_has_the_values_of_its_step_while_the_state_changes_shape():

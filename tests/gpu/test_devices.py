@@ -105,7 +105,7 @@ def test_packed_attention_gives_what_each_sequence_gives_alone_on_the_cpu(device
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
-@pytest.mark.parametrize("layout", ["ddp2", "fsdp2", "tensor2"])
+@pytest.mark.parametrize("layout", ["sum2", "ddp2", "fsdp2", "tensor2"])
 def test_two_gpus_give_the_run_of_a_plain_loop(layout):
     fit = (
         f"tagging.trainer(ranks.runtime({layout!r}, device='cuda'), 'run').fit(tagging.in_order(tagging.sentences(22)))"

@@ -137,7 +137,7 @@ def test_the_clock_and_kills_around_the_rollback_change_nothing(monkeypatch):
     toys.assert_same_run("cut", "whole")
 
 
-@pytest.mark.parametrize("layout", ["ddp3", "fsdp2"])
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
 def test_on_ranks_it_skips_the_same_batches_and_resumes_to_the_same_bits(layout):
     def work():
         for run, pauses in (("whole", []), ("paused", [23, 30])):
@@ -147,5 +147,5 @@ def test_on_ranks_it_skips_the_same_batches_and_resumes_to_the_same_bits(layout)
     ranks.on_ranks(ranks.LAYOUTS[layout][0], work)
     toys.assert_same_run("paused", "whole")
     make("one").fit(data(), VALID)
-    assert skipped("whole") == skipped("one")
+    assert skipped("whole") == skipped("one") != {}
     torch.testing.assert_close(toys.weights("whole"), toys.weights("one"), rtol=0, atol=1e-10)

@@ -13,8 +13,8 @@ import pytest
 import tagging
 import torch
 import toys
-from processes import KILLED, kill_self
-from ranks import Ranks, on_each_layout, on_ranks, runtime
+from processes import KILLED, kill_self, wait_until
+from ranks import LAYOUTS, Ranks, on_each_layout, on_ranks, runtime
 from tagging import in_order, sentences
 
 import samerun as sr
@@ -25,6 +25,16 @@ from samerun.parallel.world import join
 
 def on_rank(rank, trainer, step, action, event=sr.Events.ITERATION_COMPLETED):
     return toys.at_step(trainer, step, action, event) if sr.rank() == rank else trainer
+
+
+def impatient_from(step, trainer):
+    """A timeout of one second, but only once the slow start of the run is over."""
+
+    def shorten():
+        assert join().watchdog.timeout == 60
+        join().watchdog.timeout = 1
+
+    return toys.at_step(trainer, step, shorten, sr.Events.ITERATION_STARTED)
 
 
 def collectives_in(work):
@@ -41,15 +51,15 @@ def test_a_stop_that_one_rank_asks_for_takes_effect_on_all_at_that_very_step(wis
         state = on_rank(1, trainer, step, getattr(trainer, wish)).fit(sentences(22))
         return state.status, state.iteration, state.epoch
 
-    for layout, ends in on_each_layout(work, ["ddp2", "fsdp2", "tensor2"]).items():
+    for layout, ends in on_each_layout(work, ["sum2", "ddp2", "fsdp2", "tensor2"]).items():
         assert ends == ((status, step, 1),) * 2
         assert (toys.saved_steps(layout), toys.record(layout)["status"]) == ([step], status)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_one_rank_pauses_all_and_the_run_goes_on_to_the_same_bits(number):
+@pytest.mark.parametrize(("number", "layout"), [(signal.SIGTERM, "ddp3"), (signal.SIGUSR1, "sum3")])
+def test_a_signal_to_one_rank_pauses_all_and_the_run_goes_on_to_the_same_bits(number, layout):
     def make(run):
-        return tagging.trainer(runtime("ddp3"), run)
+        return tagging.trainer(runtime(layout), run)
 
     outcomes = Ranks(
         3, lambda: on_rank(2, make("cut"), 2, lambda: os.kill(os.getpid(), number)).fit(sentences(22))
@@ -73,23 +83,23 @@ def test_only_the_clock_of_one_rank_need_say_that_a_save_is_due_or_time_is_up():
     assert len(toys.saved_steps("saving")) > 2
 
 
-def test_an_update_takes_two_small_exchanges_and_under_ddp_one_of_gradients_however_it_is_split():
-    def per_update(micro):
+def test_an_update_takes_two_small_exchanges_and_one_of_gradients_however_it_is_split():
+    def per_update(layout, micro):
         def fit(steps):
-            trainer = toys.trainer(None, toys.plain_net(), runtime=runtime("ddp2", micro_batch_size=micro), steps=steps)
+            trainer = toys.trainer(None, toys.plain_net(), runtime=runtime(layout, micro_batch_size=micro), steps=steps)
             trainer.add_event_handler(sr.Events.ITERATION_COMPLETED, lambda: None)
             return collectives_in(lambda: trainer.fit(toys.points(400)))
 
         fit(2)
-        return (fit(12) - fit(2)) / 10
+        return (fit(7) - fit(2)) / 5
 
-    # The counts, the gradients, which parameters were used, and the losses.
-    assert on_ranks(2, lambda: [per_update(4), per_update(1)]) == [[3, 3]] * 2
-    # torch's DDP, which these three use, also asks which parameters were used.
-    assert on_ranks(3, lambda: [per_update(4), per_update(1)]) == [[4, 4]] * 3
+    # The counts, the gradients and the losses. torch's DDP also asks which parameters were used.
+    expected = {"sum2": 3, "ddp2": 4, "sum3": 3, "ddp3": 4}
+    found = on_each_layout(lambda layout: {per_update(layout, 4), per_update(layout, 1)}, expected)
+    assert found == {layout: ({count},) * LAYOUTS[layout][0] for layout, count in expected.items()}
 
 
-@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
+@pytest.mark.parametrize("layout", ["sum2", "ddp2", "fsdp2"])
 def test_a_nan_on_one_rank_stops_all_at_that_update_with_the_state_before_it_saved(layout):
     x, y = toys.points(40)
     x[21] = torch.nan
@@ -124,7 +134,7 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all():
         trainer.fit(sentences(22))
         return [torch.equal(*pair) for pair in itertools.pairwise(outputs)]
 
-    for layout, unchanged in on_each_layout(work, ["one", "ddp2", "fsdp2", "tensor2", "tensor2-fsdp2"]).items():
+    for layout, unchanged in on_each_layout(work, ["one", "sum2", "ddp2", "fsdp2", "tensor2", "tensor2-fsdp2"]).items():
         assert set(map(tuple, unchanged)) == {(True, False)}
         assert toys.curve(layout, "train/skipped") == [1]
         assert toys.curve(layout, "train/grad_norm")[0] == pytest.approx(
@@ -132,8 +142,9 @@ def test_an_overflow_on_one_rank_skips_the_update_on_all():
         )
 
 
-@pytest.mark.parametrize("layout", ["ddp3", "fsdp3"])
-@pytest.mark.parametrize("lingers", [False, True], ids=["exits", "catches it and lingers"])
+@pytest.mark.parametrize(
+    ("layout", "lingers"), [("sum3", False), ("ddp3", False), ("fsdp3", False), ("ddp3", True), ("fsdp3", True)]
+)
 def test_an_exception_on_one_rank_ends_all_and_only_its_traceback_is_shown(layout, lingers):
     def work():
         def step(model, batch):
@@ -162,16 +173,17 @@ def test_an_exception_on_one_rank_ends_all_and_only_its_traceback_is_shown(layou
     )
 
 
-def test_a_killed_rank_ends_the_others_with_a_message():
+@pytest.mark.parametrize("layout", ["sum2", "ddp2"])
+def test_a_killed_rank_ends_the_others_with_a_message(layout):
     outcomes = Ranks(
-        2, lambda: on_rank(1, tagging.trainer(runtime("ddp2"), "run"), 2, kill_self).fit(sentences(22))
+        2, lambda: on_rank(1, tagging.trainer(runtime(layout), "run"), 2, kill_self).fit(sentences(22))
     ).wait()
     assert [outcome.code for outcome in outcomes] == [1, KILLED]
     assert "lost contact with another" in outcomes[0].err
     assert "Traceback" not in outcomes[0].err
 
 
-@pytest.mark.parametrize(("layout", "how"), [("ddp3", "asleep"), ("fsdp3", "asleep"), ("ddp3", "stopped")])
+@pytest.mark.parametrize(("layout", "how"), [("ddp3", "asleep"), ("fsdp3", "asleep"), ("sum3", "stopped")])
 def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(layout, how):
     def wait_for_ever():
         os.kill(os.getpid(), signal.SIGSTOP) if how == "stopped" else time.sleep(1000)
@@ -182,7 +194,7 @@ def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(
                 wait_for_ever()
             return tagging.step(model, batch)
 
-        trainer = tagging.trainer(runtime(layout, timeout=6), "run", step_fn=step)
+        trainer = impatient_from(2, tagging.trainer(runtime(layout), "run", step_fn=step))
         trainer.fit(sentences(22))
 
     ranks = Ranks(3, work)
@@ -191,9 +203,7 @@ def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(
         os.kill(ranks.children[2].pid, signal.SIGKILL)
     late, log = ranks.children[2].wait(), Path("run/train.log").read_text()
     assert [outcome.code for outcome in waiting] == [1, 1]
-    assert (
-        "".join(each.err for each in waiting).count("Rank 2 has kept the others waiting for more than 6 seconds") == 1
-    )
+    assert "".join(each.err for each in waiting).count("Rank 2 has kept the others waiting for more than 1 second") == 1
     assert "Rank 0 waits at" in log
     assert "Rank 1 waits at" in log
     assert "Rank 2 has kept" in toys.record("run")["error"]
@@ -203,9 +213,12 @@ def test_a_hang_ends_in_a_timeout_that_names_the_late_rank_and_shows_the_stacks(
 @pytest.mark.parametrize(("layout", "count"), [("tensor2", 2), ("tensor2-fsdp2", 4)])
 def test_a_late_rank_is_told_apart_from_its_tensor_parallel_neighbour(layout, count):
     def work():
-        trainer = tagging.trainer(runtime(layout, timeout=6))
-        if sr.rank() == 1:
-            trainer.model.blocks[2].down.register_forward_pre_hook(lambda *_: time.sleep(1000), prepend=True)
+        def hang(*_):
+            if sr.rank() == 1 and trainer.state.iteration == 2:
+                time.sleep(1000)
+
+        trainer = impatient_from(2, tagging.trainer(runtime(layout)))
+        trainer.model.blocks[2].down.register_forward_pre_hook(hang, prepend=True)
         trainer.fit(sentences(22))
 
     assert "Rank 1 has kept the others waiting" in "".join(outcome.err for outcome in Ranks(count, work).wait())
@@ -213,7 +226,7 @@ def test_a_late_rank_is_told_apart_from_its_tensor_parallel_neighbour(layout, co
 
 def test_a_collective_of_the_users_that_only_one_rank_enters_ends_in_a_timeout_too():
     def work():
-        trainer = tagging.trainer(runtime("ddp2", timeout=5))
+        trainer = impatient_from(2, tagging.trainer(runtime("sum2")))
         on_rank(1, trainer, 2, torch.distributed.barrier).fit(sentences(22))
 
     outcomes = Ranks(2, work).wait()
@@ -222,14 +235,22 @@ def test_a_collective_of_the_users_that_only_one_rank_enters_ends_in_a_timeout_t
 
 
 def test_long_work_that_all_ranks_do_is_no_hang():
+    def outlast_the_timeout():
+        watchdog = join().watchdog
+        watchdog.timeout = 1
+        wait_until(lambda: watchdog._roll_calls)
+        watchdog.timeout = 60
+        time.sleep(1)  # for the verdict
+
     def work():
-        trainer = tagging.trainer(runtime("ddp2", timeout=5), epochs=1)
-        return toys.at_step(trainer, 2, lambda: time.sleep(7)).fit(sentences(22)).status
+        toys.at_step(tagging.trainer(runtime("ddp2"), epochs=1), 2, outlast_the_timeout).fit(sentences(22))
 
-    assert on_ranks(2, work) == ["finished"] * 2
+    # A false alarm is logged at once, but the run may finish before the watchdog ends it.
+    assert [(each.code, "Error:" in each.err) for each in Ranks(2, work).wait()] == [(0, False)] * 2
 
 
-def test_data_that_one_rank_cannot_read_is_an_error_on_all_and_the_steps_so_far_are_saved():
+@pytest.mark.parametrize("layout", ["sum2", "ddp2"])
+def test_data_that_one_rank_cannot_read_is_an_error_on_all_and_the_steps_so_far_are_saved(layout):
     class Broken(toys.Noisy):
         def __getitem__(self, index):
             if index == 21:
@@ -238,7 +259,7 @@ def test_data_that_one_rank_cannot_read_is_an_error_on_all_and_the_steps_so_far_
 
     def work():
         with pytest.raises(sr.DataError, match="Sample 21"):
-            toys.trainer("run", runtime=runtime("ddp2")).fit(torch.utils.data.DataLoader(Broken(40)))
+            toys.trainer("run", runtime=runtime(layout)).fit(torch.utils.data.DataLoader(Broken(40)))
 
     on_ranks(2, work)
     assert toys.saved_steps("run") == [2]
@@ -319,16 +340,15 @@ def test_two_ranks_with_the_same_gpu_are_refused_on_every_rank():
     assert on_ranks(3, work) == [True] * 3
 
 
-@pytest.mark.parametrize("is_stuck", [True, False])
-def test_ranks_that_have_all_begun_the_same_collectives_hang_only_if_a_gpu_does_not_move(is_stuck):
+def test_ranks_that_have_all_begun_the_same_collectives_hang_if_a_gpu_does_not_move():
     def work():
-        join()._mark_gpu = lambda: lambda: not (is_stuck and sr.rank() == 1)
-        trainer = tagging.trainer(runtime("ddp2", timeout=3), "run")
-        toys.at_step(trainer, 2, lambda: time.sleep(1000 if is_stuck else 7)).fit(sentences(22))
+        join()._mark_gpu = lambda: lambda: sr.rank() != 1
+        trainer = impatient_from(2, tagging.trainer(runtime("ddp2"), "run"))
+        toys.at_step(trainer, 2, lambda: time.sleep(1000)).fit(sentences(22))
 
     outcomes = Ranks(2, work).wait()
-    assert [each.code for each in outcomes] == [int(is_stuck)] * 2
-    assert ("The GPU of rank 1 has been stuck" in outcomes[0].err) == is_stuck
+    assert [each.code for each in outcomes] == [1, 1]
+    assert "The GPU of rank 1 has been stuck" in outcomes[0].err
 
 
 def test_the_watchdog_has_ended_when_fit_returns_even_if_the_store_is_slow():

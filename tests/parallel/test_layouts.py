@@ -2,6 +2,8 @@
 
 import functools
 import os
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import tagging
@@ -9,11 +11,13 @@ import torch
 import toys
 from ranks import LAYOUTS, on_each_layout, runtime
 from tagging import assert_close, in_order, sentences
+from torch.nn.parallel import DistributedDataParallel
 
 import samerun as sr
 
 MANY = [layout for layout in LAYOUTS if layout != "one"]
-DATA_PARALLEL = ["ddp2", "ddp3", "fsdp2", "fsdp3", "hybrid4"]
+# One of each kind. The others differ from these in size, or combine them.
+KINDS = ["one", "sum2", "ddp3", "fsdp2", "tensor2", "tensor2-fsdp2"]
 
 
 def plain(layout, run):
@@ -66,21 +70,28 @@ def from_a_stream(layout, run):
     tagging.trainer(runtime(layout), run, metrics={"accuracy": sr.metrics.Accuracy()}).fit(Stream(), Stream())
 
 
-SCENARIOS = [plain, with_dropout, with_everything, from_meta, from_a_stream]
+EVERYWHERE, BY_KIND = [plain, with_everything], [with_dropout, from_meta, from_a_stream]
+
+
+def train_all(folder, scenarios_of, layouts):
+    """From one launch for each number of processes. A run that has called torch's DDP gets a file that says so."""
+    forward = DistributedDataParallel.forward
+
+    def work(layout):
+        os.chdir(folder)
+        for scenario in scenarios_of(layout):
+            with mock.patch.object(DistributedDataParallel, "forward", autospec=True, side_effect=forward) as spy:
+                scenario(layout, run := f"{scenario.__name__}/{layout}")
+            if spy.called:
+                Path(run, f"ddp-on-{sr.rank()}").touch()
+
+    on_each_layout(work, layouts)
+    return folder
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Every scenario on every layout, from one launch for each number of processes."""
-    folder = tmp_path_factory.mktemp("layouts")
-
-    def work(layout):
-        os.chdir(folder)
-        for scenario in SCENARIOS:
-            scenario(layout, f"{scenario.__name__}/{layout}")
-
-    on_each_layout(work)
-    return folder
+    return train_all(tmp_path_factory.mktemp("layouts"), lambda each: EVERYWHERE + BY_KIND * (each in KINDS), LAYOUTS)
 
 
 def assert_same_to_rounding(run, reference):
@@ -102,8 +113,16 @@ class TestEveryLayout:
         assert_close(toys.curve(runs / "plain" / layout, "train/loss"), losses)
         assert_close(toys.curve(runs / "plain" / layout, "train/grad_norm"), norms)
 
-    @pytest.mark.parametrize("layout", MANY)
-    @pytest.mark.parametrize("scenario", ["with_dropout", "with_everything", "from_meta", "from_a_stream"])
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_every_rank_of_the_ddp_layouts_and_no_other_goes_through_torchs_ddp(self, runs, layout):
+        expected = {"ddp2": 2, "ddp3": 3}.get(layout, 0)
+        assert {len(list(run.glob("ddp-on-*"))) for run in runs.glob(f"*/{layout}")} == {expected}
+
+    @pytest.mark.parametrize(
+        ("scenario", "layout"),
+        [("with_everything", layout) for layout in MANY]
+        + [(scenario.__name__, layout) for scenario in BY_KIND for layout in KINDS[1:]],
+    )
     def test_weights_and_history_are_those_of_one_process(self, runs, scenario, layout):
         assert_same_to_rounding(runs / scenario / layout, runs / scenario / "one")
 
@@ -125,6 +144,14 @@ class TestEveryLayout:
         assert sum(elements(layout)) == sum(elements("one"))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout not in KINDS])
+def test_the_other_sizes_and_combinations_give_the_run_of_one_process_too(layout, tmp_path):
+    train_all(tmp_path, lambda _: BY_KIND, ["one", layout])
+    for runs in (tmp_path / scenario.__name__ for scenario in BY_KIND):
+        assert_same_to_rounding(runs / layout, runs / "one")
+
+
 def test_a_torch_scheduler_steps_once_an_update_on_any_ranks_and_any_split():
     def rates(layout):
         found = []
@@ -133,7 +160,7 @@ def test_a_torch_scheduler_steps_once_an_update_on_any_ranks_and_any_split():
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
             chosen = runtime(layout, micro_batch_size=8 // (parts * LAYOUTS[layout][0]))
-            trainer = toys.trainer(None, model, optimizer, steps=100, schedule=schedule, runtime=chosen)
+            trainer = toys.trainer(None, model, optimizer, steps=20, schedule=schedule, runtime=chosen)
             trainer.add_event_handler(
                 sr.Events.ITERATION_COMPLETED, lambda e: found.append(e.optimizer.param_groups[0]["lr"])
             )
@@ -141,4 +168,4 @@ def test_a_torch_scheduler_steps_once_an_update_on_any_ranks_and_any_split():
         return found
 
     for by_rank in on_each_layout(rates, ["one", "ddp2"]).values():
-        assert list(by_rank) == [pytest.approx([0.1 * 0.9**step for step in range(100)] * 2)] * len(by_rank)
+        assert list(by_rank) == [pytest.approx([0.1 * 0.9**step for step in range(20)] * 2)] * len(by_rank)

@@ -51,8 +51,16 @@ def exported(kind, run):
     return getattr(transformers, f"{kind}ForCausalLM").from_pretrained(f"{run}/model")
 
 
-@pytest.mark.parametrize(("kind", "tied"), [("Llama", False), ("Qwen3", True)])
-def test_a_transformers_model_is_split_by_its_own_plan_recomputes_and_generates(kind, tied):
+@pytest.mark.parametrize(
+    ("kind", "tied", "layouts"),
+    [
+        ("Llama", False, ["sum2", "fsdp2", "tensor2"]),
+        ("Qwen3", True, ["ddp2", "tensor2-fsdp2"]),
+        pytest.param("Llama", False, ["ddp2", "tensor2-fsdp2"], marks=pytest.mark.long),
+        pytest.param("Qwen3", True, ["sum2", "fsdp2", "tensor2"], marks=pytest.mark.long),
+    ],
+)
+def test_a_transformers_model_is_split_by_its_own_plan_recomputes_and_generates(kind, tied, layouts):
     def work(layout):
         model = language_model(kind, tie_word_embeddings=tied)
         trainer = fit_language_model(
@@ -65,9 +73,10 @@ def test_a_transformers_model_is_split_by_its_own_plan_recomputes_and_generates(
         query = model.model.layers[0].self_attn.q_proj.weight
         return trainer.predict(texts(3)["input_ids"], generate), shards.local(query).numel()
 
-    results = on_each_layout(work, ["one", "ddp2", "fsdp2", "tensor2", "tensor2-fsdp2"])
-    assert [results[layout][0][1] for layout in results] == [256, 256, 128, 128, 64]
-    for layout, by_rank in results.items():
+    results = on_each_layout(work, ["one", *layouts])
+    for layout in layouts:
+        by_rank = results[layout]
+        assert by_rank[0][1] == {"fsdp2": 128, "tensor2": 128, "tensor2-fsdp2": 64}.get(layout, 256)
         assert by_rank[-1][0] == results["one"][0][0]
         # Its norms and its loss are in float32, whatever the weights are.
         torch.testing.assert_close(
@@ -147,8 +156,8 @@ def test_sparse_gradients_repeated_layers_and_parameters_outside_the_model_need_
         )
         return gain.detach()
 
-    results = assert_all_alike(work, ["ddp3", "fsdp3"])
-    assert_close([*results["ddp3"], *results["fsdp3"]], [results["one"][0]] * 6)
+    results = assert_all_alike(work, ["sum3", "ddp3", "fsdp3"])
+    assert_close([*results["sum3"], *results["ddp3"], *results["fsdp3"]], [results["one"][0]] * 9)
 
 
 def test_the_optimizer_keeps_its_groups_and_state_and_a_plan_may_hold_torchs_styles():
@@ -267,7 +276,7 @@ def test_compiled_blocks_can_be_sharded_and_recomputed():
     assert_all_alike(work, ["ddp2", "fsdp2"])
 
 
-@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
+@pytest.mark.parametrize("layout", ["sum2", "ddp2", "fsdp2"])
 def test_auto_finds_a_size_that_fits_on_every_rank_before_the_first_update_and_remembers_it(layout):
     def work(epochs):
         sizes = []

@@ -15,9 +15,12 @@ from samerun.parallel import replicated
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 
-# Each is a number of processes, and the options of Runtime.
+# Each is a number of processes, and the options of Runtime. A replicated model's gradients take one of two routes:
+# "sum" is our direct sum, for models that fit in one bucket, and "ddp" is torch's DDP, for all larger ones.
 LAYOUTS = {
     "one": (1, {}),
+    "sum2": (2, {}),
+    "sum3": (3, {}),
     "ddp2": (2, {}),
     "ddp3": (3, {}),
     "fsdp2": (2, {"shard": True}),
@@ -26,11 +29,14 @@ LAYOUTS = {
     "tensor2": (2, {"tensor_parallel": 2, "tensor_plan": PLAN}),
     "tensor3": (3, {"tensor_parallel": 3, "tensor_plan": PLAN}),
     "tensor2-fsdp2": (4, {"tensor_parallel": 2, "tensor_plan": PLAN, "shard": True}),
-    "tensor2-ddp2": (4, {"tensor_parallel": 2, "tensor_plan": PLAN}),
+    "tensor2-ddp2": (4, {"tensor_parallel": 2, "tensor_plan": PLAN}),  # FSDP replicates here
 }
+_ONE_BUCKET = replicated.ONE_BUCKET
 
 
 def runtime(layout, **options):
+    """Also chooses the route of the gradients in this process, until the next call."""
+    replicated.ONE_BUCKET = 0 if layout.startswith("ddp") else _ONE_BUCKET
     return sr.Runtime(**({"device": "cpu", "timeout": "60 seconds"} | LAYOUTS[layout][1] | options))
 
 
@@ -51,8 +57,6 @@ class Ranks:
             usual = {"RANK": rank, "WORLD_SIZE": count, "SAMERUN_STORE_FILE": scratch / "store"}
             os.environ.update({name: str(value) for name, value in (variables(rank) if variables else usual).items()})
             os.environ["GLOO_SOCKET_IFNAME"] = "lo" if "lo" in dict(socket.if_nameindex()).values() else "lo0"
-            if count == 3:  # so that tiny models also go the way of large ones, through torch's DDP
-                replicated.ONE_BUCKET = 0
             (scratch / f"{rank}.result").write_bytes(pickle.dumps(work()))
 
         self.children = [Child(be, rank) for rank in range(count)]

@@ -11,7 +11,8 @@ from torch import nn
 
 import samerun as sr
 
-CHOSEN = [layout for layout in LAYOUTS if layout != "tensor2-ddp2"]
+# Evaluating exchanges no gradients, so one size of each route is enough.
+CHOSEN = [layout for layout in LAYOUTS if layout not in ("sum3", "ddp2", "tensor2-ddp2")]
 SIZES = [101, 7, 1]
 
 pytestmark = [pytest.mark.xdist_group("evaluation"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -91,7 +92,7 @@ def test_every_rank_gets_the_values_of_scikit_learn_and_the_predictions_in_order
         torch.testing.assert_close(predictions, logits, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("layout", CHOSEN)
+@pytest.mark.parametrize("layout", [layout for layout in CHOSEN if layout != "one"])
 def test_ranks_may_call_the_model_unequally_often_and_draw_what_one_process_draws(measured, layout):
     alone = dict(measured["one"][0]["generated"])
     calls = alone.pop("calls")
@@ -107,7 +108,7 @@ def test_afterwards_the_model_can_be_called_and_one_rank_can_read_a_metric(measu
     assert measured[layout][0]["read by one rank"] == measured[layout][0]["stream"][0]["auc"]
 
 
-@pytest.mark.parametrize("layout", ["ddp2", "fsdp2"])
+@pytest.mark.parametrize("layout", ["sum2", "ddp2", "fsdp2"])
 def test_rank_zeros_buffers_are_the_ones_evaluated_and_saved(layout):
     x, y = toys.points(8)
 

@@ -50,7 +50,7 @@ def test_one_run_passes_through_every_layout_with_a_kill_between_each():
 
     data = sentences(22), sentences(9, 1)
     make("one", "whole").fit(*data)
-    for layout, step in [("one", 4), ("ddp3", 7), ("fsdp2", 10), ("tensor2", 13), ("tensor2-fsdp2", 16), ("ddp2", 19)]:
+    for layout, step in [("one", 4), ("ddp3", 7), ("fsdp2", 10), ("tensor2", 13), ("tensor2-fsdp2", 16), ("sum2", 19)]:
         kill_during(layout, step, make, *data)
     make("one").fit(*data)
     starts = toys.record("moving")["starts"]
@@ -61,8 +61,10 @@ def test_one_run_passes_through_every_layout_with_a_kill_between_each():
     assert_close(toys.history("moving"), toys.history("whole"))
 
 
-@pytest.mark.parametrize("layout", ["ddp3", "fsdp3"])
-def test_kill_and_resume_is_bit_identical_on_three_ranks_with_batch_norm(layout):
+@pytest.mark.parametrize(
+    "layout", ["sum2", "ddp3", "fsdp3", *(pytest.param(each, marks=pytest.mark.long) for each in ("ddp2", "sum3"))]
+)
+def test_kill_and_resume_is_bit_identical_on_many_ranks_with_batch_norm(layout):
     def make(layout, run="cut"):
         options = {"metrics": {"accuracy": sr.metrics.Accuracy()}, "handlers": [sr.handlers.Ema(0.5)], "batch_size": 15}
         saving = sr.Checkpoints(every=2, best="accuracy")
@@ -72,9 +74,9 @@ def test_kill_and_resume_is_bit_identical_on_three_ranks_with_batch_norm(layout)
 
     data = torch.utils.data.DataLoader(toys.Noisy(51), shuffle=True, num_workers=1), toys.Noisy(10, 1)
     on_layout(layout, lambda: make(layout, "whole").fit(*data).status)
-    kill_during(layout, 3, make, *data, rank=2)
+    kill_during(layout, 3, make, *data, rank=LAYOUTS[layout][0] - 1)
     kill_during(layout, 8, make, *data, rank=0)
-    assert on_layout(layout, lambda: make(layout).fit(*data).status) == ["finished"] * 3
+    assert on_layout(layout, lambda: make(layout).fit(*data).status) == ["finished"] * LAYOUTS[layout][0]
     toys.assert_same_run("whole", "cut")
     assert [start["step"] for start in toys.record("cut")["starts"]] == [0, 2, 6]
 
