@@ -1,23 +1,27 @@
 """What a recipe's `build` returns."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Required, TypedDict
 
 from torch import nn
+from torch.optim import Optimizer
 
 from samerun.checkpoint.weights import Format
 from samerun.config.schema import Config
 from samerun.handlers import LogSamples
 from samerun.training.trainer import Trainer
+from samerun.training.update import Update
 
 
 class Parts(TypedDict, total=False):
-    """A dict. The first eight keys go to the `Trainer` and its `fit` under the same names."""
+    """A dict. The keys up to `handlers` go to the `Trainer` and its `fit` under the same names."""
 
     model: Required[nn.Module]
     train: Any
     valid: Any  # or a function that loads it on demand
+    optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]  # in place of the one in the config
+    update_fn: Callable[[Update], Any]
     step_fn: Callable[[Any, Any], Any]
     loss_fn: Callable[[Any, Any], Any]
     count_fn: Callable[[Any], Any]

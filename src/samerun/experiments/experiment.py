@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from samerun import handlers
 from samerun.base import seeds
 from samerun.base.durations import seconds_in
@@ -24,6 +22,7 @@ from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config, with_workers
 from samerun.data.spec import DataSpec, named_sets
 from samerun.engine.events import Events
+from samerun.experiments import optimizers
 from samerun.parallel.place import rank
 from samerun.tracking.folder import RunFolder
 from samerun.training.options import Runtime
@@ -34,7 +33,6 @@ RUNS = Path("runs")
 PREPROCESSING = "preprocessing.json"
 REGISTERED_AS = "recipe"
 
-_OPTIMIZERS: dict[str, Any] = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
 _DEBUG_STEPS = 5
 
 
@@ -45,7 +43,8 @@ class Experiment:
         # Built first, so that a mistake shows before the recipe spends time reading data.
         self._runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
         self._schedule = Schedule(config.train.schedule, warmup=config.train.warmup)
-        self._optimizer_options = _optimizer_options(config)
+        if config.recipe in BUILT_IN:  # another may make optimizers of its own
+            optimizers.options_of(config)
         seeds.seed(config.train.seed)
         self.parts = recipe.parts(config, preprocessing)
         if weight_format := self.parts.get("weight_format"):
@@ -103,9 +102,9 @@ class Experiment:
             saving["best"] = None
         if debug:
             saving["mirror"] = None
-        model = self.parts["model"]
         trainer = self.trainer(
-            optimizer=_OPTIMIZERS[config.optimizer.name](model.parameters(), **self._optimizer_options),
+            optimizer=optimizers.of_recipe(config, self.parts),
+            update_fn=self.parts.get("update_fn"),
             batch_size=None if train.makes_own_batches else config.train.batch_size,
             epochs=config.train.epochs if steps is None else None,
             steps=steps,
@@ -198,17 +197,6 @@ class RecipeRecord:
     def write_beside_weights(self, folder: Path) -> None:
         if self.preprocessing is not None:
             (folder / PREPROCESSING).write_text(json.dumps(self.preprocessing, indent=2), encoding="utf-8")
-
-
-def _optimizer_options(config: Config) -> dict[str, Any]:
-    options = {key: value for key, value in config.optimizer if key != "name" and value is not None}
-    accepted = inspect.signature(_OPTIMIZERS[config.optimizer.name]).parameters
-    if unknown := [key for key in options if key not in accepted]:
-        raise ConfigError(
-            f"optimizer.{unknown[0]} is not an option of {config.optimizer.name}. "
-            "Leave it out, or change optimizer.name."
-        )
-    return {"lr": config.train.lr, **options}
 
 
 def _map_valid_sets(train: Any, valid: Any, change: Callable[[Any], DataSpec]) -> Any:

@@ -25,7 +25,7 @@ class Optimizers(dict[str, Optimizer]):
     """A lone optimizer is named "", and those of a list "0", "1" and so on."""
 
     def __init__(self, given: Any, schedule: Any, max_grad_norm: Any) -> None:
-        super().__init__(_by_name(given))
+        super().__init__(by_name(given))
         self.schedules = {name: Schedule.of(each) for name, each in self._for_each("schedule", schedule).items()}
         self._max_norms = self._for_each("max_grad_norm", max_grad_norm)
         self.max_grad_norm = dict(self._max_norms) if isinstance(max_grad_norm, Mapping) else max_grad_norm
@@ -132,7 +132,7 @@ class Optimizers(dict[str, Optimizer]):
             owners |= dict.fromkeys(held, name)
 
 
-def _by_name(given: Any) -> dict[str, Optimizer]:
+def by_name(given: Any) -> dict[str, Optimizer]:
     if given is None or isinstance(given, Optimizer):
         return {} if given is None else {"": given}
     named = dict(enumerate(given)) if isinstance(given, list | tuple) else given
