@@ -43,8 +43,9 @@ def test_no_other_module_uses_a_private_name_of_torch():
     sources = {path: path.read_text() for path in Path(sr.__file__).parent.rglob("*.py")}
     assert {"_foreach_norm", "_compile", "_schedulers"} <= set(private_names(sources.pop(Path(torch_compat.__file__))))
     # Our own classes reach into each other under these names.
-    ours = {"_ASSEMBLY", "_asked", "_values", "_tree", "_rows", "_read", "_setup", "_subscriptions"}
+    ours = {"_ASSEMBLY", "_asked", "_values", "_tree", "_rows", "_read", "_subscriptions"}
     ours |= {"_is_frozen", "_set_trainable", "_modules"}
+    ours |= {"_checkpoint_options", "_executor", "_layout", "_progress", "_step", "_train_data", "_update"}
     found = {str(path): set(private_names(text)) - OF_OTHER_LIBRARIES - ours for path, text in sources.items()}
     assert {name: each for name, each in found.items() if each} == {}
 

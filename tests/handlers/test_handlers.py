@@ -92,7 +92,7 @@ def test_decisions_come_before_the_epoch_ends_and_the_closing_evaluation_feeds_n
     trainer = scripted([1] * 12, [plateau], evaluate_every="1 epoch")
     trainer.add_event_handler(sr.Events.EPOCH_COMPLETED, lambda: seen.append(trainer.optimizer.param_groups[0]["lr"]))
     trainer.fit(TRAIN, ONE)
-    assert (seen, plateau.rate_factor) == ([0.01, 0.005], 0.5)
+    assert (seen, plateau.lr_factor) == ([0.01, 0.005], 0.5)
 
 
 @pytest.mark.parametrize("kind", [h.EarlyStopping, h.ReduceOnPlateau])

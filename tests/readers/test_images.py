@@ -50,9 +50,12 @@ def test_an_image_reads_as_a_viewer_shows_it(name):
         expected = torch.tensor(GREY / 255, dtype=torch.float32).expand(channels, 4, 6)
         torch.testing.assert_close(reading.load(Path(name), channels), expected)
     assert reading.load(Path(name), 1, (5, 2), crop=True).shape == (1, 5, 2)
-    survey = ImageScan.of([Path(name)], 0)
-    assert (survey.channels, survey.median_size) == (1, (4, 6))
-    assert survey.levels() == {"mean": [pytest.approx(GREY.mean() / 255)], "std": [pytest.approx(GREY.std() / 255)]}
+    scan = ImageScan.of([Path(name)], 0)
+    assert (scan.channels, scan.median_size) == (1, (4, 6))
+    assert scan.channel_stats() == {
+        "mean": [pytest.approx(GREY.mean() / 255)],
+        "std": [pytest.approx(GREY.std() / 255)],
+    }
 
 
 def test_every_broken_image_is_named_and_one_that_was_mended_is_looked_at_again(monkeypatch):

@@ -105,7 +105,7 @@ def test_over_the_limit_the_oldest_turns_go_while_the_persona_and_the_reply_stay
     assert targets(coder, found) == [f"turn {n:02}{MARKS[name][0]}" for n in range(1, 20, 2)]
     assert all(len(each.tokens) <= 70 and "pink" in coder.tokenizer.decode(each.tokens) for each in found)
     last = coder.tokenizer.decode(found[-1].tokens)
-    assert ("turn 18" in last, "turn 00" in last, found[0].is_cut, found[-1].is_cut) == (
+    assert ("turn 18" in last, "turn 00" in last, found[0].is_truncated, found[-1].is_truncated) == (
         True,
         False,
         False,
@@ -116,7 +116,7 @@ def test_over_the_limit_the_oldest_turns_go_while_the_persona_and_the_reply_stay
 def test_a_turn_that_is_too_long_by_itself_loses_its_start_and_a_reply_its_end():
     coder = encoder(max_length=40)
     (example,) = examples(coder, [Turn("user", "z" * 100 + " say red"), Turn("assistant", "red " + "q" * 100)])
-    assert (len(example.tokens), example.is_cut) == (40, True)
+    assert (len(example.tokens), example.is_truncated) == (40, True)
     assert "z say red</s><|assistant|> red qq" in coder.tokenizer.decode(example.tokens)
     assert example.tokens[-1] != coder.end_of_turn
 
@@ -127,7 +127,7 @@ def test_max_history_counts_turns_and_is_no_cut():
     assert (
         coder.tokenizer.decode(last.tokens) == "<s><|user|> 4</s><|assistant|> 5</s><|user|> 6</s><|assistant|> 7</s>"
     )
-    assert not last.is_cut
+    assert not last.is_truncated
 
 
 def test_speakers_are_numbered_in_each_example_and_reply_as_chooses_among_them():

@@ -208,13 +208,13 @@ def test_any_number_of_steps_draws_from_the_distribution_that_a_perfect_model_kn
     model = experiment.parts["model"]
 
     def perfect(noisy, times, conditions):  # for pixels that are normal with a deviation of 0.3
-        share = model.signal_shares[times[0]]
+        share = model.alphas_cumprod[times[0]]
         variance = 0.09 * share + 1 - share
         clean, noise = noisy * 0.09 * share.sqrt() / variance, noisy * (1 - share).sqrt() / variance
         return noise if prediction == "noise" else share.sqrt() * noise - (1 - share).sqrt() * clean
 
     model.forward, start = perfect, first_noise(1, 40, 40)
-    drawn = model.draw({"noise": start}, experiment.config.sampling) / 127.5 - 1
+    drawn = model.generate({"noise": start}, experiment.config.sampling) / 127.5 - 1
     assert drawn.std() / start.std() == pytest.approx(0.3, rel=0.06)
 
 

@@ -81,7 +81,7 @@ def test_predict_gives_the_outputs_of_forward_fn():
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_under_mixed_precision_the_split_gradient_is_near_the_whole_one(precision):
     def gradient(**options):
-        step = sr.BatchLoss(embed, lambda *each: 0.05 * spread(*each))  # small enough not to overflow in fp16
+        step = sr.BatchLoss(embed, lambda *each: 0.05 * spread(*each).float())  # small enough not to overflow in fp16
         subject = trainer(None, toys.plain_net(), step, runtime=sr.Runtime(device="cpu", **options))
         subject.fit(DataLoader(TensorDataset(X.float(), Y), 7))
         return subject.model[0].weight - toys.plain_net()[0].weight

@@ -37,6 +37,18 @@ def in_a_closure(run, seed=1):
     )
 
 
+class Imitation:
+    def __init__(self, teachers):
+        self.teachers = teachers
+
+    def __call__(self, model, batch):
+        return sum(F.mse_loss(model(batch[0]), teacher(batch[0])) for teacher in self.teachers)
+
+
+def in_a_list_of_a_callable(run, seed=1):
+    return toys.trainer(run, toys.plain_net(), step_fn=Imitation([teacher_of(0), teacher_of(seed)]))
+
+
 class Perceptual(nn.Module):
     def __init__(self, teacher):
         super().__init__()
@@ -56,14 +68,14 @@ def registered(run, seed=1):
     return subject
 
 
-@pytest.mark.parametrize("make", [inside, in_a_closure, in_the_loss, registered])
+@pytest.mark.parametrize("make", [inside, in_a_closure, in_a_list_of_a_callable, in_the_loss, registered])
 def test_it_is_left_out_of_checkpoints_and_another_one_is_refused_on_resume(make):
     toys.paused_at(make("cut"), 2).fit(DATA)
     with safe_open(toys.checkpoint("cut", 2) / "tensors-00000.safetensors", "pt") as file:
         shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
     assert [8, 4] in shapes
     assert not any(50 in shape for shape in shapes)
-    with pytest.raises(sr.ResumeError, match=r"frozen_weights\.(loss_fn\.)?teacher: was"):
+    with pytest.raises(sr.ResumeError, match=r"frozen_weights\.(loss_fn\.)?teacher(s\[1\])?: was"):
         make("cut", seed=2).fit(DATA)
     make("cut").fit(DATA)
     make("whole").fit(DATA)

@@ -51,7 +51,17 @@ class Workers:
             batches = self._running = iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return batches
+        return _naming_a_dead_worker(batches)
+
+
+def _naming_a_dead_worker(batches: Iterator[GlobalBatch]) -> Iterator[GlobalBatch]:
+    """torch names one itself, unless it dies just as its batch is being received."""
+    try:
+        yield from batches
+    except (ConnectionError, EOFError) as error:
+        if "DataLoader worker" in str(error):  # raised by the dataset
+            raise
+        raise RuntimeError("DataLoader worker died while sending a batch. It may have run out of memory.") from error
 
 
 class _WorkerSetup:

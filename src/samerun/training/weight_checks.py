@@ -17,7 +17,8 @@ from samerun.base.modules import own_parameters
 from samerun.base.scalars import to_floats, widest
 from samerun.parallel import shards
 from samerun.parallel.peers import ALONE, Peers, on_every_rank
-from samerun.training.batch_loss import BatchLoss
+
+_MOST_ITEMS = 32  # a longer list is data, and is not searched for modules
 
 
 class WeightChecks:
@@ -89,14 +90,16 @@ def _modules_used(name: str, value: Any, visited: dict[int, Any]) -> Iterator[tu
     used: Mapping[str, Any] = {}
     if isinstance(value, nn.Module):
         yield name, value
-    elif isinstance(value, BatchLoss):
-        used = vars(value)
+    elif isinstance(value, list | tuple | dict) and len(value) <= _MOST_ITEMS:
+        used = {f"{name}[{at}]": each for at, each in (value.items() if isinstance(value, dict) else enumerate(value))}
     elif isinstance(value, functools.partial):
         used = {"": value.func, **{f"{name}[{at}]": each for at, each in enumerate(value.args)}, **value.keywords}
     elif inspect.ismethod(value):
         used = {"": value.__func__, "self": value.__self__, **getattr(value.__self__, "__dict__", {})}
     elif inspect.isfunction(value) and "site-packages" not in value.__code__.co_filename:
         used = _variables_of(value)
+    elif callable(value) and not (inspect.isroutine(value) or inspect.isclass(value)):
+        used = {"": type(value).__call__, **getattr(value, "__dict__", {})}
     for key, each in used.items():
         yield from _modules_used(key, each, visited)
 
