@@ -1,11 +1,13 @@
 """What has been released stays: the run folders of each format, and the public names."""
 
 import inspect
+import json
 import shutil
 from pathlib import Path
 
 import old_runs
 import pytest
+import stored_names
 import torch
 import toys
 import typer
@@ -34,6 +36,14 @@ def test_a_run_of_each_format_opens_and_ends_as_one_made_today(version):
         assert toys.curve("old", name) == pytest.approx(toys.curve("new", name), rel=1e-5)
 
 
+def test_the_stored_names_and_the_seed_keys_are_those_of_the_release():
+    """The file is from commit cfc772b. Names may be added, and handlers are stored under those of their classes."""
+    found, released = stored_names.record(), json.loads(PINNED.with_name("stored_names.json").read_text())
+    assert found["drawn"] == released["drawn"]
+    for file, names in released["names"].items():
+        assert set(names) - set(found["names"][file]) == set(), file
+
+
 def arguments(name, thing):
     try:
         parameters = inspect.signature(thing).parameters.values()
@@ -49,11 +59,15 @@ def public_names():
     for module in (sr, sr.metrics, sr.handlers):
         for name in module.__all__:
             thing, name = getattr(module, name), f"{module.__name__}.{name}"
-            is_data = inspect.isclass(thing) and issubclass(thing, sr.Section | sr.EventEnum | Exception)
+            is_data = inspect.isclass(thing) and issubclass(thing, sr.Section | sr.EventEnum | sr.Update | Exception)
             yield name if is_data else arguments(name, thing)
-    yield from (
-        arguments(f"Trainer.{name}", getattr(sr.Trainer, name)) for name in ("fit", "evaluate", "predict", "find_lr")
-    )
+    methods = {
+        sr.Trainer: ["fit", "evaluate", "predict", "find_lr", "gather", "watch"],
+        sr.Update: ["backward", "step", "map", "batch"],
+        sr.Handler: [name for name in vars(sr.Handler) if not name.startswith("_")],
+    }
+    for kind, names in methods.items():
+        yield from (arguments(f"{kind.__name__}.{name}", getattr(kind, name)) for name in names)
     yield from (f"Events.{event.name}" for event in sr.Events)
     yield from (f"Parts.{key}" for key in sr.Parts.__annotations__ if not key.startswith("_"))
     for name, command in typer.main.get_command(app).commands.items():

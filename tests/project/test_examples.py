@@ -21,10 +21,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
         ("ignite_style", lambda accuracy: accuracy > 0.95),
         ("model_with_steps", lambda accuracy: accuracy > 0.95),
         ("gan", lambda distance: distance < 0.25),
+        ("muon", lambda accuracy: accuracy > 0.95),
+        ("contrastive", lambda matched: matched > 0.95),
+        ("distillation", lambda agreement: agreement > 0.9),
     ],
 )
 def test_an_example_learns_and_has_nothing_left_to_do_the_second_time(script, is_good):
-    first, second = (forked(runpy.run_path, str(ROOT / "examples" / f"{script}.py")) for _ in range(2))
+    path = str(ROOT / "examples" / f"{script}.py")
+    first, second = (forked(runpy.run_path, path, run_name="__main__") for _ in range(2))
     assert (first.code, second.code) == (0, 0), first.err + second.err
     assert is_good(float(first.out.split()[-1]))
     assert "step 1/" in first.err
@@ -65,6 +69,18 @@ def test_every_public_name_is_in_the_docs_as_code():
     text = "".join(page.read_text() for page in PAGES)
     names = (*sr.__all__, *sr.metrics.__all__, *sr.handlers.__all__)
     assert [name for name in names if not re.search(rf"(`|\b(sr|metrics|handlers)\.){name}(?![\w/-])", text)] == []
+
+
+def test_the_architecture_page_names_only_code_that_exists():
+    source = ROOT / "src" / "samerun"
+    quoted = re.findall(r"`([^`]+)`", (ROOT / "docs" / "architecture.md").read_text())
+    files = [name for name in quoted if name.endswith(".py")]
+    members = [name.split(".") for name in quoted if re.fullmatch(r"[A-Z]\w+\.\w+", name)]
+    classes = "\n".join(path.read_text() for path in source.rglob("*.py"))
+    assert min(len(files), len(members)) > 10
+    assert [name for name in files if not (source / name).exists()] == []
+    defines = r"(?m)^class {}\b.*\n(( .*)?\n)*?    (def )?{}\b"
+    assert [each for each in members if not re.search(defines.format(*each), classes)] == []
 
 
 def anchors(page):
