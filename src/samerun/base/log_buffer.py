@@ -1,8 +1,7 @@
 """`log` and `timer`: ways for a step or a handler to add to the logs of whichever run is calling it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from numbers import Real
 from time import perf_counter
@@ -23,19 +22,27 @@ LoggedSums = tuple[dict[str, tuple[float, int]], dict[str, str | Picture]]
 
 
 class Timers:
-    """Elapsed seconds by name. On CUDA they come from events, read once complete, so timing adds no sync."""
+    """Elapsed seconds by name. On CUDA they come from events, read once complete, so timing adds no sync.
+
+    A span from `on_host` or `on_device` may be kept and entered again, but not inside itself.
+    """
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self.totals: defaultdict[str, float] = defaultdict(float)  # the sum of all that `take` has returned
+        self._totals: defaultdict[str, float] = defaultdict(float)
         self._recent: defaultdict[str, float] = defaultdict(float)
         self._on_cuda = torch.cuda.is_initialized() if device is None else device.type == "cuda"
         self._in_flight: list[tuple[str, Any, Any]] = []
 
+    @property
+    def totals(self) -> dict[str, float]:
+        """The sum of all that `take` has returned, without the prefix."""
+        return {key.removeprefix("time/"): seconds for key, seconds in self._totals.items()}
+
     def on_host(self, name: str) -> AbstractContextManager[None]:
-        return _Span(self._recent, name)
+        return _Span(self._recent, f"time/{name}")
 
     def on_device(self, name: str) -> AbstractContextManager[None]:
-        return self._between_events(name) if self._on_cuda else _Span(self._recent, name)
+        return _CudaSpan(self._in_flight, f"time/{name}") if self._on_cuda else self.on_host(name)
 
     def take(self) -> dict[str, float]:
         """What has been measured since the last call, under `time/`."""
@@ -44,18 +51,10 @@ class Timers:
             self._recent[name] += start.elapsed_time(end) / 1000
         taken = {}
         for name, seconds in self._recent.items():
-            self.totals[name] += seconds
-            taken["time/" + name] = seconds // 1e-6 / 1e6
+            self._totals[name] += seconds
+            taken[name] = seconds // 1e-6 / 1e6
         self._recent.clear()
         return taken
-
-    @contextmanager
-    def _between_events(self, name: str) -> Iterator[None]:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        yield
-        end.record()
-        self._in_flight.append((name, start, end))
 
 
 class _Span:
@@ -72,22 +71,38 @@ class _Span:
         self._seconds[self._name] += perf_counter() - self._started
 
 
+class _CudaSpan:
+    def __init__(self, in_flight: list[tuple[str, Any, Any]], name: str) -> None:
+        self._in_flight, self._name = in_flight, name
+
+    def __enter__(self) -> None:
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._start.record()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if error is None:
+            (end := torch.cuda.Event(enable_timing=True)).record()
+            self._in_flight.append((self._name, self._start, end))
+
+
 class LogBuffer:
-    """What has been logged since the last `take`. Numbers under one name are averaged, each with `weight`."""
+    """What has been logged since the last `take`. Numbers under one name are averaged, each with `weight`.
+
+    Within `with buffer:`, `log` and `timer` write to it.
+    """
 
     def __init__(self, timers: Timers) -> None:
         self.timers = timers
         self.weight = 1
         self._sums: dict[str, tuple[Any, int]] = {}
         self._media: dict[str, str | Picture] = {}
+        self._tokens: list[Any] = []
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def __enter__(self) -> None:
+        self._tokens.append(_current.set(self))
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _current.reset(self._tokens.pop())
 
     def add(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor) and value.numel() == 1:

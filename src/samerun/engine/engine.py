@@ -83,7 +83,7 @@ class Engine(Dispatcher):
         self.should_terminate = self.should_interrupt = self._should_end_epoch = False
         self.state.status, self.state.is_spoiled = "running", False
         try:
-            with self.scope, self.log_buffer.listening():
+            with self.scope, self.log_buffer:
                 self._fire_all()
         except BaseException as error:
             self.state.status, self._loop = "failed", None

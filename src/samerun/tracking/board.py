@@ -18,7 +18,7 @@ from samerun.tracking.history import Line
 from samerun.tracking.tracker import Tracker
 
 _FRAME_BYTES = 16  # around each record: its length, and two checksums
-_LENGTH, _FLOAT, _LARGEST_FLOAT = struct.Struct("<Q"), struct.Struct("<f"), 3e38
+_LENGTH, _FLOAT = struct.Struct("<Q"), struct.Struct("<f")
 
 
 class TensorBoard(Tracker):
@@ -67,13 +67,13 @@ def _event(**fields: Any) -> Any:
 
 def _encoded(line: Line, now: float) -> bytes:
     """One event. Protobuf merges concatenated messages, so each value is encoded apart, and its tag can be cached."""
-    parts = [_event(wall_time=now, step=line.get("step", 0)).SerializeToString()]
-    for name, value in line.items():
-        if name in ("step", "epoch") or value is None:
-            continue
-        is_usual = type(value) is float and abs(value) < _LARGEST_FLOAT
-        parts.append(_scalar_prefix(name) + _FLOAT.pack(value) if is_usual else _encoded_value(name, value))
-    return b"".join(parts)
+    values = dict(line)
+    head: bytes = _event(wall_time=now, step=values.pop("step", 0)).SerializeToString()
+    values.pop("epoch", None)
+    try:
+        return head + b"".join(map(bytes.__add__, map(_scalar_prefix, values), map(_FLOAT.pack, values.values())))
+    except (struct.error, OverflowError):  # not all are numbers that fit a float32
+        return head + b"".join(_encoded_value(name, value) for name, value in values.items() if value is not None)
 
 
 @functools.lru_cache(maxsize=4096)

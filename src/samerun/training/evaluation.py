@@ -112,7 +112,7 @@ class Evaluator:
         totals: losses.Counts = {}
         for micro, is_split in micro_batches:
             log.weight = micro.size
-            with log.listening():
+            with log:
                 if isinstance(step.evaluate, BatchLoss):
                     output = self._batch_loss(step.evaluate, micro, most, log)
                 else:

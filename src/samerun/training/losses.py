@@ -87,7 +87,7 @@ def has_loss(output: Any) -> bool:
 def summarise(values: Mapping[str, float]) -> dict[str, float]:
     """`loss`, and `loss/NAME` for each named term."""
     summary = {"loss": sum(values.values())} if values else {}
-    for name in sorted(values.keys() - {UNNAMED}):
+    for name in filter(None, sorted(values)):
         summary[f"loss/{name}"] = values[name]
     return summary
 

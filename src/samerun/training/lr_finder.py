@@ -59,7 +59,7 @@ def find_lr(
     rates: list[float] = []
     losses: list[float] = []
     average = 0.0
-    with _undone(executor, optimizers, spec.dataset), log.listening(), closing(batches):
+    with _undone(executor, optimizers, spec.dataset), log, closing(batches):
         for iteration, rate in enumerate(np.geomspace(start, end, steps).tolist(), 1):
             for group, own in zip(groups, own_rates, strict=True):
                 group["lr"] = rate * (own / own_rates[0] if own_rates[0] else 1)
@@ -67,7 +67,7 @@ def find_lr(
             if outcome.error is not None:
                 break
             if outcome.terms and not outcome.skips:
-                average = _SMOOTHING * average + (1 - _SMOOTHING) * sum(outcome.mean_terms.values())
+                average = _SMOOTHING * average + (1 - _SMOOTHING) * sum(outcome.terms.values())
                 rates.append(rate)
                 losses.append(average / (1 - _SMOOTHING ** len(rates)))
                 if losses[-1] > losses[0] + 3 * abs(losses[0]):

@@ -36,9 +36,18 @@ class Optimizers(dict[str, Optimizer]):
         self.carried_gradients: dict[torch.Tensor, torch.Tensor] = {}  # from an update that ended before its step
         self._in_training_mode: list[Any] = []
 
+    @property
+    def only_read_gradients(self) -> bool:
+        """Whether it is certain that a step writes into no gradient, as clipping and some optimizers do."""
+        is_adam = all(type(each) in (torch.optim.Adam, torch.optim.AdamW) for each in self.values())
+        return is_adam and not (self.max_grad_norm or self.loss_scale.is_enabled)
+
     def parameters(self, names: Sequence[str] = ()) -> list[torch.Tensor]:
         """Of the named optimizers, or else of all. Each is there once."""
-        held = [each for name in names or self for group in self[name].param_groups for each in group["params"]]
+        held: list[torch.Tensor] = []
+        for name in names or self:
+            for group in self[name].param_groups:
+                held += group["params"]
         return held if len(self) == 1 else list(dict.fromkeys(held))
 
     def known(self, names: Sequence[Any], where: str) -> tuple[str, ...]:

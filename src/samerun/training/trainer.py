@@ -194,7 +194,7 @@ class Trainer(Engine):
                         scope.enter_context(owning_run_folder(manager, layout, lambda: self._progress.finished))
                     scope.enter_context(layout.activated())
                     scope.enter_context(seeds.preserved())
-                    scope.enter_context(self.log_buffer.listening())
+                    scope.enter_context(self.log_buffer)
                     scope.callback(self._declared.note_changes_by_the_run)
                     self._resume_and_train(start)
                 signals = [each for received in layout.peers.gather("the end of fit", signals) for each in received]
@@ -417,6 +417,7 @@ class Trainer(Engine):
             self._save_if_due(epoch_ended=False)
 
         self._update = self._make_update()
+        self._reading_time, self._logging_time = map(self.log_buffer.timers.on_host, ("data", "log"))
         with closing(self._update.batches):
             while not (self._is_over() or self._agreed.stops):
                 if state.in_epoch:
@@ -475,7 +476,7 @@ class Trainer(Engine):
         self._learning_rates.after_step(state.iteration)
         if epoch_ended:
             self._learning_rates.after_epoch()
-        with timers.on_host("log"):
+        with self._logging_time:
             self._recorder.log_update(line, batch.size)
             if evaluation is not None:
                 self._recorder.log(evaluation)
@@ -493,7 +494,7 @@ class Trainer(Engine):
             nonlocal batch
             if request.stops:
                 return request, []
-            with self.log_buffer.timers.on_host("data"):
+            with self._reading_time:
                 batch = self._update.batches.next()
                 return request, self._update.count(batch)
 
@@ -565,7 +566,7 @@ class Trainer(Engine):
             progress.has_learned |= any(skip not in ("no targets", "no gradient") for skip, _ in outcome.skips)
             measured["train/skipped"] = self._recorder.count_skips(outcome.skips)
         else:
-            for name, value in outcome.mean_terms.items():
+            for name, value in outcome.terms.items():
                 (total, weight), count = progress.epoch_losses.get(name, (0.0, 0.0)), outcome.counts[name]
                 progress.epoch_losses[name] = (total + value * count, weight + count)
             if metrics:

@@ -40,26 +40,22 @@ class Outcome:
 
     has_stepped: bool = False
     skips: list[tuple[Skip, str]] = field(default_factory=list)  # why a step was left out, and of which optimizers
-    terms: dict[str, list[float]] = field(default_factory=dict)  # each loss term's value at each step that had it
+    terms: dict[str, float] = field(default_factory=dict)  # each loss term's mean over the steps that had it
     counts: Counts = field(default_factory=dict)  # what each term is a mean over
     grad_norms: dict[str, float | None] = field(default_factory=dict)  # by clipping group
     outputs: list[StepOutput] | None = None  # of the first backward on this rank, for the training metrics
     error: NonFiniteError | None = None  # which ends the run
 
-    @property
-    def mean_terms(self) -> dict[str, float]:
-        return {name: sum(values) / len(values) for name, values in self.terms.items()}
-
     def summary(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The losses, and those with the gradient norms under the names that they are logged by."""
-        found, norms = losses.summarise(self.mean_terms), self.grad_norms
+        found, norms = losses.summarise(self.terms), self.grad_norms
         logged: dict[str, Any] = {"train/loss": None}
         for name, value in found.items():
             logged["train/" + name] = value
         logged["train/grad_norm"] = norms.get("")
-        if named := [name for name in norms if name]:
+        if len(norms) > ("" in norms):
             logged["train/grad_norm"] = math.hypot(*(norm or 0.0 for norm in norms.values()))
-            logged |= {f"train/grad_norm/{name}": norms[name] for name in named}
+            logged |= {f"train/grad_norm/{name}": norms[name] for name in norms if name}
         return found, logged
 
 
@@ -110,9 +106,14 @@ class Update:
         self._executor, self._layout, self._runner = executor, executor.layout, executor.runner
         self._optimizers, self._step, self.batches = optimizers, step, batches
         self._log_buffer, self._timers = log_buffer, log_buffer.timers
+        self._spans = {name: self._timers.on_device(name) for name in ("forward", "backward", "optimizer")}
         self._fitted_sizes = fitted_sizes
         self._before_step, self._skips_non_finite = before_step, skips_non_finite
         self._is_custom = step.update_fn is not None
+        self._is_step_next = not (self._is_custom or before_step)  # with no code of the user's after the backward pass
+        is_alone = self._layout.peers.size == 1
+        self._may_write_gradients = not (self._is_step_next and is_alone and optimizers.only_read_gradients)
+        self._shrinks_on_failure = executor.runtime.micro_batch_size == "auto" and is_alone
         self._counter = losses.Counter()
         self._model_parameters: list[torch.Tensor] = list(executor.model.parameters())
         # A step that is skipped restores the first, and a call that is repeated the second.
@@ -137,6 +138,7 @@ class Update:
         self._calls = self._optimizer_steps = 0
         self._whole_batch: Any = None
         self._parameters = self._optimizers.parameters()
+        self._values_of_terms: dict[str, list[float]] = {}  # at each step so far
         self._pending: dict[str, float] = {}  # the loss terms since the last step
         self._suspects: set[int] = set()  # the micro-batches among them whose loss is not finite
         self._norms: dict[str, float] | None = None
@@ -193,7 +195,7 @@ class Update:
             hook(chosen)
         groups = self._optimizers.clipping_groups(names) if self._norms is None else self._groups
         if self._are_gradients_sound(groups, "+".join(names)):
-            with self._timers.on_device("optimizer"):
+            with self._spans["optimizer"]:
                 for label, (parameters, max_norm) in groups.items():
                     if max_norm:
                         gradients.clip(parameters, max_norm, self._outcome.grad_norms[label] or 0.0)
@@ -220,7 +222,7 @@ class Update:
                 log.weight = micro.size
                 return rows.checked(self._executor.run(fn, micro, self._calls), micro.size)
 
-            with log.listening(), modes.preserved(self._executor.modules):
+            with log, modes.preserved(self._executor.modules):
                 outputs = self._forward_without_gradients(output_of, split, to_cpu=True)
             self._share_with_other_ranks(_Report([], [], set(), self._runner.buffer_shapes(), log.hand_over()))
             return rows.join(outputs)
@@ -241,7 +243,7 @@ class Update:
         forwards = _Forwards(LogBuffer(self._timers), totals)
         self._set_gradients({})
         self._runner.begin_backward(self._parameters)
-        with forwards.log.listening():
+        with forwards.log:
             if isinstance(step_fn, BatchLoss):
                 self._accumulate_batch_loss(step_fn, batch, forwards)
             else:
@@ -252,8 +254,7 @@ class Update:
         self._optimizers.loss_scale.unscale(self._parameters)
 
         # The default update waits once for the device and once for the other ranks, for losses and norms together.
-        is_step_next = not (self._is_custom or self._before_step)
-        self._groups = self._optimizers.clipping_groups(()) if is_step_next else {}
+        self._groups = self._optimizers.clipping_groups(()) if self._is_step_next else {}
         own_norms = self._own_norms(self._groups)
         self.batches.read_ahead(self._timers)
         values = forwards.log.fetch([*forwards.terms, *own_norms])
@@ -262,7 +263,7 @@ class Update:
         ]
         own = _Report(terms, values[len(terms) :], unreached, self._runner.buffer_shapes(), forwards.log.hand_over())
         terms, norms = self._share_with_other_ranks(own)
-        self._norms = dict(zip(self._groups, norms, strict=True)) if is_step_next else None
+        self._norms = dict(zip(self._groups, norms, strict=True)) if self._is_step_next else None
 
         sums: dict[str, float] = {}
         for position, name, value in terms:
@@ -294,11 +295,12 @@ class Update:
         accumulation_steps = -(-batch.parts // self._layout.size)
         for number in range(accumulation_steps):
             work = own[number] if number < len(own) else lambda: None
-            with self._timers.on_device("forward"):
+            with self._spans["forward"]:
                 loss = self._runner.forward(work, is_last=reduces and number + 1 == accumulation_steps)
-            with self._timers.on_device("backward"):
+            with self._spans["backward"]:
                 self._runner.backward(loss)
-            gradients.keep_apart(self._parameters)
+            if accumulation_steps > 1 or self._may_write_gradients:
+                gradients.keep_apart(self._parameters)
 
     def _accumulate_batch_loss(self, step: BatchLoss, batch: GlobalBatch, forwards: _Forwards) -> None:
         """Gradient caching: the loss gives the gradient of every sample's outputs, which a second pass carries on."""
@@ -321,7 +323,7 @@ class Update:
             return outputs_of(dataclasses.replace(micro, data=nested.copied(micro.data)))
 
         # The first pass leaves no trace in the batch, the logs or the buffers, since the second repeats it.
-        with LogBuffer(self._timers).listening():
+        with LogBuffer(self._timers):
             parts = self._forward_without_gradients(first_pass, batch, to_cpu=self._layout.peers.size > 1)
         self._buffers_before_call.restore()
         cache = batch_loss.GradientCache(parts)
@@ -347,7 +349,7 @@ class Update:
         def own_outputs() -> rows.Parts:
             return [(micro.position, micro.size, rows.kept(run(micro), to_cpu)) for micro in batch.micro_batches]
 
-        with self._timers.on_device("forward"), torch.no_grad():
+        with self._spans["forward"], torch.no_grad():
             own = self._runner.without_gradients(own_outputs)
         return [part for parts in self._layout.gather("the outputs of a forward pass", own) for part in parts]
 
@@ -413,7 +415,9 @@ class Update:
         """A loss without a name of its own is logged under that of the optimizers that step on it."""
         terms, self._pending = self._pending, {}
         for name, value in terms.items():
-            self._outcome.terms.setdefault(name or names, []).append(value)
+            values = self._values_of_terms.setdefault(name or names, [])
+            values.append(value)
+            self._outcome.terms[name or names] = sum(values) / len(values)
             self._outcome.counts[name or names] = self._pending_counts[name]
         return terms
 
@@ -448,7 +452,6 @@ class Update:
 
     def _with_retries(self, work: Callable[..., T], batch: Any, *args: Any) -> T:
         """Repeats `work` from its start if it ran out of memory, or found that it needs all sharded weights at once."""
-        may_shrink = self._executor.runtime.micro_batch_size == "auto" and self._layout.peers.size == 1
         while True:
             split = self._split(batch)
             try:
@@ -460,7 +463,7 @@ class Update:
                 if isinstance(error, NeedsAllWeights):
                     continue
                 memory.mark_if_repeatable(error)
-                if not (may_shrink and memory.can_shrink(error, split.largest_part, "training")):
+                if not (self._shrinks_on_failure and memory.can_shrink(error, split.largest_part, "training")):
                     raise
             # Outside the `except`, whose traceback keeps the failed attempt's tensors alive.
             self._set_micro_batch_size(memory.halved(split.largest_part, "training"))
@@ -469,7 +472,7 @@ class Update:
         """One rank of many cannot repeat its passes while the others wait, so the size is settled by trial first."""
         if "training" in self._fitted_sizes:
             return
-        with LogBuffer(Timers()).listening():
+        with LogBuffer(Timers()):
             while not self._with_retries(self._fits, batch, step_fn):
                 self.batches.loader.micro_batch_size = memory.halved(self._split(batch).largest_part, "training")
         self._set_micro_batch_size(self._split(batch).largest_part)
