@@ -15,10 +15,11 @@ from torch.optim import lr_scheduler
 
 import samerun as sr
 from samerun.base import torch_compat
+from samerun.base.modules import buffer_slots
 from samerun.parallel.world import join
 
 OF_OTHER_LIBRARIES = {
-    *("_asdict", "_make", "_replace", "_exit", "_current_frames"),  # Python
+    *("_asdict", "_fields", "_make", "_replace", "_exit", "_current_frames"),  # Python
     *("_attn_implementation", "_init_weights", "_model_mapping", "_no_split_modules", "_tied_weights_keys", "_tp_plan"),
     *("_defaults", "_reductions", "_to_sync", "_update_count"),  # torchmetrics
     "_ex_iterable",  # datasets
@@ -56,6 +57,14 @@ def test_the_operations_on_lists_of_tensors():
     torch_compat.foreach_lerp_(tensors, [torch.tensor([2.0, 2.0]), torch.tensor([0.0])], 0.5)
     torch_compat.foreach_mul_(tensors, 2.0)
     assert [float(each) for each in torch_compat.foreach_norm(tensors)] == [5, 4]
+
+
+def test_the_vectors_of_both_spectral_norms_are_found():
+    spectral = [norm(nn.Linear(2, 2)) for norm in (nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm)]
+    model = nn.Sequential(*spectral, nn.BatchNorm1d(2))
+    model.register_buffer("own_u", torch.zeros(1))
+    found = [name for _, name in buffer_slots(model, torch_compat.is_power_iteration)]
+    assert found == ["weight_u", "weight_v", "_u", "_v"]
 
 
 def test_what_is_known_of_a_tensor():

@@ -27,8 +27,9 @@ def test_the_phases_come_in_the_documented_order_among_the_events():
         subject.add_event_handler(sr.Events[name], lambda engine, name: seen.append(name), name)
     subject.fit(TRAIN, VALID)
     assert " ".join(seen) == (
-        "before_fit STARTED ITERATION_STARTED before_update skips_batch before_step rolls_back_to after_update "
-        "ITERATION_COMPLETED after_evaluation EVALUATION_COMPLETED decide after_fit COMPLETED"
+        "before_fit STARTED ITERATION_STARTED before_update skips_batch before_backward before_step "
+        "rolls_back_to after_update ITERATION_COMPLETED after_evaluation "
+        "EVALUATION_COMPLETED decide after_fit COMPLETED"
     )
 
 

@@ -1,6 +1,6 @@
 """Inspecting a user's module through `torch.compile`, DDP and checkpoint wrappers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -36,13 +36,15 @@ def tied_names(model: nn.Module) -> list[list[str]]:
     return [names for names in by_parameter.values() if len(names) > 1]
 
 
-def buffer_slots(model: nn.Module) -> list[tuple[dict[str, torch.Tensor | None], str]]:
+def buffer_slots(
+    model: nn.Module, only: Callable[[nn.Module, str], bool] = torch_compat.is_persistent
+) -> list[tuple[dict[str, torch.Tensor | None], str]]:
     """Each persistent buffer as (`_buffers` dict, name), since a module may replace the tensor itself."""
     return [
         (torch_compat.buffer_table(module), name)
         for module in model.modules()
         for name in torch_compat.buffer_table(module)
-        if torch_compat.is_persistent(module, name)
+        if only(module, name)
     ]
 
 

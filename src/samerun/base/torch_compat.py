@@ -66,6 +66,12 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
+def is_power_iteration(module: nn.Module, buffer: str) -> bool:
+    """Whether the buffer is a singular vector of one of torch's two forms of `spectral_norm`."""
+    is_legacy = f"{buffer[:-2]}_orig" in module._parameters
+    return buffer.endswith(("_u", "_v")) and (is_legacy or isinstance(module, nn.utils.parametrizations._SpectralNorm))
+
+
 def initialiser_of(module: nn.Module) -> Callable[[], None] | None:
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
 

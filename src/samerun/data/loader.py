@@ -57,18 +57,18 @@ class BatchLoader:
             return batch
         return self._read(batch.order._replace(micro_batch_size=self.micro_batch_size))
 
-    def whole(self, batch: GlobalBatch) -> Any:
-        """All of the batch's samples, collated together. Each rank reads them for itself."""
-        if batch.parts == 1 and batch.micro_batches:
+    def whole(self, batch: GlobalBatch, *, is_untouched: bool) -> Any:
+        """All of the batch's samples, collated together. Each rank reads them again, unless it has them already."""
+        if is_untouched and batch.parts == 1 and batch.micro_batches:
             return batch.micro_batches[0].data
         assert batch.order is not None
         alone = replace(self, layout=replace(self.layout, rank=0, size=1))
         with seeds.preserved():
             return alone._read(batch.order._replace(micro_batch_size=None)).micro_batches[0].data
 
-    def split_given(self, data: Any, step: int) -> GlobalBatch:
+    def split_given(self, data: Any, step: int, usual_size: int) -> GlobalBatch:
         """Split and assign samples that are collated already, as the batch of that step would be."""
-        size = count_rows(data)
+        size = count_rows(data, usual_size)
         slices, parts = self.layout.split(size, self.micro_batch_size) if size else [], []
         for number in self.layout.assign(len(slices)):
             samples, key = range(size)[slices[number]], (self.seed, "step", step, number)

@@ -29,15 +29,21 @@ def kept(outputs: Any, to_cpu: bool) -> Any:
     return nested.map_leaves(copy, outputs)
 
 
-def count(batch: Any) -> int:
-    """The number of samples in a batch that the user has put together."""
-    sizes = _sizes(batch)
-    if len(sizes) != 1:
-        found = f"parts with {sorted(sizes)} rows" if sizes else f"a {type(batch).__name__} with no rows"
+def count(batch: Any, usual_size: int) -> int:
+    """The number of samples in a batch that the user has put together. `usual_size` settles a list's two readings."""
+    parts = _sizes(batch)
+    sizes = set.intersection(*parts) if parts else set()
+    if len(sizes) > 1 and usual_size not in sizes:
+        raise ConfigError(
+            f"batch= has a list that could hold {' or '.join(map(str, sorted(sizes)))} samples. "
+            "If its items are samples, stack them into a tensor. If they are columns, such as x and y, use a tuple."
+        )
+    if not sizes:
+        found = f"parts with {sorted(set().union(*parts))} rows" if parts else f"a {type(batch).__name__} with no rows"
         raise ConfigError(
             f"batch= is {found}. Give tensors or lists with one row for each sample, alone or in a tuple or a dict."
         )
-    return sizes.pop()
+    return usual_size if usual_size in sizes else sizes.pop()
 
 
 def checked(outputs: Any, size: int) -> Any:
@@ -56,20 +62,23 @@ def checked(outputs: Any, size: int) -> Any:
 def _has_rows(node: Any, size: int) -> bool:
     if isinstance(node, torch.Tensor | np.ndarray):
         return node.shape[:1] == (size,)
-    if isinstance(node, list | tuple) and len(node) == size and (isinstance(node, list) or _sizes(node) == {size}):
+    if isinstance(node, list | tuple) and len(node) == size and (isinstance(node, list) or _sizes(node) == [{size}]):
         return True
     children = nested.children(node)
     return children is not None and all(each is None or _has_rows(each, size) for each in children.values())
 
 
-def _sizes(node: Any) -> set[int]:
+def _sizes(node: Any) -> list[set[int]]:
+    """For each part, the numbers of samples that it could have."""
     if isinstance(node, torch.Tensor | np.ndarray):
-        return set(node.shape[:1])
+        return [set(node.shape[:1])] * (node.ndim > 0)
     if isinstance(node, list):
-        # A collated batch is a list of columns, such as [x, y]. Any other list has an item for each sample.
-        columns = {nested.count_samples(each) for each in node}
-        is_collated = len(columns) == 1 and not any(isinstance(each, Number | str) for each in node)
-        return {(columns.pop() if is_collated else None) or len(node)}
+        # A collated batch is a list of columns, such as [x, y]. But samples, too, may all have one length.
+        lengths = {None if isinstance(each, Number | str) else nested.count_samples(each) for each in node}
+        if len(lengths) != 1 or not (rows := lengths.pop()):
+            return [{len(node)}]
+        kinds = {(type(each), getattr(each, "dtype", None), getattr(each, "ndim", None)) for each in node}
+        return [{rows, len(node)} if len(kinds) == 1 else {rows}]
     if isinstance(node, tuple) and node and all(isinstance(each, str) for each in node):
-        return {len(node)}
-    return set().union(*map(_sizes, (nested.children(node) or {}).values()))
+        return [{len(node)}]
+    return [part for each in (nested.children(node) or {}).values() for part in _sizes(each)]

@@ -69,7 +69,7 @@ class _Witness(Handler):
     def skips_batch(self, trainer: Trainer) -> bool:
         return trainer.state.iteration in self._skipped and not self._is_now
 
-    def skips_non_finite(self, trainer: Trainer) -> bool:
+    def skips_non_finite(self, trainer: Trainer, names: list[str]) -> bool:
         return self._is_now
 
     def before_step(self, trainer: Trainer, names: list[str]) -> None:

@@ -41,7 +41,7 @@ class Ema(Handler):
     def after_fit(self, trainer: Trainer) -> None:
         self._sums_after_fit = self._sums()
 
-    def before_update(self, trainer: Trainer) -> None:
+    def before_backward(self, trainer: Trainer) -> None:
         # A frozen parameter is its own average, and gets a copy only when it starts to train.
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and name not in self._averages and not is_lazy(parameter):

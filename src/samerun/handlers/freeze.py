@@ -84,6 +84,10 @@ class Freeze(Handler):
             ):
                 each._set_trainable(False)
 
+    def before_backward(self, trainer: Trainer) -> None:
+        if self._is_frozen and trainer.update_fn is not None:  # which may switch requires_grad for a whole network
+            self._set_trainable(False)
+
     def _set_trainable(self, trainable: bool) -> None:
         for module in self._modules.values():
             module.train(trainable)

@@ -27,24 +27,28 @@ class SkipNonFinite(Handler):
         self._limit = limit
         self._skipped_at: int | None = None
         self._in_a_row = 0
+        self._stalled: set[str] = set()  # the optimizers that have not stepped since they were skipped
 
-    def skips_non_finite(self, trainer: Trainer) -> bool:
+    def skips_non_finite(self, trainer: Trainer, names: list[str]) -> bool:
         if self._in_a_row >= self._limit:
             logger.warning("SkipNonFinite has skipped %d updates in a row, which is its limit.", self._in_a_row)
             return False
         self._in_a_row += 1
         self._skipped_at = trainer.state.iteration
+        self._stalled.update(names)
         return True
 
     def after_update(self, trainer: Trainer) -> None:
-        if self._skipped_at != trainer.state.iteration:  # or else only another optimizer has stepped
+        if self._skipped_at != trainer.state.iteration:
+            self._stalled.difference_update(trainer.state.stepped)
+        if not self._stalled:
             self._in_a_row = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"in_a_row": self._in_a_row}
+        return {"in_a_row": self._in_a_row, "stalled": sorted(self._stalled)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._in_a_row, self._skipped_at = saved["in_a_row"], None
+        self._in_a_row, self._stalled, self._skipped_at = saved["in_a_row"], set(saved.get("stalled", ())), None
 
 
 class TerminateOnNan:

@@ -38,6 +38,7 @@ class RollBackOnSpike(Handler):
         self._losses: list[float] = []
         self._high: list[float] = []  # the latest high losses, kept out of the mean until they prove to be no spike
         self._highest_mean, self._full_size = -math.inf, 1
+        self._terms: list[str] | None = None  # the loss terms that it follows, under an update_fn
         # These outlast a rollback.
         self._anchors: list[int] = [0]  # the steps whose checkpoints the run may go back to
         self._spikes: list[dict[str, Any]] = []  # each with its step, its loss, its try and the first step to blame
@@ -46,7 +47,7 @@ class RollBackOnSpike(Handler):
     def checkpoint_steps(self) -> list[int]:
         return self._anchors
 
-    def skips_non_finite(self, trainer: Trainer) -> bool:
+    def skips_non_finite(self, trainer: Trainer, names: list[str]) -> bool:
         return True
 
     def skips_batch(self, trainer: Trainer) -> bool:
@@ -60,6 +61,8 @@ class RollBackOnSpike(Handler):
 
     def rolls_back_to(self, trainer: Trainer, loss: float | None) -> int | None:
         step = trainer.state.iteration
+        if loss is not None and math.isfinite(loss) and trainer.update_fn is not None:
+            loss = self._without_occasional_terms(trainer.state.output)
         if loss is not None and self._is_spike(loss, trainer.state.batch_size):
             return self._blame(step, loss)
         if step % self._every == 0:
@@ -71,11 +74,11 @@ class RollBackOnSpike(Handler):
 
     def state_dict(self) -> dict[str, Any]:
         recent = {"losses": self._losses, "high": self._high, "highest": self._highest_mean, "size": self._full_size}
-        return recent | {"anchors": self._anchors, "spikes": self._spikes}
+        return recent | {"terms": self._terms, "anchors": self._anchors, "spikes": self._spikes}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """After a kill in the middle of a rollback, the run meets the same spike again and decides the same."""
-        self._losses, self._high = saved["losses"], saved["high"]
+        self._losses, self._high, self._terms = saved["losses"], saved["high"], saved.get("terms")
         self._highest_mean, self._full_size = saved["highest"], saved["size"]
         if not self._is_going_back:
             self._anchors, self._spikes = saved["anchors"], saved["spikes"]
@@ -87,6 +90,15 @@ class RollBackOnSpike(Handler):
         ):  # it was added to a run that has no step 0 to go back to
             self._anchors = []
         self._has_begun = True
+
+    def _without_occasional_terms(self, output: dict[str, float]) -> float | None:
+        """A term that only some updates have, such as a lazy penalty, would look like a spike each time."""
+        terms = output.keys() - {"loss"}
+        if self._terms is None or terms < set(self._terms):
+            self._terms, self._losses, self._high, self._highest_mean = sorted(terms), [], [], -math.inf
+        if not terms.issuperset(self._terms):
+            return None
+        return output["loss"] - sum(output[name] for name in sorted(terms.difference(self._terms)))
 
     def _is_spike(self, loss: float, size: int) -> bool:
         """A loss that is no spike is added to the recent ones."""

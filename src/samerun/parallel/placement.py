@@ -149,11 +149,16 @@ def _start_from_rank_zero(modules: nn.Module, optimizers: list[Optimizer], layou
             tensor.detach().copy_(staged)
 
 
+def successor_of(value: Any) -> Any:
+    """The sharded parameter that has replaced `value` in its model, or else `value`."""
+    return vars(value).get(_SUCCESSOR, value) if isinstance(value, nn.Parameter) else value
+
+
 def _point_at_successors(optimizer: Optimizer) -> None:
     """Swap each parameter for the sharded one that has replaced it. Groups, options and state are kept."""
     for group in optimizer.param_groups:
         for at, old in enumerate(group["params"]):
-            new = group["params"][at] = vars(old).get(_SUCCESSOR, old)
+            new = group["params"][at] = successor_of(old)
             if new is not old and old in optimizer.state:
                 optimizer.state[new] = {
                     key: state_for(new, key, each) for key, each in optimizer.state.pop(old).items()

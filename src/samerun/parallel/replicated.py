@@ -35,7 +35,7 @@ class Replicated(DataParallel):
             _Shell(trainable, self._layout.device),
             init_sync=False,
             find_unused_parameters=True,
-            gradient_as_bucket_view=True,
+            gradient_as_bucket_view=self.reuses_gradient_memory,
         )
         self._wrapper.register_comm_hook(None, _sum_bucket)
 
@@ -50,6 +50,9 @@ class Replicated(DataParallel):
         trainable = (at for at, each in enumerate(parameters) if each.requires_grad)
         left = (at for at in trainable if self._wrapper is None or not self._suits_ddp(parameters[at]))
         return self._all_reduce_directly(parameters, left)
+
+    def forget_outside_backward(self) -> None:
+        self._wrapper = None  # DDP would count those parameters as used in its next pass
 
     def reset(self) -> None:
         self._wrapper = None

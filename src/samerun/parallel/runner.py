@@ -34,6 +34,7 @@ class Runner:
     """For a rank that has the whole batch. In training, a block's entry in `forwards` replaces its own `forward`."""
 
     gathers_weights = False
+    reuses_gradient_memory = True  # the next backward pass may overwrite a gradient that someone has kept
     _is_plan_checked = False
 
     def __init__(self, modules: nn.Module, layout: Layout, forwards: Forwards) -> None:
@@ -104,6 +105,9 @@ class Runner:
     def without_gradients(self, work: Callable[[], T]) -> T:
         """All ranks call this together. Within it, each may run the model as often as it needs to."""
         return work()
+
+    def forget_outside_backward(self) -> None:
+        """A backward pass that is not one of ours has reached the parameters, or is about to."""
 
     def reset(self) -> None:
         """Forget passes that were left unfinished."""

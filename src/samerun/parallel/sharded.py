@@ -20,10 +20,11 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from samerun.base import nested, torch_compat
+from samerun.base.errors import ConfigError
 from samerun.base.modules import is_pretrained
 from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
-from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain, refuse_gradients
+from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain
 from samerun.parallel.layout import Layout
 from samerun.parallel.rounded import may_be_rounded
 from samerun.parallel.runner import DataParallel, Forwards, Loss, NeedsAllWeights
@@ -52,7 +53,7 @@ class Sharded(DataParallel):
         super().__init__(modules, layout, forwards)
         self._may_gather_in_bf16 = self._gathers_in_bf16 = in_bf16
         self._rounded_units: list[Any] = []
-        self._reached: set[torch.Tensor] = set()
+        self._reached: dict[torch.Tensor, torch.Tensor] = {}  # sharded parameters with a gradient, each with its whole
         self._token: torch.Tensor | None = None
         self._next = 0
         self._is_in_backward = False
@@ -108,6 +109,8 @@ class Sharded(DataParallel):
     def without_gradients(self, work: Callable[[], T]) -> T:
         with torch.no_grad():
             result, _ = super().without_gradients(lambda: self._take_laps(work))
+        for gathered in self._reached.values():  # `work` may call backward() itself, and FSDP would reduce that later
+            gathered.grad = None
         self.reset()  # which shards again what the root has gathered
         return result
 
@@ -257,9 +260,14 @@ class Sharded(DataParallel):
         for (slot, name), sharded in zip(unit.slots, before_gathering, strict=True):
             gathered = slot[name]
             if gathered.requires_grad and gathered is not sharded and not torch_compat.has_gradient_hooks(gathered):
-                gathered.register_post_accumulate_grad_hook(lambda _, sharded=sharded: self._reached.add(sharded))
+                gathered.register_post_accumulate_grad_hook(functools.partial(self._reached.__setitem__, sharded))
                 if not torch_compat.has_gradient_hooks(sharded):
-                    refuse_gradients(sharded, OUTSIDE_ITS_BLOCK)  # it would hold only this rank's share
+                    sharded.register_hook(self._refuse_gradient_of_a_shard)
+
+    def _refuse_gradient_of_a_shard(self, gradient: torch.Tensor) -> None:
+        """From a step, it would come from this rank's samples alone."""
+        if self._is_in_backward:
+            raise ConfigError(OUTSIDE_ITS_BLOCK)
 
 
 class _Unit(nn.Module):

@@ -60,10 +60,14 @@ def replicated(like: Any, value: torch.Tensor) -> torch.Tensor:
     return type(like).from_local(whole, like.device_mesh) if is_sharded(like) else whole
 
 
+def is_partial(tensor: Any) -> bool:
+    return is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
 def summed(tensor: Any) -> torch.Tensor:
     """Reduce a DTensor's `Partial` placements. This is a collective."""
     result: torch.Tensor = tensor
-    if is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
+    if is_partial(tensor):
         from torch.distributed.tensor import Replicate
 
         result = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])

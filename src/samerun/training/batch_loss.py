@@ -1,6 +1,7 @@
 """A loss that mixes samples, such as InfoNCE, over a batch that is split into micro-batches."""
 
 import logging
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from samerun.base import nested
 from samerun.base.errors import ConfigError
 from samerun.data import rows
+from samerun.training.executor import Executor
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,12 @@ class BatchLoss:
                 raise ConfigError(f"BatchLoss's {name} must be a function, not a {type(function).__name__}.")
 
     def __call__(self, model: Any, batch: Any) -> Any:
-        """As a plain step, on a batch that is not split."""
+        """As a plain step, for use outside a trainer."""
+        if any(frame.f_code is Executor.run.__code__ for frame, _ in traceback.walk_stack(None)):
+            raise ConfigError(
+                "A step function calls a BatchLoss, which would then see only one micro-batch. Give the BatchLoss "
+                "itself as step_fn or to u.backward, and scale it or add other terms in its loss_fn."
+            )
         return self.loss_fn(model, self.forward_fn(model, batch))
 
 

@@ -33,11 +33,14 @@ class Handler:
         """Whether this iteration is to pass without an update."""
         return False
 
+    def before_backward(self, trainer: Any) -> None:
+        """Before each `backward` of the update, of which an `update_fn` may have several."""
+
     def before_step(self, trainer: Any, names: list[str]) -> None:
         """The optimizers of these names are about to step. The gradients are whole, and not yet checked or clipped."""
 
-    def skips_non_finite(self, trainer: Any) -> bool:
-        """Whether the run may go on without a step whose loss or gradient is not finite."""
+    def skips_non_finite(self, trainer: Any, names: list[str]) -> bool:
+        """Whether the run may go on without the step of these optimizers, whose loss or gradient is not finite."""
         return False
 
     def checkpoint_steps(self) -> list[int]:

@@ -84,9 +84,9 @@ def has_loss(output: Any) -> bool:
     return not isinstance(output, Mapping) or output.get("loss") is not None
 
 
-def summarise(values: Mapping[str, float]) -> dict[str, float]:
+def summarise(values: Mapping[str, float]) -> Losses:
     """`loss`, and `loss/NAME` for each named term."""
-    summary = {"loss": sum(values.values())} if values else {}
+    summary = Losses(loss=sum(values.values())) if values else Losses()
     for name in filter(None, sorted(values)):
         summary[f"loss/{name}"] = values[name]
     return summary

@@ -23,11 +23,12 @@ from samerun.data.spec import DataSpec, is_plain_iterator
 from samerun.data.streams import why_replayed
 from samerun.parallel import shards
 from samerun.training import modes
+from samerun.training.custom_update import CustomUpdate
 from samerun.training.executor import Executor
 from samerun.training.gradients import LossScale
 from samerun.training.optimizers import Optimizers
 from samerun.training.steps import Step
-from samerun.training.update import Outcome, Update
+from samerun.training.update import Hooks, Outcome, Update
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def find_lr(
     groups = [group for optimizer in optimizers.values() for group in optimizer.param_groups]
     own_rates, log = [float(group["lr"]) for group in groups], LogBuffer(Timers(executor.layout.device))
     batches = BatchIterator(executor.training_loader(spec, {}, step.update_fn is not None), Position(), 1)
-    update = Update(executor, optimizers, step, batches, log, fitted_sizes={})
+    update = (CustomUpdate if step.update_fn else Update)(executor, optimizers, step, batches, log, {}, Hooks())
     rates: list[float] = []
     losses: list[float] = []
     average = 0.0

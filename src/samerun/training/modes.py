@@ -1,6 +1,6 @@
 """Switching a model between training and evaluation, and undoing what a forward pass does to its buffers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -84,8 +84,8 @@ def with_weights(weights: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]
 class Buffers:
     """A copy of the buffers that belong to a model's state, such as BatchNorm's statistics."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._slots = buffer_slots(model)
+    def __init__(self, model: nn.Module, only: Callable[[nn.Module, str], bool] = torch_compat.is_persistent) -> None:
+        self._slots = buffer_slots(model, only)
         self._held: list[tuple[dict[str, torch.Tensor | None], str, torch.Tensor]] = []
         self._copies: list[torch.Tensor] = []
 

@@ -33,6 +33,7 @@ class TrainerState(State):
         self._progress = progress
         self.global_batch: GlobalBatch | None = None
         self.counts: dict[str, float] = {}  # what each term of the last update's loss was a mean over
+        self.stepped: list[str] = []  # the names of the optimizers that stepped in it
         super().__init__()
         self.metrics = Results()
 

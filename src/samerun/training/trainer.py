@@ -49,6 +49,7 @@ from samerun.tracking import logs
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, loggable
 from samerun.training import checks, losses, modes, resume, settings
+from samerun.training.custom_update import CustomUpdate
 from samerun.training.evaluation import Evaluator
 from samerun.training.executor import Executor
 from samerun.training.handler import Handler
@@ -59,9 +60,9 @@ from samerun.training.recorder import Recorder
 from samerun.training.schedule import Schedule
 from samerun.training.state import Progress, TrainerState
 from samerun.training.steps import CountFn, StepFn, choose_step
-from samerun.training.update import Outcome, Update
+from samerun.training.update import Hooks, Outcome, Update
 from samerun.training.watch import Mode, Watch, Watched, plateau_watches
-from samerun.training.weight_checks import WeightChecks, find_frozen
+from samerun.training.weight_checks import WeightChecks, find_frozen, warn_of_unsaved_buffers
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +133,7 @@ class Trainer(Engine):
         super().__init__(self._step.train)
         self._progress = Progress()
         self.state = TrainerState(self._progress)
-        self.model, self.optimizer, self.run_dir = model, optimizer, _path(run_dir)
+        self.model, self.optimizer, self.update_fn, self.run_dir = model, optimizer, update_fn, _path(run_dir)
         self.optimizers = Optimizers(optimizer, schedule, max_grad_norm)
         self.valid_data: dict[str, DataSpec] = {}  # during fit, by the prefix of their metrics
         evaluation_interval = interval(evaluate_every, "evaluate_every")
@@ -152,7 +153,8 @@ class Trainer(Engine):
         self._evaluator = Evaluator(self._executor, self._step, self._metrics, fitted_sizes, self._evaluation_weights)
         self._declared = settings.DeclaredSettings(model, self.optimizers)
         self._frozen: dict[str, nn.Module] = {}
-        self._add_frozen({"": model, "loss_fn": loss_fn, "step_fn": step_fn, "update_fn": update_fn})
+        self._users_code = {"": model, "loss_fn": loss_fn, "step_fn": step_fn, "update_fn": update_fn}
+        self._add_frozen(self._users_code)
         self._is_fitting = False
         self._spent_iterator: Any = None
         # The class weights in one of torch's own losses are a setting, and no state.
@@ -265,7 +267,8 @@ class Trainer(Engine):
         if plan.epochs is None and plan.steps is None:
             raise ConfigError("The run has no length. Give the Trainer epochs or steps.")
         self._executor.keep_frozen()
-        self.optimizers.require_trainable(self.model, may_share=self._step.update_fn is not None)
+        self.optimizers.require_trainable(self.model, may_share=self.update_fn is not None)
+        warn_of_unsaved_buffers(self._users_code, [self.model, *self.parts.values()], self.optimizers.parameters())
         self._train_data = for_training(train, plan.batch_size)
         sets = named_sets(train, valid) if plan.evaluate_every else {}
         self.valid_data = {key: self._evaluator.spec(data, self._train_data.batch_size) for key, data in sets.items()}
@@ -532,12 +535,12 @@ class Trainer(Engine):
             line |= measured
             line |= self.take_logged()
             if outcome.error is not None:
-                raise self._non_finite_error(outcome.error, outcome.has_stepped, line)
+                raise self._non_finite_error(outcome.error, outcome, line)
         except BaseException:
-            self._progress.mid_step |= outcome.has_stepped
+            self._progress.mid_step |= outcome.is_half_done
             state.count_iteration(-1)
             raise
-        state.output, state.counts = output, outcome.counts
+        state.output, state.counts, state.stepped = output, outcome.counts, outcome.stepped
         state.metrics.update(measured)
         return outcome, line
 
@@ -552,7 +555,7 @@ class Trainer(Engine):
         except SpikeError as error:
             self._recorder.failed_line = line
             raise on_every_rank(error) from None
-        for handler in self._handlers if outcome.has_stepped else ():
+        for handler in self._handlers if outcome.stepped else ():
             handler.after_update(self)
 
     def _training_metrics(self, outcome: Outcome, epoch_ended: bool) -> Line:
@@ -561,7 +564,7 @@ class Trainer(Engine):
         measured: dict[str, Any] = {}
         if metrics:  # some draw random numbers, as a bootstrap does
             seeds.reseed((self._plan.seed, "metrics", self.state.iteration))
-        progress.has_learned |= outcome.has_stepped
+        progress.has_learned |= bool(outcome.stepped)
         if outcome.skips:
             progress.has_learned |= any(skip not in ("no targets", "no gradient") for skip, _ in outcome.skips)
             measured["train/skipped"] = self._recorder.count_skips(outcome.skips)
@@ -647,11 +650,14 @@ class Trainer(Engine):
             self._progress.mid_step = True
             raise
 
-    def _non_finite_error(self, found: NonFiniteError, has_stepped: bool, line: Line) -> SamerunError:
+    def _non_finite_error(self, found: NonFiniteError, outcome: Outcome, line: Line) -> SamerunError:
         self._recorder.failed_line = line
         self._require_finite_weights()
-        if has_stepped:
-            saved = "An optimizer had stepped earlier in this update, so that half-done state is not saved. "
+        if self.update_fn is not None:  # which may have changed a registered object, such as a queue
+            outcome.is_half_done |= any(not name.startswith("handlers/") for name in self.parts)
+        if outcome.is_half_done:
+            changed = "An optimizer had stepped" if outcome.stepped else "update_fn may have changed its state"
+            saved = f"{changed} earlier in this update, so that half-done state is not saved. "
         else:
             saved = "" if self._checkpoints is None else f"The run is saved as it was at step {found.step - 1}. "
         message = (
@@ -664,21 +670,15 @@ class Trainer(Engine):
     # Small things that the phases share
 
     def _make_update(self) -> Update:
-        progress, handlers = self._progress, self._handlers
-        loader = self._executor.training_loader(
-            self._train_data, progress.fitted_sizes, self._step.update_fn is not None
-        )
-        listeners = (each for each in handlers if type(each).before_step is not Handler.before_step)
-        return Update(
-            self._executor,
-            self.optimizers,
-            self._step,
-            BatchIterator(loader, progress.position, self.state.iteration + 1),
-            self.log_buffer,
-            progress.fitted_sizes,
-            before_step=[functools.partial(each.before_step, self) for each in listeners],
-            skips_non_finite=lambda: any(each.skips_non_finite(self) for each in handlers),
-        )
+        def overriding(name: str) -> list[Any]:
+            own = (each for each in self._handlers if getattr(type(each), name) is not getattr(Handler, name))
+            return [functools.partial(getattr(each, name), self) for each in own]
+
+        sizes, is_custom = self._progress.fitted_sizes, self.update_fn is not None
+        loader = self._executor.training_loader(self._train_data, sizes, is_custom)
+        batches = BatchIterator(loader, self._progress.position, self.state.iteration + 1)
+        kind, hooks = CustomUpdate if is_custom else Update, Hooks(*map(overriding, Hooks._fields))
+        return kind(self._executor, self.optimizers, self._step, batches, self.log_buffer, sizes, hooks)
 
     def _is_over(self) -> bool:
         if self._plan.steps is not None:

@@ -10,15 +10,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from samerun.base import nested, seeds
-from samerun.base.errors import ConfigError, NonFiniteError, listing
+from samerun.base import nested, seeds, torch_compat
+from samerun.base.errors import NonFiniteError, listing
 from samerun.base.log_buffer import LogBuffer, LoggedSums, Timers
 from samerun.data import rows
 from samerun.data.batches import GlobalBatch, MicroBatch
 from samerun.data.loader import BatchIterator
 from samerun.engine.metric_collection import StepOutput
 from samerun.parallel.checks import explain
-from samerun.parallel.peers import on_every_rank
 from samerun.parallel.runner import NeedsAllWeights
 from samerun.training import batch_loss, gradients, losses, memory, modes
 from samerun.training.batch_loss import BatchLoss
@@ -38,7 +37,8 @@ _Term = tuple[int, str, float]  # a micro-batch's position, a term's name, and i
 class Outcome:
     """What one iteration did, as far as it came."""
 
-    has_stepped: bool = False
+    stepped: list[str] = field(default_factory=list)  # the optimizers, once for each of their steps
+    is_half_done: bool = False  # something may have changed that an exception would not undo
     skips: list[tuple[Skip, str]] = field(default_factory=list)  # why a step was left out, and of which optimizers
     terms: dict[str, float] = field(default_factory=dict)  # each loss term's mean over the steps that had it
     counts: Counts = field(default_factory=dict)  # what each term is a mean over
@@ -48,7 +48,7 @@ class Outcome:
 
     def summary(self) -> tuple[dict[str, float], dict[str, Any]]:
         """The losses, and those with the gradient norms under the names that they are logged by."""
-        found, norms = losses.summarise(self.terms), self.grad_norms
+        found, norms = dict(losses.summarise(self.terms)), self.grad_norms
         logged: dict[str, Any] = {"train/loss": None}
         for name, value in found.items():
             logged["train/" + name] = value
@@ -80,12 +80,20 @@ class _Report(NamedTuple):
     logged: LoggedSums
 
 
-class _Abort(BaseException):
+class Hooks(NamedTuple):
+    """Where handlers take part in an update. `Handler` documents each."""
+
+    before_backward: Sequence[Callable[[], None]] = ()
+    before_step: Sequence[Callable[[list[str]], None]] = ()
+    skips_non_finite: Sequence[Callable[[list[str]], bool]] = ()
+
+
+class Abort(BaseException):
     """Leaves `update_fn` at a step that is not finite. It is no `Exception`, so that the function cannot swallow it."""
 
 
 class Update:
-    """What `update_fn` is called with: one global batch, and the calls that train on it.
+    """One global batch, and the calls that train on it. `update_fn` is called with one.
 
     Every rank must make the same calls in the same order. Whatever they return is the same on all ranks.
     """
@@ -100,25 +108,22 @@ class Update:
         batches: BatchIterator,
         log_buffer: LogBuffer,
         fitted_sizes: dict[str, int],
-        before_step: Sequence[Callable[[list[str]], None]] = (),
-        skips_non_finite: Callable[[], bool] = lambda: False,
+        hooks: Hooks,
     ) -> None:
-        self._executor, self._layout, self._runner = executor, executor.layout, executor.runner
-        self._optimizers, self._step, self.batches = optimizers, step, batches
+        self._executor, self._runner = executor, executor.runner
+        self._layout, self._peers = executor.layout, executor.layout.peers
+        self._optimizers, self._step, self._hooks, self.batches = optimizers, step, hooks, batches
         self._log_buffer, self._timers = log_buffer, log_buffer.timers
         self._spans = {name: self._timers.on_device(name) for name in ("forward", "backward", "optimizer")}
-        self._fitted_sizes = fitted_sizes
-        self._before_step, self._skips_non_finite = before_step, skips_non_finite
-        self._is_custom = step.update_fn is not None
-        self._is_step_next = not (self._is_custom or before_step)  # with no code of the user's after the backward pass
-        is_alone = self._layout.peers.size == 1
-        self._may_write_gradients = not (self._is_step_next and is_alone and optimizers.only_read_gradients)
-        self._shrinks_on_failure = executor.runtime.micro_batch_size == "auto" and is_alone
+        self._fitted_sizes, self._is_size_auto = fitted_sizes, executor.runtime.micro_batch_size == "auto"
+        self._is_sum = step.is_sum
+        self._is_step_next = not hooks.before_step  # no code of the user's runs between backward and step
+        self._may_write_gradients = self._peers.size > 1 or not (self._is_step_next and optimizers.only_read_gradients)
         self._counter = losses.Counter()
         self._model_parameters: list[torch.Tensor] = list(executor.model.parameters())
         # A step that is skipped restores the first, and a call that is repeated the second.
-        self._buffers_before_step = modes.Buffers(executor.modules)
-        self._buffers_before_call = modes.Buffers(executor.modules) if self._is_custom else self._buffers_before_step
+        self._buffers_before_step = self._buffers_before_call = modes.Buffers(executor.modules)
+        self._power_iterations = modes.Buffers(executor.modules, only=torch_compat.is_power_iteration)
         self._counted: GlobalBatch | None = None
         self._pending_counts: Counts = {}
         self._has_compared_passes = False
@@ -126,91 +131,74 @@ class Update:
     # For the trainer
 
     def count(self, batch: GlobalBatch) -> list[Counts]:
-        """This rank's counts for the default update, which the trainer sums over the ranks and gives to `run`."""
-        self._counted = batch
-        self._counts = [] if self._is_custom else self._counter.count_each(self._step.count_fn, batch)
+        """This rank's counts, which the trainer sums over the ranks and gives to `run`."""
+        self._counted, self._counts = batch, self._counter.count_each(self._step.count_fn, batch)
         return self._counts
 
     def run(self, iteration: int, batch: GlobalBatch, totals: Counts, outcome: Outcome, *, keeps_outputs: bool) -> None:
-        """Fills in `outcome`. Until that `has_stepped`, an exception leaves the model and optimizers as they were."""
+        """Fills in `outcome`. Unless that `is_half_done`, an exception leaves the model and optimizers as they were."""
         self.iteration, self._batch, self._totals, self._keeps_outputs = iteration, batch, totals, keeps_outputs
         self._outcome = outcome
-        self._calls = self._optimizer_steps = 0
+        self._calls = 0  # of backward, step and map. Each has its own random stream.
         self._whole_batch: Any = None
         self._parameters = self._optimizers.parameters()
         self._values_of_terms: dict[str, list[float]] = {}  # at each step so far
         self._pending: dict[str, float] = {}  # the loss terms since the last step
         self._suspects: set[int] = set()  # the micro-batches among them whose loss is not finite
-        self._norms: dict[str, float] | None = None
+        self._has_overflowed = False  # in one of their backward passes, under fp16
         self._buffers_before_step.remember()
         try:
-            if self._step.update_fn is None:
-                self.backward(self._step.train)
-                self.step()
-            else:
-                self._run_custom(self._step.update_fn)
-        except _Abort:
+            self._update()
+        except Abort:
             pass
         except BaseException:
             self._buffers_before_step.restore()
             self._set_gradients({})
             raise
 
+    def _update(self) -> None:
+        """The default update. It leaves its gradients for handlers to look at, and the next one clears them."""
+        self.backward(self._step.train, count_fn=self._step.count_fn)
+        self.step()
+
     # For update_fn
 
     @property
     def batch(self) -> Any:
-        """The whole global batch, collated, on the CPU. A rank that has only a part reads the rest on first use."""
-        if self._whole_batch is None:
-            self._whole_batch = nested.copied(self.batches.loader.whole(self._batch))
+        """The whole global batch, collated, on the CPU."""
+        if self._whole_batch is None:  # an earlier call may have changed its micro-batch in place
+            self._whole_batch = nested.copied(self.batches.loader.whole(self._batch, is_untouched=not self._calls))
         return self._whole_batch
 
     def backward(self, step_fn: StepFn, *, count_fn: CountFn | None = None, batch: Any = None) -> Losses:
         """Add the gradient of `step_fn`'s loss over the whole batch. Returns `loss` and each `loss/NAME`."""
-        earlier = {}
-        if self._is_custom:
-            self._begin_call("backward", step_fn, batch)
-            # Set aside, since they are summed over the ranks already. Copied, since DDP reuses their memory.
-            earlier = {each: each.grad.clone() for each in self._parameters if each.grad is not None}
-            count_fn = count_fn or self._step.given_count_fn
-        else:
-            count_fn = self._step.count_fn
-        if self._executor.runtime.micro_batch_size == "auto" and self._layout.peers.size > 1:
+        for hook in self._hooks.before_backward:
+            hook()
+        if self._is_size_auto and self._peers.size > 1:
             self._find_size_that_fits(step_fn, batch)
         terms = self._with_retries(self._backward, batch, step_fn, count_fn)
-        if self._is_custom:
-            gradients.add(earlier)
-            self._has_gradients = True
-            self._end_call()
         for name, value in terms.items():
             self._pending[name] = self._pending.get(name, 0.0) + value
-        return Losses(losses.summarise(terms) or {"loss": 0.0}) if self._is_custom else Losses()
+        return losses.summarise(terms) or Losses(loss=0.0)
 
     def step(self, *names: str) -> None:
         """Check, clip and apply the named optimizers, or else all of them. Then clear every gradient."""
-        if self._is_custom:
-            names = self._begin_step(names)
-        chosen = list(names or self._optimizers)
-        for hook in self._before_step:
-            hook(chosen)
-        groups = self._optimizers.clipping_groups(names) if self._norms is None else self._groups
-        if self._are_gradients_sound(groups, "+".join(names)):
-            with self._spans["optimizer"]:
-                for label, (parameters, max_norm) in groups.items():
-                    if max_norm:
-                        gradients.clip(parameters, max_norm, self._outcome.grad_norms[label] or 0.0)
-                self._outcome.has_stepped = True
-                for name in chosen:
-                    key = _numbered((self._executor.seed, "update", self.iteration), self._optimizer_steps)
-                    self._optimizer_steps += 1
-                    self._optimizers.step(name, self._runner, key)
-            self._optimizers.loss_scale.adapt(overflowed=False)
-        # The default update leaves its gradients for handlers to look at. The next one clears them.
-        if self._is_custom:
-            self._set_gradients({})
-            self._has_gradients = False
-            self._buffers_before_step.remember()
-            self._end_call()
+        outcome, chosen = self._outcome, names or self._optimizers
+        for hook in self._hooks.before_step:
+            hook(list(chosen))
+        groups = self._groups if self._is_step_next else self._optimizers.clipping_groups(names)
+        if not self._are_gradients_sound(groups, names):
+            return
+        outcome.is_half_done = True
+        with self._spans["optimizer"]:
+            for label, (parameters, max_norm) in groups.items():
+                if max_norm:
+                    gradients.clip(parameters, max_norm, outcome.grad_norms[label] or 0.0)
+            for name in chosen:
+                key = _numbered((self._executor.seed, "update", self.iteration), len(outcome.stepped))
+                outcome.stepped.append(name)
+                self._optimizers.step(name, self._runner, key)
+        self._optimizers.loss_scale.adapt(overflowed=False)
 
     def map(self, fn: StepFn, *, batch: Any = None) -> Any:
         """`fn(model, micro_batch)` without gradients, for the whole batch in sample order, on the CPU."""
@@ -227,16 +215,13 @@ class Update:
             self._share_with_other_ranks(_Report([], [], set(), self._runner.buffer_shapes(), log.hand_over()))
             return rows.join(outputs)
 
-        self._begin_call("map", fn, batch)
-        outputs = self._with_retries(forward, batch)
-        self._end_call()
-        return outputs
+        return self._with_retries(forward, batch)
 
     # The forward and backward passes
 
     def _backward(self, batch: GlobalBatch, step_fn: StepFn, count_fn: CountFn | None) -> dict[str, float]:
         """Leaves the gradient of the whole batch in each parameter, and returns the loss terms."""
-        if self._is_custom or batch is not self._counted:
+        if batch is not self._counted:
             counts, totals = self._count_on_all_ranks(count_fn, batch)
         else:
             counts, totals = self._counts, self._totals
@@ -263,7 +248,7 @@ class Update:
         ]
         own = _Report(terms, values[len(terms) :], unreached, self._runner.buffer_shapes(), forwards.log.hand_over())
         terms, norms = self._share_with_other_ranks(own)
-        self._norms = dict(zip(self._groups, norms, strict=True)) if self._is_step_next else None
+        self._norms = dict(zip(self._groups, norms, strict=True))
 
         sums: dict[str, float] = {}
         for position, name, value in terms:
@@ -280,7 +265,7 @@ class Update:
         forwards.log.weight, loss = micro.size, None
         output = self._executor.run(step_fn, micro, self._calls)
         for name, (term, counted) in losses.counted_terms(output, counts, forwards.totals).items():
-            weight = 1.0 if self._step.is_sum and not self._is_custom else counts[counted] / forwards.totals[counted]
+            weight = 1.0 if self._is_sum else counts[counted] / forwards.totals[counted]
             weighted = term if weight == 1 else term * weight
             loss = weighted if loss is None else loss + weighted
             forwards.terms.append(term.detach())
@@ -295,6 +280,8 @@ class Update:
         accumulation_steps = -(-batch.parts // self._layout.size)
         for number in range(accumulation_steps):
             work = own[number] if number < len(own) else lambda: None
+            if len(own) > max(number, 1):
+                self._rewind_power_iterations(number)
             with self._spans["forward"]:
                 loss = self._runner.forward(work, is_last=reduces and number + 1 == accumulation_steps)
             with self._spans["backward"]:
@@ -324,13 +311,13 @@ class Update:
 
         # The first pass leaves no trace in the batch, the logs or the buffers, since the second repeats it.
         with LogBuffer(self._timers):
-            parts = self._forward_without_gradients(first_pass, batch, to_cpu=self._layout.peers.size > 1)
+            parts = self._forward_without_gradients(first_pass, batch, to_cpu=self._peers.size > 1)
         self._buffers_before_call.restore()
         cache = batch_loss.GradientCache(parts)
         # The loss runs on rank 0 alone, so that a parameter in it, such as a temperature, gets its gradient once.
         on_first_rank: list[Callable[[], Any]] = [lambda: loss_of(cache.outputs())] * (self._layout.rank == 0)
         self._accumulate(dataclasses.replace(batch, parts=1), on_first_rank, reduces=False)
-        cache.gradients = self._layout.peers.from_first("the gradient of a BatchLoss", cache.take_gradients)
+        cache.gradients = self._peers.from_first("the gradient of a BatchLoss", cache.take_gradients)
 
         def second_pass(micro: MicroBatch) -> torch.Tensor | None:
             outputs = outputs_of(micro)
@@ -347,23 +334,31 @@ class Update:
         """The outputs of every rank's micro-batches."""
 
         def own_outputs() -> rows.Parts:
-            return [(micro.position, micro.size, rows.kept(run(micro), to_cpu)) for micro in batch.micro_batches]
+            parts = []
+            for number, micro in enumerate(batch.micro_batches):
+                self._rewind_power_iterations(number)
+                parts.append((micro.position, micro.size, rows.kept(run(micro), to_cpu)))
+            return parts
 
         with self._spans["forward"], torch.no_grad():
             own = self._runner.without_gradients(own_outputs)
         return [part for parts in self._layout.gather("the outputs of a forward pass", own) for part in parts]
 
+    def _rewind_power_iterations(self, number: int) -> None:
+        """Spectral norm refines its estimate at each forward pass. Every micro-batch must start from the same one."""
+        (self._power_iterations.restore if number else self._power_iterations.remember)()
+
     def _count_on_all_ranks(self, count_fn: CountFn | None, batch: GlobalBatch) -> tuple[list[Counts], Counts]:
-        by_rank = self._layout.peers.gather_results("the counts", lambda: self._counter.count_each(count_fn, batch))
+        by_rank = self._peers.gather_results("the counts", lambda: self._counter.count_each(count_fn, batch))
         totals = losses.add_up(each for counts in self._layout.data_parallel(by_rank) for each in counts)
-        return by_rank[self._layout.peers.rank], totals
+        return by_rank[self._peers.rank], totals
 
     def _share_with_other_ranks(self, own: _Report) -> tuple[list[_Term], list[float]]:
         """Returns the terms of all micro-batches in order, and the norms of the whole gradient."""
-        if self._layout.peers.size == 1:
+        if self._peers.size == 1:
             self._log_buffer.take_over(own.logged)
             return sorted(own.terms), own.norms
-        reports = self._layout.peers.gather("the end of an update", own)
+        reports = self._peers.gather("the end of an update", own)
         self._runner.share_buffers([report.buffer_shapes for report in reports])
         # The reduction gave these zeros, on which weight decay would act. One process would have no gradient.
         for position in set.intersection(*(report.unreached for report in reports)):
@@ -377,15 +372,17 @@ class Update:
     # The optimizer's step
 
     def _own_norms(self, groups: ClippingGroups) -> list[torch.Tensor | float]:
-        rank = self._layout.peers.rank
+        rank = self._peers.rank
         return [gradients.own_norm(each, rank, as_torch_rounds=bool(max_norm)) for each, max_norm in groups.values()]
 
-    def _are_gradients_sound(self, groups: ClippingGroups, names: str) -> bool:
+    def _global_norms(self, groups: ClippingGroups) -> dict[str, float]:
+        by_rank = self._peers.gather("the gradient norm", self._log_buffer.fetch(self._own_norms(groups)))
+        return {label: math.hypot(*each) for label, *each in zip(groups, *by_rank, strict=True)}
+
+    def _are_gradients_sound(self, groups: ClippingGroups, optimizers: Sequence[str]) -> bool:
         """Record the losses and norms since the last step. If the step cannot be taken, skip it or end the run."""
-        outcome, norms = self._outcome, self._norms
-        if norms is None:
-            by_rank = self._layout.peers.gather("the gradient norm", self._log_buffer.fetch(self._own_norms(groups)))
-            norms = {label: math.hypot(*each) for label, *each in zip(groups, *by_rank, strict=True)}
+        outcome, names = self._outcome, "+".join(optimizers)
+        norms = self._norms if self._is_step_next else self._global_norms(groups)
         found = []
         for label, norm in norms.items():
             has_gradient = norm or any(parameter.grad is not None for parameter in groups[label][0])
@@ -399,15 +396,16 @@ class Update:
         skip: Skip = "non-finite"
         if math.isfinite(loss) and not found:
             skip = "no gradient" if terms else "no targets"
-        elif found and self._optimizers.loss_scale.can_fall and not math.isnan(loss):
+        elif found and self._optimizers.loss_scale.can_fall and (self._has_overflowed or not math.isnan(loss)):
             skip = "overflow"
             self._optimizers.loss_scale.adapt(overflowed=True)
         self._buffers_before_step.restore()
         was_allowed = any(earlier == "non-finite" for earlier, _ in outcome.skips)
         outcome.skips.append((skip, names))
-        if skip == "non-finite" and not (was_allowed or self._skips_non_finite()):
+        answers = (skips(list(optimizers or self._optimizers)) for skips in self._hooks.skips_non_finite)
+        if skip == "non-finite" and not (was_allowed or any(answers)):
             outcome.error = self._non_finite_error(terms, norm)
-            raise _Abort
+            raise Abort
         self._suspects.clear()
         return False
 
@@ -446,7 +444,7 @@ class Update:
 
     def _split(self, batch: Any) -> GlobalBatch:
         if batch is not None:
-            return self.batches.loader.split_given(batch, self.iteration)
+            return self.batches.loader.split_given(batch, self.iteration, self._batch.size)
         self._batch = self.batches.loader.split_again(self._batch)
         return self._batch
 
@@ -463,7 +461,8 @@ class Update:
                 if isinstance(error, NeedsAllWeights):
                     continue
                 memory.mark_if_repeatable(error)
-                if not (self._shrinks_on_failure and memory.can_shrink(error, split.largest_part, "training")):
+                may_shrink = self._is_size_auto and self._peers.size == 1
+                if not (may_shrink and memory.can_shrink(error, split.largest_part, "training")):
                     raise
             # Outside the `except`, whose traceback keeps the failed attempt's tensors alive.
             self._set_micro_batch_size(memory.halved(split.largest_part, "training"))
@@ -480,7 +479,7 @@ class Update:
 
     def _fits(self, batch: GlobalBatch, step_fn: StepFn) -> bool:
         """Every rank tries the first micro-batch twice, as in accumulating, beside room for the optimizers' state."""
-        first = self._layout.peers.from_first("the first micro-batch", lambda: batch.micro_batches[0])
+        first = self._peers.from_first("the first micro-batch", lambda: batch.micro_batches[0])
         trial = memory.Trial()
 
         def loss() -> torch.Tensor | None:
@@ -497,72 +496,11 @@ class Update:
                 self._runner.backward(self._runner.forward(loss, is_last=False))
         self._runner.reset()
         self._buffers_before_call.restore()
-        return all(self._layout.peers.gather("the trial of a micro-batch size", trial.has_fitted))
+        return all(self._peers.gather("the trial of a micro-batch size", trial.has_fitted))
 
     def _set_micro_batch_size(self, size: int) -> None:
         self.batches.loader.micro_batch_size = self._fitted_sizes["training"] = size
 
-    # What only a custom update needs
-
-    def _run_custom(self, update_fn: Callable[["Update"], Any]) -> None:
-        carried = self._optimizers.carried_gradients
-        self._set_gradients(carried)
-        self._has_gradients = bool(carried)
-        seeds.reseed((self._executor.seed, "update_fn", self.iteration, 0))
-        update_fn(self)
-        self._require_same_call("the end of update_fn")
-        # Gradients without a step yet go on into the next iteration, and so into checkpoints.
-        left = [parameter for parameter in self._parameters if parameter.grad is not None]
-        if not (left and self._pending):
-            self._record_terms("")
-        elif not self._are_gradients_sound(self._optimizers.clipping_groups(()), ""):
-            left = []
-        carried.clear()
-        carried.update({parameter: parameter.grad.clone() for parameter in left})  # type: ignore[union-attr]
-
-    def _begin_call(self, method: str, fn: StepFn, batch: Any) -> None:
-        if not callable(fn):
-            raise ConfigError(f"u.{method} takes a function of (model, batch), not a {type(fn).__name__}.")
-        size = "" if batch is None else f" on {rows.count(batch)} samples"
-        self._require_same_call(f"u.{method}({_name_of(fn)}){size}")
-        self._executor.keep_frozen()
-        self._buffers_before_call.remember()
-
-    def _begin_step(self, names: Sequence[Any]) -> tuple[str, ...]:
-        call = f"u.step({', '.join(map(repr, names))})"
-        self._require_same_call(call)
-        known = self._optimizers.known(names, call)
-        if not self._has_gradients:
-            raise ConfigError(
-                f"{call} at step {self.iteration} has no u.backward before it. Each step clears every gradient, so "
-                "call u.backward again or, for several optimizers on one loss, name them in one u.step."
-            )
-        return known
-
-    def _end_call(self) -> None:
-        """What `update_fn` itself draws next must not depend on which micro-batches this rank has run."""
-        self._calls += 1
-        seeds.reseed((self._executor.seed, "update_fn", self.iteration, self._calls))
-
-    def _require_same_call(self, call: str) -> None:
-        """It comes before any of torch's collectives, in which ranks that have parted ways would hang."""
-        calls = self._layout.peers.gather("a call from update_fn", call)
-        if odd := next((rank for rank, each in enumerate(calls) if each != calls[0]), None):
-            error = ConfigError(
-                f"The ranks take different branches of update_fn at step {self.iteration}: rank 0 is at {calls[0]}, "
-                f"and rank {odd} at {calls[odd]}. Branch only on what all ranks share, such as u.iteration, "
-                "u.batch and what u.backward and u.map return."
-            )
-            raise on_every_rank(error)
-
 
 def _numbered(key: seeds.Key, number: int) -> seeds.Key:
     return (*key, number) if number else key
-
-
-def _name_of(fn: Any) -> str:
-    """The same on every rank, and different for two functions."""
-    while (inner := getattr(fn, "func", None) or getattr(fn, "loss_fn", None)) is not None and inner is not fn:
-        fn = inner
-    name = getattr(fn, "__name__", type(fn).__name__)
-    return f"the lambda in line {fn.__code__.co_firstlineno}" if name == "<lambda>" else str(name)

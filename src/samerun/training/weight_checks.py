@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,10 +14,12 @@ from torch.nn.parameter import is_lazy
 
 from samerun.base.errors import ConfigError, NonFiniteError, listing
 from samerun.base.freezing import frozen_modules
-from samerun.base.modules import own_parameters
+from samerun.base.modules import buffer_slots, own_parameters
 from samerun.base.scalars import to_floats, widest
 from samerun.parallel import shards
 from samerun.parallel.peers import ALONE, Peers, on_every_rank
+
+logger = logging.getLogger(__name__)
 
 _MOST_ITEMS = 32  # a longer list is data, and is not searched for modules
 
@@ -72,6 +75,19 @@ def find_frozen(roots: Mapping[str, Any]) -> dict[str, nn.Module]:
             for name, part in frozen_modules(module).items():
                 names.setdefault(part, ".".join(filter(None, (path, name))))
     return {name: module for module, name in names.items()}
+
+
+def warn_of_unsaved_buffers(roots: Mapping[str, Any], saved: list[Any], optimized: list[torch.Tensor]) -> None:
+    """A module outside the model has its parameters saved with their optimizer, but not its buffers."""
+    known = {part for each in saved if isinstance(each, nn.Module) for part in each.modules()}
+    held, visited = set(optimized), dict[int, Any]()
+    for name, module in (found for root, value in roots.items() for found in _modules_used(root, value, visited)):
+        if module not in known and buffer_slots(module) and not held.isdisjoint(module.parameters()):
+            logger.warning(
+                "%s trains outside the model, so no checkpoint has its buffers, and a resumed run will differ. "
+                "Make it part of the model, as in nn.ModuleDict({'generator': ..., 'critic': ...}).",
+                name,
+            )
 
 
 def digest_of(module: nn.Module) -> str:
