@@ -83,8 +83,12 @@ def test_the_architecture_page_names_only_code_that_exists():
     assert [each for each in members if not re.search(defines.format(*each), classes)] == []
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
@@ -92,7 +96,7 @@ def test_every_link_leads_to_a_file_and_a_heading_that_exist():
     links = [
         (page.parent / file if file else page, anchor)
         for page in PAGES
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*[./][^)#]+|(?=#))#?([^)]*)\)", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*[./][^)#]+|(?=#))#?([^)]*)\)", prose(page))
     ]
     assert any(anchor for _, anchor in links)
     assert [file for file, _ in links if not file.exists()] == []
