@@ -7,10 +7,7 @@ import pytest
 import recipe_curves
 import tiny_recipes
 
-HOME = Path(__file__).with_name("recipe_curves")
-RELEASED = json.loads((HOME / "0.1.0.json").read_text())  # commit cfc772b
-# The language loss has been summed in another order since the release. These variants are from commit b12f14d.
-CHUNKED_LOSS = json.loads((HOME / "chunked-loss.json").read_text())
+RELEASED = json.loads((Path(__file__).with_name("recipe_curves") / "0.1.0.json").read_text())  # commit cfc772b
 
 QUICK = {"classify a table", "segment images", "diffusion", "dialogue with candidates", "lm"}
 # The folder names of the others hash generated weights, arrays or PNG files, whose bytes depend on the environment.
@@ -27,5 +24,4 @@ def test_a_recipe_gives_the_recorded_curves_and_folder(variant):
     if variant in SAME_FOLDER_EVERYWHERE:
         assert found["folder"] == released["folder"]
     if recipe_curves.environment() == RELEASED["environment"]:
-        assert found["folder"] == released["folder"]
-        assert found["curves"] == CHUNKED_LOSS["runs"].get(variant, released)["curves"]
+        assert found == released

@@ -91,8 +91,9 @@ def assert_same_losses_and_gradients(model, packer, examples, stock):
     )
 
 
-@pytest.fixture(autouse=True)
-def _small_pieces(monkeypatch):
+@pytest.fixture(autouse=True, params=[loss.from_hidden_states, loss.fused], ids=["the CPU's loss", "the GPU's loss"])
+def _small_pieces(monkeypatch, request):
+    monkeypatch.setattr(loss, "from_hidden_states", request.param)
     monkeypatch.setattr(packing, "ROW_LENGTH", 40)
     monkeypatch.setitem(loss.TARGETS_AT_ONCE, "cpu", 6)
 
@@ -199,15 +200,17 @@ def test_a_model_for_which_the_shortcut_would_be_wrong_is_found_out(kind, option
     assert ("slower" in caplog.text) == bool(reason)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @settings(max_examples=25)
 @given(
     count=st.integers(1, 20),
     smoothing=st.sampled_from([0.0, 0.3]),
     trains=st.tuples(st.booleans(), st.booleans(), st.booleans()).filter(any),
 )
-def test_the_loss_that_makes_its_own_gradient_is_torchs(count, smoothing, trains):
+def test_the_loss_in_chunks_is_the_plain_cross_entropy(dtype, count, smoothing, trains):
     torch.manual_seed(count)
-    head, states, targets = torch.nn.Linear(5, 11).double(), torch.randn(count, 5).double(), torch.randint(11, [count])
+    head, states = torch.nn.Linear(5, 11, dtype=dtype), torch.randn(count, 5, dtype=dtype)
+    targets = torch.randint(11, [count])
     inputs = [each.requires_grad_(flag) for each, flag in zip([states, *head.parameters()], trains, strict=True)]
     found = loss.from_hidden_states(head, states, targets, smoothing)
     expected = [F.cross_entropy(head(states), targets, label_smoothing=each) for each in (smoothing, 0)]
@@ -217,11 +220,11 @@ def test_the_loss_that_makes_its_own_gradient_is_torchs(count, smoothing, trains
 
 
 @pytest.mark.parametrize(("is_training", "products"), [(True, 3), (False, 1)])
-def test_the_loss_takes_three_matrix_products_in_its_forward_pass_and_none_after(is_training, products):
+def test_the_fused_loss_takes_three_matrix_products_in_its_forward_pass_and_none_after(is_training, products):
     head, states, targets = torch.nn.Linear(5, 11), torch.randn(20, 5, requires_grad=True), torch.randint(11, [20])
     in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
     with torch.set_grad_enabled(is_training), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        found = loss.from_hidden_states(head, states, targets, 0).smoothed
+        found = loss.fused(head, states, targets, 0).smoothed
         forward = counter.get_total_flops()
         if is_training:
             found.backward()

@@ -34,6 +34,8 @@ def adapter(run):
 )
 def test_only_what_trains_is_saved_and_every_export_gives_the_trained_models_logits(kind, has_template, monkeypatch):
     monkeypatch.setitem(loss.TARGETS_AT_ONCE, "cpu", 16)
+    if kind == "Llama":  # whose output layer has rows of its own for the added tokens
+        monkeypatch.setattr(loss, "from_hidden_states", loss.fused)  # as on a GPU
     template = talkers.TEMPLATE if has_template else None
     succeed(*TRAIN, talkers.saved(kind, template=template), talkers.echoes(), "data.candidates=2", "run_dir=run")
     saved = Checkpoint.open(max(Path("run/checkpoints").glob("step-*"))).section("model")

@@ -16,6 +16,7 @@ from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _glob
 
 foreach_copy_, foreach_lerp_, foreach_mul_ = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+HAS_LINEAR_CROSS_ENTROPY = torch.__version__ >= "2.13"
 
 
 def was_written_to(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""A chunked, fused output layer and cross-entropy, which never holds all the logits at once."""
+"""An output layer and its cross-entropy, which never hold more than a chunk of the logits."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from samerun.base import torch_compat
 from samerun.parallel import shards
 from samerun.parallel.compiling import compiled_for_any_length
 
@@ -32,9 +33,15 @@ def from_logits(logits: Tensor, targets: Tensor, smoothing: float) -> Losses:
 def from_hidden_states(
     head: Any, states: Tensor, targets: Tensor, smoothing: float, is_compiled: bool = False
 ) -> Losses:
-    weight, bias = head.weight, getattr(head, "original_module", head).bias  # peft wraps it for added tokens
-    if shards.is_sharded(weight):
-        return _from_sharded_head(head, states, targets, smoothing)
+    # Only the layer itself can use a sharded weight. On a CPU, released runs resume to the bits of torch's operators.
+    if shards.is_sharded(head.weight) or (states.is_cpu and not is_compiled):
+        return _with_torch_operators(head, states, targets, smoothing)
+    return fused(head, states, targets, smoothing, is_compiled)
+
+
+def fused(head: Any, states: Tensor, targets: Tensor, smoothing: float, is_compiled: bool = False) -> Losses:
+    """In any precision, with or without smoothing, the backward pass only scales what the forward pass has made."""
+    weight, bias = head.weight, _bias(head)
     if not torch.is_grad_enabled():
         states, weight, bias = states.detach(), weight.detach(), None if bias is None else bias.detach()
     softmax = _compiled_softmax() if is_compiled else _softmax
@@ -136,16 +143,27 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(not is_first))
 
 
-def _from_sharded_head(head: Any, states: Tensor, targets: Tensor, smoothing: float) -> Losses:
-    """Under tensor parallelism only the layer itself can compute its logits, so each chunk is checkpointed."""
+def _with_torch_operators(head: Any, states: Tensor, targets: Tensor, smoothing: float) -> Losses:
+    size = targets_at_once(states.device, len(head.weight))
+    if len(targets) <= size:
+        return from_logits(head(states), targets, smoothing)
+    # torch's own fused loss saves recomputing the logits, but it ignores autocast and gives no unsmoothed loss.
+    is_plain = autocast_dtype(states) == torch.float32 and not (smoothing or shards.is_sharded(head.weight))
+    if is_plain and torch_compat.HAS_LINEAR_CROSS_ENTROPY:
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
+        loss = F.linear_cross_entropy(states, head.weight, targets, linear_bias=_bias(head), options=options)
+        return Losses(loss, loss)
 
     def total(states: Tensor, targets: Tensor) -> Tensor:
         return torch.stack(from_logits(head(states), targets, smoothing)) * len(targets)
 
-    size = targets_at_once(states.device, len(head.weight))
     chunks = zip(states.split(size), targets.split(size), strict=True)
     totals = [checkpoint(total, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
     return Losses(*torch.stack(totals).sum(0) / len(targets))
+
+
+def _bias(head: Any) -> Any:
+    return getattr(head, "original_module", head).bias  # peft wraps the layer for added tokens
 
 
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
