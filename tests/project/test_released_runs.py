@@ -59,10 +59,10 @@ def test_a_recipe_paused_by_the_release_ends_as_the_release_ends_it(variant, mor
     run_the_release()
     Path("runs").rename("released")
     Path("paused").rename("runs")
-    assert "step 1" in succeed(*words).err
+    assert "Resuming from step 1 " in succeed(*words).err
 
     found, expected = Path("runs", name), Path("released", name)
-    torch.testing.assert_close(toys.weights(found), toys.weights(expected), rtol=0, atol=0)
+    toys.assert_identical(toys.weights(found), toys.weights(expected))
     assert len(toys.curve(found, "train/loss")) == 4
     for curve in LOGGED:
         assert toys.curve(found, curve) == toys.curve(expected, curve), curve

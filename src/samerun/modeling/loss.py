@@ -34,14 +34,14 @@ def from_hidden_states(
     head: Any, states: Tensor, targets: Tensor, smoothing: float, is_compiled: bool = False
 ) -> Losses:
     # Only the layer itself can use a sharded weight. On a CPU, released runs resume to the bits of torch's operators.
-    if shards.is_sharded(head.weight) or (states.is_cpu and not is_compiled):
+    if shards.is_sharded(_base_layer(head).weight) or (states.is_cpu and not is_compiled):
         return _with_torch_operators(head, states, targets, smoothing)
     return fused(head, states, targets, smoothing, is_compiled)
 
 
 def fused(head: Any, states: Tensor, targets: Tensor, smoothing: float, is_compiled: bool = False) -> Losses:
     """In any precision, with or without smoothing, the backward pass only scales what the forward pass has made."""
-    weight, bias = head.weight, _bias(head)
+    weight, bias = head.weight, _base_layer(head).bias
     if not torch.is_grad_enabled():
         states, weight, bias = states.detach(), weight.detach(), None if bias is None else bias.detach()
     softmax = _compiled_softmax() if is_compiled else _softmax
@@ -144,14 +144,15 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
 
 
 def _with_torch_operators(head: Any, states: Tensor, targets: Tensor, smoothing: float) -> Losses:
-    size = targets_at_once(states.device, len(head.weight))
+    layer = _base_layer(head)
+    size = targets_at_once(states.device, len(layer.weight))
     if len(targets) <= size:
         return from_logits(head(states), targets, smoothing)
     # torch's own fused loss saves recomputing the logits, but it ignores autocast and gives no unsmoothed loss.
-    is_plain = autocast_dtype(states) == torch.float32 and not (smoothing or shards.is_sharded(head.weight))
+    is_plain = autocast_dtype(states) == torch.float32 and not (smoothing or shards.is_sharded(layer.weight))
     if is_plain and torch_compat.HAS_LINEAR_CROSS_ENTROPY:
         options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
-        loss = F.linear_cross_entropy(states, head.weight, targets, linear_bias=_bias(head), options=options)
+        loss = F.linear_cross_entropy(states, head.weight, targets, linear_bias=layer.bias, options=options)
         return Losses(loss, loss)
 
     def total(states: Tensor, targets: Tensor) -> Tensor:
@@ -162,8 +163,9 @@ def _with_torch_operators(head: Any, states: Tensor, targets: Tensor, smoothing:
     return Losses(*torch.stack(totals).sum(0) / len(targets))
 
 
-def _bias(head: Any) -> Any:
-    return getattr(head, "original_module", head).bias  # peft wraps the layer for added tokens
+def _base_layer(head: Any) -> Any:
+    """peft wraps the layer for added tokens. Each read of that wrapper's `weight` copies the whole matrix."""
+    return getattr(head, "original_module", head)
 
 
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
