@@ -94,7 +94,9 @@ def announce(
         logger.info("Resuming from step %d (%s).", checkpoint.step, checkpoint.path)
     if checkpoint is not None and start.init_from:
         logger.info("The weights in %s are not loaded again, since the run has started.", start.init_from)
-    changes = settings.differences(progress.conditions, conditions)
+    # samerun 0.1.0 did not save its version. Its bits differ from today's only on a GPU or with compile.
+    has_new_kernels = progress.conditions and (executor.runtime.compile or executor.layout.device.type != "cpu")
+    changes = settings.differences(({"samerun": "0.1.0"} if has_new_kernels else {}) | progress.conditions, conditions)
     for name, (old, new) in changes.items():
         logger.warning("%s. The run goes on, but its last bits may differ.", settings.describe(name, old, new))
     progress.conditions = conditions

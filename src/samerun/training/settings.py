@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from samerun.base import nested
 from samerun.base.errors import ConfigError, ResumeError, listing, suggestion
 from samerun.base.freezing import frozen_parts
+from samerun.base.version import __version__
 from samerun.checkpoint.optimizers import KERNEL_OPTIONS, options_of, parameter_names
 from samerun.checkpoint.state import qualified
 from samerun.data.spec import DataSpec
@@ -66,6 +67,7 @@ def conditions(executor: Executor) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": device.type,
         "processor": processor,
+        "samerun": __version__,
         "torch": str(torch.__version__),
         "mixed_precision": executor.precision,
         "deterministic": executor.deterministic,
