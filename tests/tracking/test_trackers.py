@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import toys
 import wandb
 from processes import forked, succeed
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto import wandb_internal_pb2
 
@@ -50,6 +52,18 @@ def test_tensorboard_gets_rates_per_group_gradient_norms_texts_and_images():
     ]
     assert board.PluginTagToContent("text") == {"reply": b""}
     assert board.Tensors("reply")[0].tensor_proto.string_val == [b"    # <b>hello</b>"]
+
+
+@pytest.mark.parametrize("reader", [EventAccumulator, plugin_event_accumulator.EventAccumulator])
+def test_a_running_tensorboard_shows_each_step_once_across_resumes(reader):
+    board = reader("run/tensorboard", size_guidance={"scalars": 0, "tensors": 0})
+    for crash_at in (3, 9, 9, 14, 99):  # before any checkpoint, twice after the same one, and after an evaluation
+        with suppress(ZeroDivisionError):
+            toys.at_step(toys.trainer("run", every=5), crash_at, lambda: 1 / 0).fit(TRAIN, VALID)
+        board.Reload()
+    read = board.Scalars if reader is EventAccumulator else board.Tensors
+    assert [point.step for point in read("train/loss")] == list(range(1, 16))
+    assert [point.step for point in read("valid/loss")] == [5, 10, 15]
 
 
 def test_odd_numbers_and_half_a_surrogate_pair_reach_the_history_and_tensorboard():
@@ -123,6 +137,23 @@ def test_wandb_continues_the_same_run_at_101_after_a_crash_at_150():
     assert updates == list(enumerate(toys.curve("run", "train/loss"), 1))
     assert second[-1]["picture._type"] == "image-file"
     assert "&lt;b&gt;hello" in next(Path("run/wandb").rglob("reply*.html")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("action", "ending"),
+    [(lambda subject: 1 / 0, (False, 1)), (sr.Trainer.interrupt, (True, 1)), (sr.Trainer.terminate, (False, 0))],
+    ids=["failed", "pre-empted", "finished"],
+)
+def test_wandb_is_told_how_the_run_ended(action, ending):
+    def fit():
+        subject = toys.trainer("run", handlers=[h.WandB("tests")])
+        with suppress(ZeroDivisionError):
+            toys.at_step(subject, 5, lambda: action(subject)).fit(TRAIN)
+
+    in_child(fit)
+    read = list(records(next(Path("run").glob("wandb/offline-run-*/*.wandb"))))
+    (code,) = [each.exit.exit_code for each in read if each.HasField("exit")]
+    assert (any(each.HasField("preempting") for each in read), code) == ending
 
 
 def test_wandb_switched_on_in_a_config_later_is_sent_the_history_so_far():

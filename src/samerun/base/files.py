@@ -16,6 +16,8 @@ from samerun.base.errors import CheckpointError, StorageError
 # The format of run folders and checkpoints. Raise it only together with a migration from the version before.
 FORMAT_VERSION = 1
 
+_guarded: dict[Path, tuple[Path, int, int]] = {}  # by run folder: its lock file, open descriptor and process
+
 
 def require_readable_format(record: dict[str, Any], path: Path) -> None:
     version = record.get("format_version")
@@ -27,13 +29,43 @@ def require_readable_format(record: dict[str, Any], path: Path) -> None:
 
 
 @contextmanager
+def guarding(folder: Path, lock: Path, descriptor: int) -> Iterator[None]:
+    """Within this, `writing` under `folder` is refused once `lock` is no longer the file that `descriptor` has open."""
+    if is_open_as(lock, descriptor):  # some network file systems have no stable inode numbers
+        _guarded[folder] = lock, descriptor, os.getpid()
+    try:
+        yield
+    finally:
+        _guarded.pop(folder, None)
+
+
+def is_open_as(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+
+
+def require_still_locked(path: Path) -> None:
+    for folder, (lock, descriptor, owner) in list(_guarded.items()):
+        if owner == os.getpid() and path.is_relative_to(folder) and not is_open_as(lock, descriptor):
+            raise StorageError(
+                f"The run folder {folder}, or its lock file, was moved or deleted during the run. Another run may "
+                "own that path now, so this one stops and writes nothing more. If the folder was moved, start the "
+                "run again with its new path as run_dir."
+            )
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failed write under `path` into a `StorageError`."""
+    require_still_locked(path)
     try:
         yield
     except StorageError:
         raise
     except (OSError, SafetensorError) as error:
+        require_still_locked(path)
         quoted = re.search(r"os error (\d+)", str(error))  # safetensors gives the number only as text
         number = int(quoted[1]) if quoted else getattr(error, "errno", None)
         if number in (errno.ENOSPC, errno.EDQUOT):
@@ -67,10 +99,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
             yield scratch
             if durable:  # a file that can be regenerated need not survive a power cut
                 sync(scratch)
+            require_still_locked(path)
             scratch.replace(path)
     finally:
-        with suppress(OSError):
-            scratch.unlink()
+        with suppress(OSError), writing(path):
+            scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -19,6 +19,7 @@ from samerun.checkpoint.format import Checkpoint, Needs
 from samerun.checkpoint.pieces import Piece
 from samerun.checkpoint.state import CheckpointState
 from samerun.tracking.folder import RunFolder
+from samerun.tracking.history import History
 
 logger = logging.getLogger(__name__)
 
@@ -136,8 +137,9 @@ class CheckpointManager:
                 folder.history.unlink(missing_ok=True)
                 if home.samples.is_dir():
                     shutil.copytree(home.samples, folder.samples, dirs_exist_ok=True)
-                if home.history.exists():
+                if home.history.exists():  # without the other run's later lines, which this one need not repeat
                     shutil.copyfile(home.history, folder.history)
+                    History(folder.history, checkpoint.section("standing")["history_lines"], checkpoint.step).close()
         self.store.rewind_to(checkpoint)
         origin = {**_origin(asked_as, settings), "checksum": checkpoint.checksum}
         folder.record(resumed_from=origin, checkpoint=checkpoint.step)
@@ -145,7 +147,7 @@ class CheckpointManager:
     def roll_back_to(self, step: int) -> None:
         """Set the later checkpoints aside. The logs and exports follow when the run is opened again."""
         self.store.rewind_to(self.store.open(step))
-        self.folder.record(checkpoint=step)
+        self.folder.record(checkpoint=step, rolled_back_to=step)
 
     def repair(self, best_step: int | None, final_step: int | None) -> bool:
         """Write again the exports that a kill left missing or stale. Returns `False` if the best weights are lost."""

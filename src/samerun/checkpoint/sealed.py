@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun.base.errors import CheckpointError
-from samerun.base.files import FORMAT_VERSION, require_readable_format, sync, writing
+from samerun.base.files import FORMAT_VERSION, require_readable_format, require_still_locked, sync, writing
 
 MANIFEST = "manifest.json"
 
@@ -38,7 +38,9 @@ def publishing(folder: Path, synced: Mapping[str, Entry] | None = None, /, **fie
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir(parents=True)
             yield staging
+            require_still_locked(folder)  # again, since filling the folder takes long
             _seal(staging, synced or {}, fields)
+            require_still_locked(folder)
             if folder.exists():
                 folder.rename(replaced)
             staging.rename(folder)
@@ -46,7 +48,8 @@ def publishing(folder: Path, synced: Mapping[str, Entry] | None = None, /, **fie
             if replaced.exists():
                 _remove_replaced(replaced, folder)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)  # after a failure, give the space back
+        with suppress(OSError), writing(folder):
+            shutil.rmtree(staging)  # after a failure, give the space back
 
 
 def staging_for(folder: Path) -> Path:

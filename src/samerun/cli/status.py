@@ -5,6 +5,7 @@ from typing import Any
 
 from samerun.base.errors import listing
 from samerun.cli.output import number, rows
+from samerun.tracking import verification
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, read_backwards
 
@@ -39,6 +40,7 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
             name: str(path) for name, path in (("best", folder.best), ("final", folder.final)) if path.is_dir()
         },
         "starts": len(record.get("starts", ())),
+        "verified": record.get("verified", []),
     }
 
 
@@ -55,6 +57,7 @@ def format_status(facts: Mapping[str, Any]) -> str:
         "checkpoints": listing(reversed(facts["checkpoints"])),
         **{f"{name} weights": path for name, path in facts["weights"].items()},
         "starts": facts["starts"],
+        "resumes": verification.summary(facts["verified"]),
     }
     return rows({name: value for name, value in shown.items() if value not in (None, "")})
 

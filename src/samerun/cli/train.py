@@ -164,10 +164,11 @@ def _after_move(path: Path | None, moved: dict[Path, Path]) -> Path | None:
 
 def _final_summary(experiment: Experiment, folder: RunFolder) -> str:
     facts, config = status_of(folder), experiment.config
-    results = {"final model": f"{folder.final}  {scores(facts['metrics'])}"}
-    if facts["best"] is not None:
+    results = {"final model": f"{folder.final}  {scores(facts['metrics'])}"} if folder.final.is_dir() else {}
+    if facts["best"] is not None and folder.best.is_dir():
         results["best model"] = f"{folder.best}   {scores(facts['best']['metrics'])} (step {facts['best']['step']})"
-    results["report"] = str(folder.report)
+    if folder.report.is_file():
+        results["report"] = str(folder.report)
     run = shlex.quote(str(folder.path))
     opened = run if config.recipe in BUILT_IN else f"{run} --recipe {shlex.quote(config.recipe)}"
     can_predict = "predict_fn" in experiment.parts or "_classifier" in experiment.parts
@@ -176,7 +177,7 @@ def _final_summary(experiment: Experiment, folder: RunFolder) -> str:
         *[f"samerun predict {opened} {_PREDICT_EXAMPLES.get(config.recipe, _PREDICT_EXAMPLES['classify'])}"]
         * can_predict,
         *[f"samerun chat {run}"] * ("_chat" in experiment.parts),
-        f"tensorboard --logdir {shlex.quote(str(folder.tensorboard))}",
+        *[f"tensorboard --logdir {shlex.quote(str(folder.tensorboard))}"] * folder.tensorboard.is_dir(),
     ]
     if config.recipe == "classify" and config.data.train is None:
         steps.append("samerun train classify data.train=YOUR_TABLE.csv data.target=COLUMN")

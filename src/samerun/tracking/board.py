@@ -17,7 +17,7 @@ from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line
 from samerun.tracking.tracker import Tracker
 
-_FRAME_BYTES = 16  # around each record: its length, and two checksums
+_HEADER_BYTES, _CHECKSUM_BYTES = 12, 4  # before and after each record
 _LENGTH, _FLOAT = struct.Struct("<Q"), struct.Struct("<f")
 
 
@@ -40,23 +40,30 @@ class TensorBoard(Tracker):
         if self._log_dir is not None:  # other runs may write there too, and only this run's files may be cut
             ending = f"{RunFolder(folder).read_record().get('id') if folder else time.time_ns()}.{ending}"
         home.mkdir(parents=True, exist_ok=True)
-        held = 0
-        for path in sorted(home.glob(f"events.out.tfevents.*.{ending}")):
-            held += _truncate(path, lines - held)
-        # Each start writes a new file, since a running TensorBoard does not notice that one was truncated.
-        self._path = home / f"events.out.tfevents.{held:010d}.{int(time.time())}.{ending}"
+        paths = sorted(home.glob(f"events.out.tfevents.*.{ending}"))
+        held, self._last_step, self._is_resumed = 0, -1, bool(paths)
+        for path in paths:
+            kept, last_step = _truncate(path, lines - held)
+            held, self._last_step = held + kept, max(self._last_step, last_step)
+        # A running TensorBoard does not notice that a file was truncated, and moves on only to a later name.
+        number = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in paths)])
+        self._path = home / f"events.out.tfevents.{number:010d}.{ending}"
         return held
 
     def write(self, lines: list[Line]) -> None:
         if not (self._enabled and lines):
             return
         now = time.time()
-        events = (
-            [] if self._path.exists() else [_event(wall_time=now, file_version="brain.Event:2").SerializeToString()]
-        )
+        events = [] if self._path.exists() else self._opening(lines[0].get("step", 0), now)
         events += [_encoded(line, now) for line in lines]
         with self._path.open("ab") as file:
             file.write(b"".join(map(_tfrecord, events)))
+
+    def _opening(self, step: int, now: float) -> list[bytes]:
+        """START makes a reader forget what it has from that step on. It ignores the first that it meets, hence two."""
+        start = _event(wall_time=now, step=max(step, self._last_step + 1), session_log={"status": "START"})
+        events = [_event(wall_time=now, file_version="brain.Event:2"), *[start, start] * self._is_resumed]
+        return [event.SerializeToString() for event in events]
 
 
 def _event(**fields: Any) -> Any:
@@ -108,19 +115,18 @@ def _encoded_value(name: str, value: Any) -> bytes:
     return bytes(event.SerializeToString())
 
 
-def _truncate(path: Path, most: int) -> int:
-    """Keep the version record and at most `most` whole events after it. Return how many were kept."""
+def _truncate(path: Path, most: int) -> tuple[int, int]:
+    """Keep the opening events and at most `most` whole lines. Return how many were kept, and the step of the last."""
     with path.open("r+b") as file:
-        size, end, kept = file.seek(0, os.SEEK_END), 0, 0
-        for number in range(most + 1):
-            file.seek(end)
-            header = file.read(8)
-            after = end + _FRAME_BYTES + _LENGTH.unpack(header)[0] if len(header) == 8 else size + 1
-            if after > size:
+        size, end, kept, last = file.seek(0, os.SEEK_END), 0, 0, b""
+        file.seek(0)
+        while kept < most and len(header := file.read(_HEADER_BYTES)) == _HEADER_BYTES:
+            length = _LENGTH.unpack_from(header)[0]
+            if end + _HEADER_BYTES + length + _CHECKSUM_BYTES > size:
                 break
-            end, kept = after, number
+            event, end = file.read(length), file.seek(_CHECKSUM_BYTES, os.SEEK_CUR)
+            if kept or _event().FromString(event).WhichOneof("what") not in ("file_version", "session_log"):
+                kept, last = kept + 1, event
         if end < size:
-            file.truncate(end)
-    if kept == 0:
-        path.unlink()
-    return kept
+            file.truncate(end)  # even an empty file stays, or a TensorBoard that is reading it would stop for good
+    return kept, _event().FromString(last).step if kept else -1

@@ -67,10 +67,10 @@ class EngineLog:
         journal = self._journal = Journal(folder, self._trackers, self._lines, state.iteration, has_work)
         self._lines = journal.length
 
-        @engine.scope.callback
-        def close() -> None:
+        @engine.scope.push
+        def close(kind: Any, error: Any, traceback: Any) -> None:
             self._journal = None
-            journal.close(is_finished=state.status == "finished")
+            journal.close("failed" if error is not None or state.is_spoiled else state.status)
 
     def _log_iteration(self) -> None:
         self._write(output_values(self._engine) | self._engine.take_logged() | self._engine.log_buffer.timers.take())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun.base.errors import ConfigError, ResumeError, suggestion
-from samerun.base.files import FORMAT_VERSION, require_readable_format, write_text
+from samerun.base.files import FORMAT_VERSION, guarding, require_readable_format, write_text
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,8 @@ class RunFolder:
             try:
                 if not self.read_record():
                     self.record(id=uuid.uuid4().hex[:12], status="new")
-                yield
+                with guarding(self.path, self._lock, file.fileno()):
+                    yield
             finally:
                 _owned.discard(owner)
 

@@ -1,40 +1,87 @@
 """`metrics.jsonl`: a line per update and per evaluation."""
 
 import json
+import logging
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from samerun.base.files import writing
+from samerun.base.files import is_open_as, set_aside, writing
+
+logger = logging.getLogger(__name__)
 
 Line = dict[str, Any]
 
+_STEP = re.compile(rb'{"step": ?(\d+)')
+_MOST_BYTES_IN_MEMORY = 1 << 24
+
 
 class History:
-    """A checkpoint records `length`, the number of lines, and a resume truncates the file to it."""
+    """The open file. Each line is written at once, so that a resume can compare itself with all that a kill left."""
 
-    def __init__(self, path: Path, length: int) -> None:
-        self.path = path
-        with writing(path), path.open("a+b") as file:
-            file.seek(0)
-            self.length = size = 0
-            for text in file:
-                if self.length == length or not text.endswith(b"\n"):
+    def __init__(self, path: Path, length: int, step: int) -> None:
+        """Truncates it to the `length` lines that the checkpoint of `step` counts on."""
+        self.path, self.length, self._size = path, 0, 0
+        with writing(path):
+            self._file = path.open("a+b")
+            self._file.seek(0)
+            for text in self._file:
+                numbered = _STEP.match(text)  # the count alone is too high if lines have been lost
+                if self.length == length or not text.endswith(b"\n") or (numbered and int(numbered[1]) > step):
                     break
                 self.length += 1
-                size += len(text)
-            if size != file.seek(0, os.SEEK_END):
-                file.truncate(size)
+                self._size += len(text)
+            self._removed = self._cut()
 
-    def append(self, lines: list[Line]) -> None:
-        if lines:
-            with writing(self.path), self.path.open("ab") as file:
-                file.write(b"\n".join([*map(_encode, lines), b""]))
+    def removed_lines(self) -> Iterator[Line]:
+        """Those that truncating has taken off."""
+        return map(_parse, self._removed)
+
+    def append(self, line: Line) -> None:
+        try:
+            self._size += self._file.write(_encode(line) + b"\n")
+            self._file.flush()
+        except OSError:
+            with writing(self.path):
+                raise
+
+    def keep_in_place(self) -> None:
+        """Notice what has been done to the file from outside. A deleted or replaced one is still open here."""
+        with writing(self.path):
+            if not is_open_as(self.path, self._file.fileno()):
+                moved = self.path.exists() and set_aside(self.path, self.path.with_name("set-aside"), "replaced")
+                with self._file as old, self.path.open("wb") as new:
+                    old.seek(0)
+                    shutil.copyfileobj(old, new)
+                self._file = self.path.open("a+b")
+                what = f"replaced by a file that is now set aside as {moved}" if moved else "deleted or moved"
+                logger.warning("%s was %s during the run. It has been written again.", self.path, what)
+            if (size := os.fstat(self._file.fileno()).st_size) < self._size:
+                logger.warning("%s was cut short during the run. The run goes on without the lost lines.", self.path)
+            self._size = size
+            os.close(os.dup(self._file.fileno()))  # NFS shows the new lines to other hosts only on a close
+
+    def close(self) -> None:
+        self._removed.close()
+        with suppress(OSError):  # a write that failed has been reported
+            self._file.close()
+
+    def _cut(self) -> IO[bytes]:
+        removed = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._file.seek(self._size)
+        shutil.copyfileobj(self._file, removed)
+        if removed.tell():
+            self._file.truncate(self._size)
+        removed.seek(0)
+        return removed
 
 
 def loggable(values: Mapping[str, Any]) -> Line:

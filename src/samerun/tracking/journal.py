@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+from samerun.base.errors import StorageError
 from samerun.base.iterables import chunks
+from samerun.engine.state import Status
 from samerun.tracking import samples
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import History, Line, read_lines
@@ -23,6 +25,7 @@ class Sink(Protocol):
     def open(self, folder: Path | None, lines: int) -> int: ...
     def write(self, lines: list[Line]) -> None: ...
     def saved(self, lines: int) -> None: ...
+    def ended(self, status: Status) -> None: ...
     def close(self) -> None: ...
 
 
@@ -34,14 +37,14 @@ class Journal:
         self.trackers = Trackers(trackers)
         self.length = length
         self._folder = folder
-        self._pending: list[Line] = []
+        self._pending: list[Line] = []  # for the trackers
         self._written_at = time.monotonic()
         if folder is None:
             self.length = 0
             self.trackers.open(None, 0)
             return
-        self._history = History(folder.history, length)
-        if (lost := length - self._history.length) > 0:
+        self.history = History(folder.history, length, step)
+        if (lost := length - self.history.length) > 0:
             logger.warning("%s has lost %d lines. The run goes on without them.", folder.history, lost)
             self.length -= lost
         samples.cut_back(folder, step if length else -1)
@@ -52,6 +55,8 @@ class Journal:
                 self._backfill(tracker, folder, held)
 
     def write(self, line: Line) -> None:
+        if self._folder is not None:
+            self.history.append(samples.stored(self._folder, line))
         self._pending.append(line)
         self.length += 1
         if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
@@ -60,18 +65,23 @@ class Journal:
     def flush(self) -> None:
         lines, self._pending, self._written_at = self._pending, [], time.monotonic()
         if self._folder is not None:
-            self._history.append([samples.stored(self._folder, line) for line in lines])
+            self.history.keep_in_place()  # first, since it raises if the folder is no longer this run's
         self.trackers.write(lines)
         if self._folder is None:  # with no checkpoints, no line is ever repeated
             self.trackers.saved(self.length)
 
-    def close(self, *, is_finished: bool) -> None:
+    def close(self, status: Status) -> None:
         try:
             self.flush()
-            if is_finished:  # what came after the last checkpoint is final too
+            if status == "finished":  # what came after the last checkpoint is final too
                 self.trackers.saved(self.length)
+        except StorageError:
+            status = "failed"
+            raise
         finally:
-            self.trackers.close()
+            self.trackers.close(status)
+            if self._folder is not None:
+                self.history.close()
 
     def _backfill(self, tracker: Sink, folder: RunFolder, held: int) -> None:
         with self.trackers.tolerating(tracker):
@@ -97,7 +107,8 @@ class Trackers(list[Sink]):
     def saved(self, lines: int) -> None:
         self._tell("saved", lines)
 
-    def close(self) -> None:
+    def close(self, status: Status) -> None:
+        self._tell("ended", status)
         self._tell("close")
 
     @contextmanager

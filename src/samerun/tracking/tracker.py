@@ -4,6 +4,7 @@ from pathlib import Path
 
 from samerun.base.errors import ConfigError
 from samerun.engine.engine import Engine
+from samerun.engine.state import Status
 from samerun.tracking.engine_log import EngineLog
 from samerun.tracking.history import Line
 
@@ -26,6 +27,9 @@ class Tracker:
 
     def saved(self, lines: int) -> None:
         """The first `lines` lines are safe in a checkpoint. This may be called from another thread."""
+
+    def ended(self, status: Status) -> None:
+        """Just before `close`: "finished", "paused" or "failed", or "running" if a rollback will open it again."""
 
     def close(self) -> None:
         pass

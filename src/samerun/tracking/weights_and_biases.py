@@ -14,6 +14,7 @@ from typing import Any
 from samerun.base.errors import ConfigError
 from samerun.base.files import write_text
 from samerun.base.pictures import Picture
+from samerun.engine.state import Status
 from samerun.tracking.history import Line
 from samerun.tracking.tracker import Tracker
 
@@ -69,10 +70,12 @@ class WandB(Tracker):
                 if self._sent == lines or self._sent % _LINES_BETWEEN_SAVES == 0:
                     self._save_state()
 
-    def close(self) -> None:
+    def ended(self, status: Status) -> None:
         if self._run is not None:
             run, self._run = self._run, None
-            run.finish()
+            if status == "paused":
+                run.mark_preempting()  # which W&B heeds only with an exit code other than 0
+            run.finish(exit_code=int(status in ("paused", "failed")))
 
     def _started(self) -> Any:
         if self._run is None:

@@ -1,9 +1,13 @@
 """What a run reports as it goes: the progress bar, the history, the trackers, `run.json` and the report."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
 
 from samerun.checkpoint.manager import CheckpointManager
 from samerun.engine.engine import Engine
@@ -17,6 +21,7 @@ from samerun.tracking.provenance import this_start
 from samerun.tracking.report.page import write_report
 from samerun.tracking.timing import summarise_time
 from samerun.tracking.tracker import Tracker
+from samerun.tracking.verification import Verification, starts_to_repeat
 from samerun.training.state import Progress
 from samerun.training.watch import Watch
 
@@ -36,7 +41,11 @@ class Recorder:
         checkpoints: CheckpointManager | None,
         best: Watch | None,
         shows_progress: bool,
+        parameters: Sequence[torch.Tensor],
+        metrics: Sequence[str],
     ) -> None:
+        """`parameters` and the logged names of the `metrics` are for verifying a resume."""
+        self._parameters, self._metrics = parameters, metrics
         self._engine, self._state, self._progress = engine, engine.state, progress
         self._layout, self._checkpoints, self._best = layout, checkpoints, best
         self._folder = checkpoints.folder if checkpoints is not None and layout.is_first else None
@@ -46,6 +55,7 @@ class Recorder:
         self.failed_line: Line | None = None  # of the update that ends the run
         self._journal = Journal(None, [], 0, 0, has_work=False)
         self._has_worked = False
+        self._verification: Verification | None = None
         self._reported_skips: set[tuple[str, str]] = set()
 
     def open(self, has_work: bool, is_a_start: bool = True) -> None:
@@ -69,16 +79,37 @@ class Recorder:
         has_best = manager.repair(progress.best_step, None if has_work else manager.saved_at)
         self._has_worked = has_work
         if is_a_start:
-            start = {**this_start(), "step": step, "layout": progress.conditions}
-            starts = [*manager.folder.read_record().get("starts", []), start]
-            latest = {name: start[name] for name in ("versions", "git_commit")}
-            self.record("running", total_steps=progress.total_steps, **latest, starts=starts, settings=_brief(progress))
+            self._record_start(manager.folder.read_record())
         manager.on_change()
         return has_best
+
+    def _record_start(self, record: Mapping[str, Any]) -> None:
+        progress, brief, parameters = self._progress, _brief(self._progress), self._parameters
+        shapes = sorted(list(each.shape) for each in parameters if not is_lazy(each))
+        experiment = hashlib.sha256(repr((progress.settings, progress.length, shapes)).encode())
+        start = {**this_start(), "step": self._state.iteration, "layout": progress.conditions}
+        start["experiment"] = experiment.hexdigest()[:16]
+        if earlier := starts_to_repeat(record, start, brief):
+            old_lines = self._journal.history.removed_lines()
+            is_half = any(each.is_floating_point() and each.element_size() < 4 for each in parameters)
+            self._verification = Verification(old_lines, earlier, start, self._metrics, is_half)
+        latest = {name: start[name] for name in ("versions", "git_commit")}
+        starts = [*record.get("starts", []), start]
+        self.record("running", total_steps=progress.total_steps, **latest, starts=starts, settings=brief)
 
     def log(self, line: Line) -> None:
         self._journal.write(line)
         self._progress.history_lines = self._journal.length
+        if self._verification is not None:
+            self._verification.compare(line)
+            if self._verification.is_over:
+                self._end_verification()
+
+    def _end_verification(self) -> None:
+        verification, self._verification = self._verification, None
+        if verification is not None and verification.outcome is not None and self._folder is not None:
+            verification.announce()
+            self._folder.record(verified=[*self._folder.read_record().get("verified", []), verification.outcome])
 
     def log_update(self, line: Line, samples: int) -> None:
         self.log(line)
@@ -118,6 +149,7 @@ class Recorder:
         return on_saved
 
     def show_end(self) -> None:
+        self._end_verification()
         timers, step = self._engine.log_buffer.timers, self._state.iteration
         timers.take()
         for line in summarise_time(timers.totals):
@@ -138,9 +170,12 @@ class Recorder:
 
     def close(self) -> None:
         """What is written here comes after the last checkpoint, so the next start truncates it again."""
-        if self.failed_line is not None:
-            self._journal.write(self.failed_line)
-        self._journal.close(is_finished=self._state.status == "finished")
+        try:
+            if self.failed_line is not None:
+                self.log(self.failed_line)
+            self._end_verification()
+        finally:
+            self._journal.close(self._state.status)
 
     def write_report(self) -> None:
         """It is no part of the result, so a failure costs only a warning."""

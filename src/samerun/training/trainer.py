@@ -354,7 +354,12 @@ class Trainer(Engine):
             manager.start_from(checkpoint.step if checkpoint else None, state.epoch_length, progress.total_steps)
         self._evaluations = Cadence(self._plan.evaluate_every, state.epoch_length, progress.total_steps)
         self._weight_checks = WeightChecks(self.model, self._frozen, self._layout.peers)
-        self._recorder = Recorder(self, progress, self._layout, manager, self._best, self._executor.runtime.progress)
+        metrics = [prefix + name for prefix in self.valid_data for name in self._metrics if name]
+        metrics += [f"train/{name}" for name in self.attached_metrics]
+        shows_progress, parameters = self._executor.runtime.progress, list(self.model.parameters())
+        self._recorder = Recorder(
+            self, progress, self._layout, manager, self._best, shows_progress, parameters, metrics
+        )
         self._agreed = StopRequest()  # by all ranks, whereas the engine's own flags are this rank's
         return checkpoint
 

@@ -34,10 +34,10 @@ function table(parent, rows, marksDifferences = false) {
     runs.forEach((run, index) => (add(head, "th", run.name).style.color = colour(index)));
   }
   const body = add(element, "tbody");
-  for (const [name, valueOf] of rows) {
+  for (const [name, valueOf, className = ""] of rows) {
     const values = runs.map((run) => valueOf(run) ?? "");
     if (values.every((value) => value === "")) continue;
-    const row = add(body, "tr", "", marksDifferences && new Set(values).size > 1 ? "differs" : "");
+    const row = add(body, "tr", "", marksDifferences && new Set(values).size > 1 ? "differs" : className);
     add(row, "th", name);
     values.forEach((value) => add(row, "td", String(value)));
   }
@@ -118,6 +118,7 @@ function summary() {
     ["best", best],
     ["time", (run) => duration(busy(run))],
     ["starts", (run) => run.starts.length],
+    ["resumes", (run) => run.resumes, runs.some((run) => run.resume_differs) ? "differs" : ""],
     ["processes", (run) => union(run.starts.map(({ layout }) => `${layout.processes} on ${layout.device}`)).join(", ")],
     ["commit", (run) => run.record.git_commit?.replace(/^(\w{10})\w*/, "$1")],
   ];

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from samerun.base.files import replacing
+from samerun.tracking import verification
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.report.curves import summarise
 from samerun.tracking.timing import PHASES
@@ -36,7 +37,7 @@ def write_report(runs: Sequence[RunFolder], out: Path) -> None:
 
 def _run_data(run: RunFolder, name: str) -> dict[str, Any]:
     record, history = run.read_record(), summarise(run.history)
-    starts = record.get("starts", [])
+    starts, verified = record.get("starts", []), record.get("verified", [])
     scores = {
         key: value for key, value in history.evaluation.items() if key.startswith("valid/") and key in history.curves
     }
@@ -45,6 +46,8 @@ def _run_data(run: RunFolder, name: str) -> dict[str, Any]:
         "record": {key: record.get(key) for key in ("error", "step", "total_steps", "best", "git_commit")},
         "status": "killed" if record.get("status") == "running" and not run.is_live else record.get("status"),
         "starts": [{key: start.get(key) for key in ("step", "time", "layout")} for start in starts],
+        "resumes": verification.summary(verified),
+        "resume_differs": any(each["result"] == "differs" for each in verified),
         "scores": scores,
         "curves": {key: curve.points() for key, curve in history.curves.items()},
         "marks": history.marks | ({"restarted": [start["step"] for start in starts[1:]]} if starts[1:] else {}),
