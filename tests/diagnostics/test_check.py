@@ -1,5 +1,6 @@
 """`check` on models with a fault planted in each."""
 
+import functools
 import random
 import threading
 from pathlib import Path
@@ -10,34 +11,29 @@ import talkers
 import torch
 import torch.nn.functional as F
 import toys
+import zoo
 from processes import command, refuse
 from torch import nn
+from zoo import Net
 
 import samerun as sr
 from samerun.diagnostics.causes import first_difference
-from samerun.diagnostics.trial import Trial, run
+from samerun.diagnostics.check import verdicts
+from samerun.diagnostics.processes import run
+from samerun.diagnostics.trial import Trial
 
 VALID = toys.points(10, seed=1)
 
 
-class Net(nn.Module):
-    def __init__(self, middle=None):
-        super().__init__()
-        self.first, self.middle, self.last = nn.Linear(4, 8), middle or nn.Dropout(0.3), nn.Linear(8, 3)
-
-    def forward(self, x):
-        return self.last(self.middle(self.first(x).tanh()))
-
-
 class Warming(nn.Module):
-    """It counts its calls in a plain attribute."""
+    """It counts its calls in a plain attribute, in evaluation too."""
 
-    def __init__(self, in_evaluation_too):
+    def __init__(self):
         super().__init__()
-        self.calls, self.in_evaluation_too = 0, in_evaluation_too
+        self.calls = 0
 
     def forward(self, x):
-        self.calls += self.training or self.in_evaluation_too
+        self.calls += 1
         return x * (1 + self.calls / 10)
 
 
@@ -70,10 +66,6 @@ def building(
     return build
 
 
-def contrastive(logits, y):
-    return F.cross_entropy(logits @ logits.T, torch.arange(len(y)))
-
-
 def partly_optimized():
     """Its handler sets the rate, which is no fault."""
     sr.seed(0)
@@ -97,6 +89,10 @@ def with_teacher():
     return trainer, toys.points(40)
 
 
+def of_splitting(words):
+    return dict.fromkeys(["micro_batch", "processes"], words)
+
+
 # Each with the verdicts that must fail, and what their reasons must say.
 FAULTS = {
     "none": (building(train=ragged, count_fn=lambda batch: (batch[1] >= 0).sum(), max_grad_norm=0.1), {}),
@@ -111,22 +107,19 @@ FAULTS = {
     ),
     "a wrong count": (
         building(train=ragged, loss=lambda *pair: F.cross_entropy(*pair).nan_to_num()),
-        {"micro_batch": "count_fn must give the number that it is a mean over, such as (labels != -100).sum()"},
+        of_splitting("count_fn must give the number that it is a mean over, such as (labels != -100).sum()"),
     ),
-    "a sum": (building(loss=lambda *pair: F.cross_entropy(*pair, reduction="sum")), {"micro_batch": "It is a sum"}),
+    "a sum": (building(loss=lambda *pair: F.cross_entropy(*pair, reduction="sum")), of_splitting("It is a sum")),
     "a sum under noise and BatchNorm": (
         building(
             lambda: nn.BatchNorm1d(8), loss=lambda x, y: F.cross_entropy(x + torch.rand(3) / 9, y, reduction="sum")
         ),
-        {"micro_batch": "Return the mean. BatchNorm (middle)"},
+        {"micro_batch": "Return the mean. BatchNorm (middle)", "processes": "BatchNorm (middle)"},
     ),
-    "a contrastive loss": (building(loss=contrastive), {"micro_batch": "mixes the samples"}),
-    "BatchNorm": (building(lambda: nn.BatchNorm1d(8)), {"micro_batch": "BatchNorm (middle) sees only the micro-batch"}),
-    "unsaved state": (
-        building(lambda: Warming(in_evaluation_too=True)),
+    "a counter in the model": (
+        building(Warming),
         {
-            "resumable": "Step 4 is the first to differ, in first.weight. Before it, model.middle.calls has another",
-            "micro_batch": "loss is",
+            "micro_batch": "Each forward pass changes model.middle.calls",
             "processes": "model.middle.calls",
             "evaluation": "model.middle.calls has another value. Change it only if model.training",
         },
@@ -137,20 +130,76 @@ FAULTS = {
         building(change=lambda model: model.add_module("spare", nn.Linear(1, 1))),
         {"gradients": "never reached spare.weight, spare.bias"},
     ),
+    "a contrastive loss": (zoo.contrastive, of_splitting("see the whole batch, make the step an sr.BatchLoss")),
+    "BatchNorm": (zoo.batch_norm, of_splitting("BatchNorm (middle) sees only the micro-batch")),
+    "BatchNorm in fixed micro-batches": (
+        functools.partial(zoo.batch_norm, micro=4),
+        {"micro_batch": "BatchNorm", "processes": "middle.running_mean, middle.running_var follow only rank 0's"},
+    ),
+    "an activation by epoch": (zoo.activation_by_epoch, {"resumable": "changed model.activation"}),
+    "a weight by epoch": (zoo.weight_in_a_closure, {"resumable": "Before it, beta (used by step)"}),
+    "a curriculum": (
+        zoo.curriculum,
+        {"resumable": "The batch of step 4 differs, and then first.weight. Before it, dataset.scale"},
+    ),
+    "a stopper": (zoo.stopper_without_state_dict, {"resumable": "Impatient.seen has another value"}),
+    "a new layer": (zoo.growing, {"resumable": "The model has changed at step 2"}),
+    "time-first batches": (zoo.time_first, of_splitting("they look time-first")),
+    "a carried hidden state": (zoo.carried_hidden_state, of_splitting("model.hidden") | {"evaluation": "model.hidden"}),
+    "a running centre": (
+        zoo.non_persistent_buffer,
+        of_splitting("model.middle.centre"),
+    ),
+    "dropout by epoch": (zoo.dropout_by_epoch, {}),
+    "a handler attached by hand": (zoo.attached_by_hand, {}),
+    "initialising at the start": (zoo.initialised_at_the_start, {}),
+    "a loader's own loop": (zoo.loader_with_its_own_loop, {}),
+    "ready batches": (zoo.samples_first, {}),
+    "pruning": (zoo.pruned, {}),
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_it_fails_just_the_promises_that_a_fault_breaks_and_names_the_cause(fault, capsys):
-    build, expected = FAULTS[fault]
-    verdicts = sr.check(build)
-    failed = {name: verdict.reason for name, verdict in verdicts.items() if verdict.outcome == "failed"}
+def assert_just_these_fail(found, expected):
+    failed = {name: verdict.reason for name, verdict in found.items() if verdict.outcome == "failed"}
     assert failed.keys() == expected.keys(), failed
     assert all(expected[name] in reason for name, reason in failed.items()), failed
-    assert verdicts.passed == (not expected)
-    assert "repeatable" in failed or all(verdict.outcome != "skipped" for verdict in verdicts.values())
-    assert capsys.readouterr().out.count("FAILED") == len(expected)
+    assert "repeatable" in failed or all(verdict.outcome != "skipped" for verdict in found.values())
     assert not Path("mine").exists()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_fails_just_the_promises_that_a_fault_breaks_and_names_the_cause(fault):
+    build, expected = FAULTS[fault]
+    assert_just_these_fail(dict(verdicts(build, 6, only_forks=True)), expected)
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(each, marks=[pytest.mark.long] * (each != "a curriculum")) for each in FAULTS]
+)
+def test_it_finds_the_same_with_a_new_interpreter(fault, capsys):
+    build, expected = FAULTS[fault]
+    assert_just_these_fail(found := sr.check(build), expected)
+    shown = capsys.readouterr().out
+    assert (found.passed, shown.count("FAILED"), "forks only" in shown) == (not expected, len(expected), False)
+
+
+def test_a_script_is_resumed_in_a_process_that_has_imported_its_modules_anew(monkeypatch):
+    Path("lucky.py").write_text("import random\nSHIFT = random.SystemRandom().random()\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def build():
+        import lucky
+
+        return toys.trainer(model=zoo.net()), (zoo.TRAIN[0] + lucky.SHIFT, zoo.TRAIN[1])
+
+    build()
+    assert "The batch of step 1 differs" in next(verdicts(build, 2))[1].reason
+
+
+def test_a_build_function_that_cannot_be_sent_is_checked_in_forks_and_says_so():
+    lock = threading.Lock()
+    found = dict(verdicts(lambda: lock and zoo.dropout_by_epoch(), 2))
+    assert (found["resumable"].outcome, "In forks only" in found["resumable"].reason) == ("passed", True)
 
 
 def test_state_in_a_closure_is_found_and_noise_in_the_step_is_told_from_a_wrong_count():
@@ -163,9 +212,9 @@ def test_state_in_a_closure_is_found_and_noise_in_the_step_is_told_from_a_wrong_
 
         return toys.trainer(model=toys.plain_net(), step_fn=step), toys.points(40)
 
-    verdicts = sr.check(build, steps=2)
-    assert "seen (used by step)['calls']" in verdicts["resumable"].reason
-    assert (verdicts["micro_batch"].outcome, "draws random numbers" in verdicts["micro_batch"].reason) == (
+    found = dict(verdicts(build, 2, only_forks=True))
+    assert "seen (used by step)['calls']" in found["resumable"].reason
+    assert (found["micro_batch"].outcome, "draws random numbers" in found["micro_batch"].reason) == (
         "skipped",
         True,
     )
@@ -173,6 +222,7 @@ def test_state_in_a_closure_is_found_and_noise_in_the_step_is_told_from_a_wrong_
         sr.check(toys.trainer)
 
 
+@pytest.mark.long
 def test_the_command_finds_an_order_that_comes_from_a_set(monkeypatch):
     Path("mine.py").write_text(
         "import torch\n"
@@ -194,9 +244,10 @@ def test_the_command_checks_a_recipe_whose_model_has_attention_dropout():
     assert "Did you mean" in refuse("check", "dialogue", model, "data.train=chat.jsonl")
 
 
+@pytest.mark.long
 def test_a_process_that_cannot_fork_sends_the_build_function_to_new_ones():
-    forked, sent = (run(building(), Trial(2, processes=2), may_fork=each) for each in (True, False))
+    forked, sent = (run(building(), [Trial(2, processes=2)], in_new_interpreter=each)[0] for each in (False, True))
     assert (sent.error, len(sent.steps), first_difference(forked, sent)) == (None, 2, None)
     lock = threading.Lock()
     with pytest.raises(sr.ConfigError, match="Let the function make all that it uses"):
-        run(lambda: lock, Trial(2), may_fork=False)
+        run(lambda: lock, [Trial(2)], in_new_interpreter=True)

@@ -1,13 +1,16 @@
 """Inspecting a user's module through `torch.compile`, DDP and checkpoint wrappers."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
 from samerun.base import torch_compat
 
+_NOT_USERS = {"samerun", *sys.stdlib_module_names}
 _WRAPPER_NAMES = (torch_compat.COMPILED_MODULE, torch_compat.CHECKPOINTED_MODULE)
 
 
@@ -34,6 +37,35 @@ def tied_names(model: nn.Module) -> list[list[str]]:
     for name, parameter in unwrap(model).named_parameters(remove_duplicate=False):
         by_parameter.setdefault(id(parameter), []).append(own_name(name))
     return [names for names in by_parameter.values() if len(names) > 1]
+
+
+def is_users(code: Any) -> bool:
+    """Whether a class or a function is from the user's own files, and not from Python, a library or samerun."""
+    name = code.__module__ or ""
+    is_installed = "-packages" in (getattr(sys.modules.get(name), "__file__", None) or "")
+    return name == "__main__" or not (is_installed or name.partition(".")[0] in _NOT_USERS)
+
+
+def is_unsaved_state(module: nn.Module, buffer: str) -> bool:
+    """Whether it is a non-persistent buffer that may be state. A library's, such as a rotary table, are caches."""
+    is_torchs = type(module).__module__.startswith("torch.nn.")
+    return not torch_compat.is_persistent(module, buffer) and (is_torchs or any(map(is_users, type(module).__mro__)))
+
+
+def is_state(module: nn.Module, buffer: str) -> bool:
+    return torch_compat.is_persistent(module, buffer) or is_unsaved_state(module, buffer)
+
+
+def numbers_of(module: nn.Module) -> dict[str, float]:
+    """Its plain attributes that are numbers, among which a cache keeps the length that it was made for."""
+    return {name: each for name, each in vars(module).items() if type(each) in (int, float)}
+
+
+def modules_with_unsaved_state(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """With the names of those buffers."""
+    tables = ((module, torch_compat.buffer_table(module)) for module in model.modules())
+    found = {module: [name for name in table if is_unsaved_state(module, name)] for module, table in tables}
+    return {module: names for module, names in found.items() if names}
 
 
 def buffer_slots(

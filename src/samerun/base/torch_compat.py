@@ -4,7 +4,10 @@ Nothing here has a public equivalent in all of torch 2.11 to 2.16. `make test-to
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -161,10 +164,31 @@ def causal_flash_attention_backward(*inputs: Any, dropout: float, rng_state: tor
 
 # Many processes
 
+_COLLECTIVE = re.compile(r"_?(all_?(gather|reduce|to)|barrier|broadcast|gather|reduce|scatter)")
+
 
 def collectives_begun(group: Any) -> int:
     backends = {group._get_backend(device) for device in group._device_types}
     return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+@contextmanager
+def before_collectives(hook: Callable[[str, Any], None]) -> Iterator[None]:
+    """Call `hook(name, group)` before each collective. All those of `torch.distributed` end in these methods."""
+    kind = torch.distributed.ProcessGroup
+    methods = {name: each for name, each in vars(kind).items() if _COLLECTIVE.match(name)}
+
+    def hooked(group: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        hook(name, group)
+        return methods[name].__get__(group)(*args, **kwargs)
+
+    try:
+        for name in methods:
+            setattr(kind, name, functools.partialmethod(hooked, name))
+        yield
+    finally:
+        for name, method in methods.items():
+            setattr(kind, name, method)
 
 
 def broadcast_in_buckets(tensors: list[torch.Tensor], bucket_bytes: int) -> None:

@@ -78,6 +78,9 @@ class Checkpoint:
         """One part of the saved state. Of a tensor that is sharded in `like`, only this rank's part is read."""
         return decode(self._tree()[name], functools.cache(self._pieces().read), like)
 
+    def has_section(self, name: str) -> bool:
+        return name in self._tree()
+
     def mapped_section(self, name: str, scratch: Path) -> Any:
         """Like `section`, with unsharded, memory-mapped tensors. They are valid while `scratch` exists."""
         mapped = functools.cache(functools.partial(self._pieces().mapped, scratch=scratch))

@@ -16,8 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from samerun.base import nested
 from samerun.base.freezing import freeze_exactly, frozen_parts
+from samerun.base.hidden import fingerprint
 from samerun.base.modules import own_parameters
 from samerun.checkpoint import optimizers, weights
+from samerun.checkpoint.attributes import Attributes
 from samerun.checkpoint.codec import Snapshot, is_saveable, require_saveable
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.pieces import Piece
@@ -37,6 +39,8 @@ class CheckpointState:
     evaluation_weights: Callable[[], Mapping[nn.Parameter, torch.Tensor]]
     progress: Any
     loss_scale: Any
+    attributes: Attributes
+    _changed: Collection[str] = ()  # the settings, at the last `restore`
 
     def snapshot(self, spare: dict[str, Piece]) -> Snapshot:
         """All ranks take it together."""
@@ -56,6 +60,7 @@ class CheckpointState:
                 for name, value in model.items()
             },
             "frozen": frozen_parts(self.model),
+            "attributes": self.attributes.by_rank(),
             **optimizer_states,
             "loss_scale": self.loss_scale.state_dict(),
             **self._users_state(self.engine.attached_metrics.states_by_rank(self.layout)),
@@ -69,25 +74,45 @@ class CheckpointState:
         require_saveable(self._users_state(self.engine.attached_metrics.state_dict()), "")
 
     def restore(self, checkpoint: Checkpoint, saved_model: dict[str, Any], changed: Collection[str]) -> None:
-        """Load everything, except what would undo one of the `changed` settings."""
-        state = self.engine.state
+        """Load everything but the attributes, except what would undo one of the `changed` settings."""
+        state, self._changed = self.engine.state, changed
         self.progress.load_state_dict(checkpoint.section("standing"))
         state.load_state_dict(checkpoint.section("counters"))
         state.metrics.clear()
         state.metrics.update(checkpoint.section("results"))
-        weights.load_model_state(self.model, saved_model)
-        if not any(name.startswith(("frozen.", "model.")) for name in changed):
-            freeze_exactly(self.model, **checkpoint.section("frozen"))
-        self.carried_gradients.clear()
-        for name in self.optimizers:
-            if not is_new_optimizer(name, changed):
-                self._restore_optimizer(name, checkpoint, changed)
-            if (scheduler := self.schedulers[name]) is not None and not restarts_scheduler(name, changed):
-                scheduler.load_state_dict(checkpoint.section(qualified("scheduler", name)))
+        self._restore_model(checkpoint, saved_model)
+        self._restore_optimizers(checkpoint)
         self.loss_scale.load_state_dict(checkpoint.section("loss_scale"))
         self.engine.attached_metrics.load_own_share(checkpoint.section("metrics"), self.layout)
-        parts = self.engine.parts
-        parts.load_state_dict(checkpoint.section("parts", parts.template() if self.layout.splits_weights else None))
+        self._restore_parts(checkpoint)
+
+    def restore_attributes(self, checkpoint: Checkpoint) -> None:
+        """They may not suit a model that has changed. samerun 0.1.0 saved none."""
+        if checkpoint.has_section("attributes") and not any(name.startswith("model.") for name in self._changed):
+            self.attributes.load(checkpoint.section("attributes"))
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of what `restore_again` can put back, by the name that a message gives it."""
+        by_optimizer = [
+            (list(each.state.values()), list(map(optimizers.options_of, each.param_groups)))
+            for each in self.optimizers.values()
+        ]
+        schedulers = [each and each.state_dict() for each in self.schedulers.values()]
+        return {
+            "the model": fingerprint([weights.model_state(self.model), frozen_parts(self.model)["parameters"]]),
+            "the optimizer": fingerprint([by_optimizer, schedulers]),
+            **{name: fingerprint(state) for name, state in self.engine.parts.state_dict().items()},
+        }
+
+    def restore_again(self, checkpoint: Checkpoint, names: Collection[str]) -> None:
+        if "the model" in names:
+            saved = checkpoint.section("model", like=weights.model_state(self.model))
+            weights.follow_pruning(self.model, saved)
+            self._restore_model(checkpoint, saved)
+        if "the optimizer" in names:
+            self._restore_optimizers(checkpoint)
+        if not self.engine.parts.keys().isdisjoint(names):
+            self._restore_parts(checkpoint)
 
     def export(self, checkpoint: Checkpoint, folder: Path) -> None:
         """Write best/ or model/ from the checkpoint's files, so that no rank need hold a whole sharded model."""
@@ -96,6 +121,23 @@ class CheckpointState:
         for part in list(self.engine.parts.values()):
             if hasattr(part, "write_beside_weights"):
                 part.write_beside_weights(folder)
+
+    def _restore_model(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
+        weights.load_model_state(self.model, saved)
+        if not any(name.startswith(("frozen.", "model.")) for name in self._changed):
+            freeze_exactly(self.model, **checkpoint.section("frozen"))
+
+    def _restore_optimizers(self, checkpoint: Checkpoint) -> None:
+        self.carried_gradients.clear()
+        for name in self.optimizers:
+            if not is_new_optimizer(name, self._changed):
+                self._restore_optimizer(name, checkpoint, self._changed)
+            if (scheduler := self.schedulers[name]) is not None and not restarts_scheduler(name, self._changed):
+                scheduler.load_state_dict(checkpoint.section(qualified("scheduler", name)))
+
+    def _restore_parts(self, checkpoint: Checkpoint) -> None:
+        parts = self.engine.parts
+        parts.load_state_dict(checkpoint.section("parts", parts.template() if self.layout.splits_weights else None))
 
     def _users_state(self, metrics: Any) -> dict[str, Any]:
         schedulers = {

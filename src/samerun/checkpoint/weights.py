@@ -1,7 +1,7 @@
 """A model's state under names that no wrapper changes, and its export as safetensors."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -10,7 +10,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 
+from samerun.base import torch_compat
 from samerun.base.errors import CheckpointError, listing
 from samerun.base.freezing import frozen_modules, without_frozen
 from samerun.base.modules import is_expanded, is_pretrained, own_name, quiet_transformers, tied_names, unwrap
@@ -43,6 +45,34 @@ def model_state(model: nn.Module) -> dict[str, Any]:
     """With the parameters themselves in it, not views of them, and without the parts that `frozen` has marked."""
     state = {own_name(name): value for name, value in unwrap(model).state_dict(keep_vars=True).items()}
     return without_frozen(model, state)
+
+
+def outline(model: nn.Module) -> dict[str, str]:
+    """What a checkpoint needs the model to be: each module's class and each parameter's shape. Pruning changes none."""
+    found = {}
+    for path, module in unwrap(model).named_modules():
+        parameters = dict(module.named_parameters(recurse=False))
+        is_lazy = any(map(nn.parameter.is_lazy, parameters.values()))
+        found[own_name(path) or "the model"] = "present" if is_lazy else f"a {type(module).__name__}"
+        buffers = [name for name, _ in module.named_buffers(recurse=False) if torch_compat.is_persistent(module, name)]
+        own = dict.fromkeys(buffers, "present") | {name: _shape(each) for name, each in parameters.items()}
+        for name in _pruned(own):
+            own[name], _ = own.pop(f"{name}_orig"), own.pop(f"{name}_mask")
+        found |= {own_name(f"{path}.{name}").lstrip("."): shape for name, shape in own.items()}
+    return found
+
+
+def follow_pruning(model: nn.Module, saved: Collection[str]) -> None:
+    """`torch.nn.utils.prune` renames a parameter and adds a mask. Do to the model what was done to the saved one."""
+    live, modules = model_state(model), {own_name(name): each for name, each in unwrap(model).named_modules()}
+    for names, others, change in ((saved, live, prune.identity), (live, saved, prune.remove)):
+        for path, _, name in (each.rpartition(".") for each in _pruned(names) if each in others):
+            change(modules[path], name)  # type: ignore[no-untyped-call]
+
+
+def _pruned(names: Collection[str]) -> list[str]:
+    stems = (name.removesuffix("_orig") for name in names if name.endswith("_orig"))
+    return [stem for stem in stems if f"{stem}_mask" in names]
 
 
 def mismatches(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
@@ -105,6 +135,8 @@ def export(model: nn.Module, state: Mapping[str, Any], folder: Path, *, stands_a
 def load_weights(model: nn.Module, path: Path) -> None:
     """Load a checkpoint, an exported folder or a safetensors file. All of it must fit."""
     saved = _read_weights(unwrap(model), path)
+    if not prune.is_pruned(model):
+        follow_pruning(model, saved)
     if unfit := _misfits(model, saved):
         details = listing((f"{name} is {old} there and {new} here" for name, (old, new) in unfit.items()), most=4)
         raise CheckpointError(f"The weights in {path} do not fit the model: {details}. Build the same model.")

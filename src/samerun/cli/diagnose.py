@@ -32,7 +32,7 @@ _ROUNDING = 1e-4
 def check_command(source: str, overrides: Sequence[str], steps: int, as_json: bool) -> bool:
     load_config(source, overrides)  # so that a mistake in it shows before any process starts
     found = check.Verdicts()
-    for name, verdict in check.verdicts(functools.partial(_build, source, overrides), steps, is_importable=True):
+    for name, verdict in check.verdicts(functools.partial(_build, source, overrides), steps):
         found[name] = verdict
         if not as_json:
             show(check.in_words(name, verdict))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from samerun.base import nested
 from samerun.base.seeds import Key
+from samerun.parallel.layout import Imbalance
 
 Bookmark = tuple[int, Any]  # an offset in a stream, and the stream's state_dict there
 
@@ -38,6 +39,7 @@ class MicroBatch:
     samples: Sequence[Any]  # dataset indices, or positions in a stream
     key: Key  # seeds whatever is drawn while it runs
     position: int  # orders the micro-batches of all ranks and steps
+    imbalance: Imbalance | None = None
 
 
 @dataclass

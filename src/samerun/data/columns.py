@@ -22,7 +22,7 @@ class Columns:
                 f"The tensors given as data have {lengths} rows, and must all have one row per sample. "
                 "If each of them is a sample, pass them in a list."
             )
-        self._tree = tree
+        self.tree = tree
         self._rows = rows
         self._length = lengths[0] if rows is None else len(rows)
 
@@ -36,7 +36,7 @@ class Columns:
             if whole is None:
                 return None
             rows = np.asarray(data.indices, dtype=np.int64)
-            return cls(whole._tree, rows if whole._rows is None else whole._rows[rows])
+            return cls(whole.tree, rows if whole._rows is None else whole._rows[rows])
         if isinstance(data, tuple | dict) and any(map(_is_column, _members(data))):
             members = nested.children(data) or {}
             members = {key: _listed(each) if isinstance(each, list) else each for key, each in members.items()}
@@ -60,7 +60,7 @@ class Columns:
             picked = column[rows]
             return torch.from_numpy(picked) if picked.dtype.kind in "biufc" else picked.tolist()
 
-        return nested.map_leaves(pick, self._tree)
+        return nested.map_leaves(pick, self.tree)
 
 
 def _rows_of(column: torch.Tensor, index: torch.Tensor) -> torch.Tensor:

@@ -16,6 +16,7 @@ from samerun.data import sampling, streams
 from samerun.data.batches import GlobalBatch, MicroBatch, Order, Position
 from samerun.data.collate import collate
 from samerun.data.columns import Columns
+from samerun.data.own_loop import announce_epoch
 from samerun.data.rows import count as count_rows
 from samerun.data.spec import DataSpec
 from samerun.data.workers import Workers
@@ -73,7 +74,8 @@ class BatchLoader:
         for number in self.layout.assign(len(slices)):
             samples, key = range(size)[slices[number]], (self.seed, "step", step, number)
             part = nested.select(data, size, slices[number])
-            parts.append(MicroBatch(part, len(samples), samples, key, (step << 32) + number))
+            imbalance = self.layout.imbalance(number, len(slices), size % slices[0].stop > 0)
+            parts.append(MicroBatch(part, len(samples), samples, key, (step << 32) + number, imbalance))
         return GlobalBatch(parts, size, len(slices), Position(), slices[0].stop if slices else 0)
 
     def _passes(self, start: Position, step: int, workers: Workers | None = None) -> Iterator[GlobalBatch]:
@@ -121,7 +123,7 @@ class BatchLoader:
         else:
             batches = zip(sampling.index_batches(spec, self.seed, start.pass_number, offset), itertools.repeat(None))
         least = spec.batch_size if spec.drop_last and spec.batch_size else 1
-        kept = itertools.islice((pair for pair in batches if len(pair[0]) >= least), spec.max_batches)
+        kept = itertools.islice((pair for pair in batches if len(pair[0]) >= least), spec.most_batches(offset))
         for step, ((items, bookmark), last) in enumerate(flag_last(kept), first_step):
             end = offset + (1 if spec.makes_own_batches else len(items))
             if last and before is not None:
@@ -151,8 +153,16 @@ class BatchLoader:
             else:
                 data = self._collate(self._samples(order, rows), key)
             samples = names if self.spec.items_are_batches else names[rows]
-            parts.append(MicroBatch(data, count, samples, key, (order.step << 32) + number))
+            if self.training:
+                imbalance = self.layout.imbalance(number, len(slices), size % slices[0].stop > 0)
+            else:
+                imbalance = self.layout.imbalance(order.step - 1, *self._length)
+            parts.append(MicroBatch(data, count, samples, key, (order.step << 32) + number, imbalance))
         return GlobalBatch(parts, size, len(slices), order.after, slices[0].stop, order if self.keeps_orders else None)
+
+    @functools.cached_property
+    def _length(self) -> tuple[int | None, bool]:
+        return self.spec.batches_per_pass(), self.spec.ends_short
 
     def _samples(self, order: Order, rows: slice) -> list[Any]:
         dataset, items = self.spec.dataset, order.items[rows]
@@ -178,7 +188,7 @@ class BatchLoader:
         if self.training and pass_number != self._announced:
             self._announced = pass_number
             seeds.reseed((self.seed, "announce", pass_number))
-            sampling.announce_epoch(self.spec.dataset, pass_number)
+            announce_epoch(self.spec.dataset, pass_number)
 
     def _sample_key(self, pass_number: int) -> seeds.Key:
         return (self.seed, "sample" if self.training else "evaluation sample", pass_number)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from samerun.base import seeds
 from samerun.base.iterables import chunks
+from samerun.data.own_loop import layers_of, start_pass
 from samerun.data.spec import DataSpec
 
 # A custom sampler may be endless, so it is drawn from lazily, this many items to a seed.
@@ -34,28 +34,12 @@ def index_batches(spec: DataSpec, seed: int, pass_number: int, offset: int) -> I
 
 def may_have_memory(spec: DataSpec) -> bool:
     """Whether a pass's order may depend on the passes before it. That of torch's own samplers never does."""
-    layers = _layers(spec.sampler if spec.batch_sampler is None else spec.batch_sampler)
+    layers = layers_of(spec.sampler if spec.batch_sampler is None else spec.batch_sampler)
     return any(not type(layer).__module__.startswith(("torch.", "builtins")) for layer in layers)
 
 
-def announce_epoch(holder: Any, pass_number: int) -> None:
-    """Samplers and datasets that reshuffle themselves expect to be told the epoch, counted from 0."""
-    if callable(getattr(holder, "set_epoch", None)):
-        holder.set_epoch(pass_number)
-
-
-def _layers(sampler: Any) -> Iterator[Any]:
-    """A batch sampler usually wraps the sampler that does the drawing."""
-    while sampler is not None:
-        yield sampler
-        sampler = getattr(sampler, "sampler", None)
-
-
 def _draw(sampler: Iterable[Any], key: seeds.Key, pass_number: int) -> Iterator[Any]:
-    for layer in _layers(sampler):
-        announce_epoch(layer, pass_number)
-        if isinstance(getattr(layer, "generator", None), torch.Generator):
-            layer.generator.manual_seed(seeds.derive((*key, "generator"))[0])
+    start_pass(sampler, key, pass_number)
     seeds.reseed(key)
     # Copied, because some batch samplers refill one list.
     items = (list(item) if isinstance(item, list) else item for item in sampler)

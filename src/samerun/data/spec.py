@@ -1,4 +1,4 @@
-"""One description for every kind of data. A `DataLoader` is read as a description, and never run."""
+"""One description for every kind of data. A plain `DataLoader` is read as a description, and never run."""
 
 import hashlib
 import os
@@ -24,6 +24,7 @@ from samerun.base import nested
 from samerun.base.errors import ConfigError, DataError
 from samerun.base.iterables import length_of
 from samerun.data.columns import Columns
+from samerun.data.own_loop import OwnLoop
 
 _LOADER_OPTIONS = (
     "num_workers",
@@ -54,7 +55,12 @@ class DataSpec:
     @property
     def length(self) -> int | None:
         """Of the dataset, whatever a sampler takes from it."""
-        return length_of(self.dataset)
+        return length_of(self.dataset.loader.dataset if isinstance(self.dataset, OwnLoop) else self.dataset)
+
+    @property
+    def ends_short(self) -> bool:
+        """Whether the last batch of a pass has fewer samples than the others."""
+        return self.batches_per_pass() != replace(self, drop_last=True).batches_per_pass()
 
     @property
     def makes_own_batches(self) -> bool:
@@ -63,26 +69,42 @@ class DataSpec:
     @property
     def order(self) -> str:
         custom = self.sampler if self.batch_sampler is None else self.batch_sampler
+        if isinstance(self.dataset, OwnLoop):
+            return f"that of {type(self.dataset.loader).__name__}.__iter__"
         if custom is not None:
             return type(custom).__name__
         return "shuffled" if self.shuffle else "in order"
+
+    def parts(self) -> dict[str, Any]:
+        """By name, the user's objects that reading a batch uses."""
+        data = self.dataset
+        data = data.tree if isinstance(data, Columns) else data.loader if isinstance(data, OwnLoop) else data
+        sampler = self.sampler if self.batch_sampler is None else self.batch_sampler
+        return {"dataset": data, "sampler": sampler, "collate_fn": self.collate_fn}
 
     def batches_per_pass(self, skipped: int = 0) -> int | None:
         """How many batches one pass over the data has left after `skipped` samples, if that can be known."""
         drawn_from = next(part for part in (self.batch_sampler, self.sampler, self.dataset) if part is not None)
         items = length_of(drawn_from)
         if items is None:
-            return self.max_batches
+            return self.most_batches(skipped)
         whole, rest = divmod(max(items - skipped, 0), self.batch_size or 1)
         batches = whole + (rest > 0 and not self.drop_last)
-        return min(batches, self.max_batches or batches)
+        most = self.most_batches(skipped)
+        return batches if most is None else min(batches, most)
+
+    def most_batches(self, skipped: int) -> int | None:
+        """What is left of `max_batches` after `skipped` samples."""
+        return self.max_batches and max(self.max_batches - skipped // (self.batch_size or 1), 0)
 
 
 def describe(data: Any) -> DataSpec:
     if isinstance(data, DataSpec):
         return data
+    if isinstance(data, DataLoader) and type(data).__iter__ is not DataLoader.__iter__:
+        return DataSpec(OwnLoop(data), is_stream=True, items_are_batches=True, collate_fn=_unchanged)
     if isinstance(data, DataLoader):
-        return _describe_loader(data)
+        return describe_loader(data)
     if isinstance(data, str | bytes | os.PathLike) or hasattr(data, "iloc") or not _is_readable(data):
         raise DataError(
             f"Cannot take a {type(data).__name__} as data. Pass a list of samples, a dataset, a DataLoader, "
@@ -98,7 +120,12 @@ def describe(data: Any) -> DataSpec:
 def for_training(data: Any, batch_size: int | None) -> DataSpec:
     spec = describe(data)
     if spec.makes_own_batches:
-        if batch_size is not None:
+        if isinstance(spec.dataset, OwnLoop) and batch_size not in (None, spec.dataset.loader.batch_size):
+            raise ConfigError(
+                f"The trainer has batch_size={batch_size}, but {type(spec.dataset.loader).__name__} makes the batches "
+                "in its own __iter__. Give the batch size to the loader alone."
+            )
+        if batch_size is not None and not isinstance(spec.dataset, OwnLoop):
             raise ConfigError(
                 f"The trainer has batch_size={batch_size}, but the DataLoader makes its own batches (it has a "
                 "batch_sampler, or batch_size=None). Leave the trainer's batch_size out."
@@ -171,7 +198,7 @@ def outline_of(dataset: Any) -> str:
     return digest.hexdigest()[:8]
 
 
-def _describe_loader(loader: DataLoader[Any]) -> DataSpec:
+def describe_loader(loader: DataLoader[Any]) -> DataSpec:
     collate_fn = None if loader.collate_fn is default_collate else loader.collate_fn
     columns = Columns.of(loader.dataset) if collate_fn is None and not isinstance(loader.dataset, tuple) else None
     spec = DataSpec(
@@ -197,6 +224,10 @@ def _describe_loader(loader: DataLoader[Any]) -> DataSpec:
     if type(sampler) is SequentialSampler and covers_dataset:
         return spec
     return replace(spec, sampler=sampler)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def _is_stream(data: Any) -> bool:

@@ -3,8 +3,9 @@
 import math
 
 from samerun.base.errors import listing
-from samerun.diagnostics.hidden import GENERATOR
+from samerun.base.hidden import GENERATOR
 from samerun.diagnostics.trial import Record, StepRecord
+from samerun.training.split_checks import READY_BATCHES
 
 # Rounding is a few times the precision of the weights. A ReLU that flips by it moves a gradient by far more.
 _LOSS_ROUNDINGS, _GRADIENT_ROUNDINGS, _COARSEST = 1e3, 2e4, 0.1
@@ -40,15 +41,22 @@ def of_repeating(one: Record, other: Record) -> str | None:
     )
 
 
-def of_resuming(whole: Record, resumed: Record) -> str | None:
-    if not (found := first_difference(whole, resumed)):
-        return None
+def of_resuming(whole: Record, paused: Record, resumed: Record) -> str | None:
+    told = next((each for each in paused.warnings if "resume" in each), None)
+    if resumed.error or not resumed.steps:
+        return told or resumed.error or "The resumed run has no step left, although the unbroken one has."
     first = min(resumed.steps)
+    if found := first_difference(whole, resumed):
+        where = found[1]
+    elif max(whole.steps) != max(resumed.steps):
+        where = f"It ends at step {max(resumed.steps)}, and the unbroken run at step {max(whole.steps)}."
+    else:
+        return None
     cause = _hidden_cause(whole.steps[first], resumed.steps[first])
     if cause and _USE_OURS not in cause:
         cause += " No state_dict holds it. Make it a buffer, or give its owner a state_dict and trainer.register() it."
     unknown = "Something changes in training that no state_dict holds, or the data has a generator of its own."
-    return f"The run was resumed at step {first}. {found[1]} {cause or unknown}"
+    return f"The run was resumed at step {first}. {where} {cause or told or unknown}"
 
 
 def of_evaluating(without: Record, evaluated: Record) -> str | None:
@@ -87,6 +95,13 @@ def of_splitting(whole: Record, split: Record) -> str | None:
     summed = " It is a sum over the samples, and is taken for a mean. Return the mean." * is_a_sum(whole, split)
     if summed or whole.batch_norms:
         return where + summed + f" {batch_norm(whole)}" * bool(whole.batch_norms)
+    if told := next((each for each in split.warnings if each.startswith(READY_BATCHES)), None):
+        return f"{where} {told}"
+    last = max(whole.steps.keys() & split.steps.keys())
+    attributes = [path for path in _changed(whole.steps[last], split.steps[last]) if path.startswith("model.")]
+    if state := [*_unequal_buffers(whole, split), *attributes]:
+        where += f" Each forward pass changes {listing(state, most=3)}, which the next micro-batch may read."
+    where += f" {READY_BATCHES}, which must be the samples, with no state kept between them." * whole.has_ready_batches
     parts = _parts(split.steps[step], name or "")
     value = whole.steps[step].losses[name] if name and len(whole.steps[step].parts) == 1 else math.nan
     if parts and min(parts) <= value <= max(parts):
@@ -118,6 +133,9 @@ def _parts(seen: StepRecord, name: str) -> list[float]:
 
 def of_sharing(alone: Record, shared: Record) -> str | None:
     if not (found := beyond_rounding(alone, shared)):
+        if odd := _unequal_buffers(alone, shared):
+            advice = batch_norm(alone) if alone.batch_norms else "Update them in a handler or an update_fn instead."
+            return f"{listing(odd, most=3)} follow only rank 0's micro-batches, so the saved model differs. {advice}"
         return None
     last = max(alone.steps.keys() & shared.steps.keys())
     cause = _hidden_cause(alone.steps[last], shared.steps[last]) or "The model or the data depends on the rank."
@@ -131,8 +149,18 @@ def batch_norm(record: Record) -> str:
     )
 
 
+def _unequal_buffers(one: Record, other: Record) -> list[str]:
+    tolerance = min(_GRADIENT_ROUNDINGS * one.rounding, _COARSEST)
+    pairs = ((name, each, other.buffers.get(name, each)) for name, each in one.buffers.items())
+    return [name for name, a, b in pairs if a.shape != b.shape or (a - b).norm() > tolerance * a.norm()]
+
+
+def _changed(one: StepRecord, other: StepRecord) -> list[str]:
+    return [path for path, digest in one.hidden.items() if digest != other.hidden.get(path)]
+
+
 def _hidden_cause(one: StepRecord, other: StepRecord) -> str | None:
-    changed = [path for path, digest in one.hidden.items() if digest != other.hidden.get(path)]
+    changed = _changed(one, other)
     if generators := [path for path in changed if one.hidden[path].startswith(GENERATOR)]:
         return f"{listing(generators, most=3)} is a private generator. {_USE_OURS}"
     return f"Before it, {listing(changed, most=4)} has another value." if changed else None

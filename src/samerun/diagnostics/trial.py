@@ -1,64 +1,55 @@
-"""A few updates of a user's trainer, changed in one way, in processes of their own."""
+"""A few updates of a user's trainer, changed in one way, and what was seen of them."""
 
 import dataclasses
+import logging
 import os
 import pickle
 import secrets
-import subprocess
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from samerun.base import nested, seeds, torch_compat
+from samerun.base import hidden, nested, seeds, torch_compat
 from samerun.base.denominators import IGNORED_LABEL
+from samerun.base.durations import Duration
 from samerun.base.errors import ConfigError, SamerunError
 from samerun.base.modules import own_parameters
 from samerun.checkpoint.weights import model_state
-from samerun.data.spec import describe, named_sets
-from samerun.diagnostics import hidden
+from samerun.data.spec import DataSpec, describe, named_sets
 from samerun.engine.events import Events, Phase
 from samerun.parallel import shards
-from samerun.parallel.launcher import launch
 from samerun.parallel.place import rank
 from samerun.tracking.board import TensorBoard
 from samerun.tracking.tracker import Tracker
-from samerun.training import losses
-from samerun.training.batch_loss import BatchLoss
+from samerun.training import checks, losses
 from samerun.training.handler import Handler
 from samerun.training.trainer import Trainer
+from samerun.training.unsaved import by_name
 
 Build = Callable[[], Sequence[Any]]
 
 _BATCHES_TO_EVALUATE, _VALUES_OF_A_GRADIENT = 2, 4096
-# Each rank unpickles the work for itself, since that may put a tensor on the GPU.
-_LAUNCH = """
-import pickle, sys
-sys.path[:], work, processes = pickle.load(sys.stdin.buffer)
-from samerun.parallel.launcher import launch
-sys.exit(launch(lambda: pickle.loads(work)(), processes, 0) if processes > 1 else pickle.loads(work)())
-"""
+_NEVER = Duration.parse(sys.maxsize, "never")
 
 
 @dataclass(frozen=True)
 class Trial:
     steps: int
+    pause_at: int | None = None
     folder: Path | None = None  # to pause into, or to resume from
     processes: int = 1
     micro_batch_size: int | None = None  # instead of the user's own
     evaluates: bool = False  # after every update
-    is_at_rest: bool = (
-        False  # at a learning rate of 0 and in full precision, so that every update starts from the same weights
-    )
+    is_at_rest: bool = False  # in full precision, and at a learning rate of 0, so that the weights stay the same
     has_dropout: bool = True
 
 
@@ -82,7 +73,13 @@ class Record:
     left_out: list[str] = field(default_factory=list)  # trainable, and not in the optimizer
     unstepped: list[str] = field(default_factory=list)  # trainable, and only in optimizers that have not stepped
     batch_norms: list[str] = field(default_factory=list)
+    buffers: dict[str, torch.Tensor] = field(default_factory=dict)  # a spread of the values of each, at the end
+    warnings: list[str] = field(default_factory=list)  # the run's own
+    first_epoch: int = 0  # its length, as far as it was seen
+    largest_batch: int = 0
     largest_micro_batch: int = 0
+    has_ready_batches: bool = False
+    fixes_micro_batch: bool = False
     rounding: float = 0.0
     step_draws: bool = False
     has_ignored_labels: bool = False
@@ -91,49 +88,12 @@ class Record:
     error: str | None = None
 
 
-def forks_can_use_cuda() -> bool:
-    """Even asking whether CUDA is available spoils it for them, and torch does not say if that has happened."""
-    if not torch.cuda.device_count():
-        return True
-    return not torch.cuda.is_initialized() and launch(_start_cuda, 1, 0) == 0
-
-
-def _start_cuda() -> int:
-    with suppress(RuntimeError):
-        torch.cuda.init()
-    return int(not torch.cuda.is_initialized())
-
-
-def run(build: Build, trial: Trial, *, may_fork: bool) -> Record:
-    """As rank 0 saw it."""
-    with tempfile.TemporaryDirectory(prefix="samerun-check-") as scratch:
-        work = _Work(build, trial, Path(scratch))
-        status = launch(work, trial.processes, 0) if may_fork else _in_new_interpreter(work)
-        if status in (130, 143):
-            sys.exit(status)
-        records: list[Record] = [pickle.loads(path.read_bytes()) for path in sorted(Path(scratch).glob("record-*"))]
-    if not records:
-        return Record(error=f"its process ended with status {status}")
-    return next((each for each in records if each.error), records[0])
-
-
-def _in_new_interpreter(work: "_Work") -> int:
-    try:
-        pickled = cloudpickle.dumps(work)
-    except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        raise ConfigError(
-            f"This process has used CUDA, so check must send the build function to a new one, and cannot: {error}. "
-            "Let the function make all that it uses, or call check before anything is put on the GPU."
-        ) from None
-    message = pickle.dumps((sys.path, pickled, work.trial.processes))
-    return subprocess.run([sys.executable, "-c", _LAUNCH], input=message).returncode
-
-
 @dataclass(frozen=True)
-class _Work:
+class Work:
     build: Build
     trial: Trial
     scratch: Path
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)  # which a script sets outside `build`
 
     def __call__(self) -> int:
         record = Record()
@@ -144,12 +104,15 @@ class _Work:
             os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         torch.set_num_threads(1)  # a fork cannot use its parent's threads
         seeds.seed(secrets.randbits(32))  # as in a new process
+        torch.set_default_dtype(self.default_dtype)
+        logging.getLogger("samerun").addHandler(logged := BufferingHandler(sys.maxsize))
         try:
             self._fit(record)
         except _Enough:
             pass
         except Exception as error:
             record.error = str(error) if isinstance(error, SamerunError) else traceback.format_exc()
+        record.warnings = [each.getMessage() for each in logged.buffer if each.levelno == logging.WARNING]
         (self.scratch / f"record-{rank()}").write_bytes(pickle.dumps(record))
         return 0
 
@@ -164,7 +127,8 @@ class _Work:
         }
         _redirect(trainer, trial, trial.folder or self.scratch / "run")
         little = next(iter(sets.values()), None) or dataclasses.replace(describe(train), max_batches=1)
-        _Observer(record, trial, train, little).attach(trainer)
+        train = _with_short_epochs(trainer, train, trial.steps)
+        _Observer(record, trial, little).attach(trainer)
         with nullcontext() if trial.has_dropout else _WithoutDropout(trainer.model):
             trainer.fit(train, sets.get("") or sets or None)
 
@@ -180,7 +144,20 @@ def _redirect(trainer: Trainer, trial: Trial, folder: Path) -> None:
     runtime = dataclasses.replace(runtime, micro_batch_size=trial.micro_batch_size or runtime.micro_batch_size)
     if trial.is_at_rest:
         runtime, executor.precision = dataclasses.replace(runtime, mixed_precision=None), None
+        trainer._plan = dataclasses.replace(trainer._plan, evaluate_every=trainer._plan.evaluate_every and _NEVER)
     executor.runtime = runtime
+    if not any(map(checks.can_roll_back, trainer.handlers)):  # writing each best model would take long
+        vars(trainer)["_save_if_due"] = lambda epoch_ended: None
+
+
+def _with_short_epochs(trainer: Trainer, train: Any, steps: int) -> DataSpec:
+    """Three epochs in all, if the run has as many, so that what happens between them is tried too."""
+    plan, spec = trainer._plan, describe(train)
+    length = max(steps // 3, -(-steps // (plan.epochs or steps)))
+    if spec.is_stream or plan.epoch_length is not None:  # a stream cannot start its next pass early
+        trainer._plan = dataclasses.replace(plan, epoch_length=min(length, plan.epoch_length or length))
+        return spec
+    return dataclasses.replace(spec, max_batches=length)
 
 
 class _Enough(BaseException):
@@ -188,9 +165,9 @@ class _Enough(BaseException):
 
 
 class _Observer(Handler):
-    def __init__(self, record: Record, trial: Trial, train: Any, valid: Any) -> None:
+    def __init__(self, record: Record, trial: Trial, valid: Any) -> None:
         self.lr_factor = 0.0 if trial.is_at_rest else 1.0
-        self._record, self._trial, self._train, self._valid = record, trial, describe(train), valid
+        self._record, self._trial, self._valid = record, trial, valid
         self._parts: list[dict[str, float]] = []
         self._stepped: set[torch.Tensor] = set()
 
@@ -198,11 +175,7 @@ class _Observer(Handler):
         super().attach(trainer)
         step, model, record = trainer._step, trainer.model, self._record
         handlers = {name: part for name, part in trainer.parts.items() if part is not self}
-        steps = vars(step.train) if isinstance(step.train, BatchLoss) else {"step_fn": step.train}
-        self._roots = {"model": model, "dataset": self._train.dataset, "collate_fn": self._train.collate_fn}
-        self._roots |= {"sampler": self._train.sampler, **steps, "update_fn": step.update_fn, **handlers}
-        subscribed = (each.handler for subscriptions in trainer._subscriptions.values() for each in subscriptions)
-        self._roots |= {f"handler {number}": handler for number, handler in enumerate(subscribed, 1)}
+        self._handlers = handlers | by_name(trainer.event_handlers())
         self._is_updating, self._run = False, trainer._executor.run
         vars(trainer._executor)["run"] = self._watched_run
         record.start, record.can_evaluate = _digests(model), step.can_evaluate
@@ -213,9 +186,14 @@ class _Observer(Handler):
         trainer.add_phase(Events.ITERATION_COMPLETED, Phase.PREPARE, lambda: vars(self).update(_is_updating=False))
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._note)
 
+    def before_fit(self, trainer: Trainer) -> None:
+        self._roots = {"model": trainer.model, **trainer._read_in_training(), **self._handlers}
+        self._record.has_ready_batches = trainer._train_data.items_are_batches
+        self._record.fixes_micro_batch = trainer.runtime.fixed_micro_batch_size is not None
+
     def before_update(self, trainer: Trainer) -> None:
         saved = trainer.model.state_dict(keep_vars=True).values()
-        self._hidden, self._parts, self._is_updating = hidden.digests(self._roots, but=saved), [], True
+        self._hidden, self._parts, self._is_updating = hidden.digests(hidden.reachable(self._roots, saved)), [], True
         self._gradients: dict[str, torch.Tensor] = {}
         for optimizer in trainer.optimizers.values() if self._trial.is_at_rest else ():
             for group in optimizer.param_groups:
@@ -254,17 +232,21 @@ class _Observer(Handler):
         norms = (pair for pair in trainer.model.named_modules() if torch_compat.is_batch_norm(pair[1]))
         record.batch_norms = [name for name, module in norms if module.training]
         record.largest_micro_batch = max([record.largest_micro_batch, *(micro.size for micro in micro_batches)])
+        record.largest_batch = max(record.largest_batch, state.batch_size)
+        record.first_epoch += state.epoch == 1
+        buffers = ((name, each) for name, each in model_state(trainer.model).items() if type(each) is torch.Tensor)
+        record.buffers = {name: _spread(each) for name, each in buffers if each.is_floating_point()}
         tensors = (each for each in nested.leaves([micro.data for micro in micro_batches]) if torch.is_tensor(each))
         record.has_ignored_labels |= any(
             each.dtype == torch.int64 and (each == IGNORED_LABEL).any() for each in tensors
         )
         if self._trial.evaluates:
             trainer.evaluate(self._valid)
-        if state.iteration >= self._trial.steps:
-            if self._trial.folder is None:
-                trainer._layout.peers.gather("the end of a trial", None)
-                raise _Enough
+        if state.iteration == self._trial.pause_at:
             trainer.interrupt()
+        elif state.iteration >= self._trial.steps:
+            trainer._layout.peers.gather("the end of a trial", None)
+            raise _Enough
 
 
 class _WithoutDropout(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """Attaching handlers to events, and firing them."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -69,6 +70,11 @@ class Dispatcher:
         if not self.has_event_handler(handler, event):
             raise ConfigError(f"{handler!r} is not a handler of {event}, so it cannot be removed.")
         self._unsubscribe(event, lambda subscription: subscription.handler == handler)
+
+    def event_handlers(self, *events: Hashable) -> list[functools.partial[Any]]:
+        """Those of `events`, or else of all events, each with the arguments that it was added with."""
+        found = (each for event in events or self._subscriptions for each in self._subscriptions[event])
+        return [functools.partial(each.handler, *each.args, **each.kwargs) for each in found]
 
     def is_watched(self, event: Hashable) -> bool:
         return bool(self._subscriptions[event])

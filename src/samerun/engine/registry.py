@@ -16,12 +16,12 @@ class Registry(dict[str, Any]):
             raise ConfigError(f"Something else is registered as {name!r} already. Choose another name.")
         self._claim(name)
 
-    def add_handler(self, handler: Any, detail: str = "") -> None:
+    def add_handler(self, handler: Any, detail: str = "", kind: type | None = None) -> None:
         """Register it under its class name, so that the order of attaching does not change a checkpoint."""
         if not any(part is handler for part in self.values()):
-            kind = f"handlers/{type(handler).__name__}" + (detail and f"({detail})")
-            earlier = sum(name.partition("#")[0] == kind for name in self)
-            self.add(f"{kind}#{earlier + 1}" if earlier else kind, handler)
+            stem = f"handlers/{(kind or type(handler)).__name__}" + (detail and f"({detail})")
+            earlier = sum(name.partition("#")[0] == stem for name in self)
+            self.add(f"{stem}#{earlier + 1}" if earlier else stem, handler)
 
     def of_kind(self, kind: type[T]) -> list[T]:
         return [part for part in self.values() if isinstance(part, kind)]

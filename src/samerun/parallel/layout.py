@@ -6,7 +6,7 @@ the same samples, so `rank` and `size` here count along the first two.
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -16,6 +16,8 @@ from samerun.parallel.peers import Peers
 from samerun.parallel.world import World
 
 T = TypeVar("T")
+# What the other ranks have beside a micro-batch: none, one of another size, or either.
+Imbalance = Literal["idle", "sizes", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,12 @@ class Layout:
     def assign(self, count: int, first_to: int = 0) -> range:
         """The indices of this rank's micro-batches, assigned round-robin from rank `first_to`."""
         return range((self.rank - first_to) % self.size, count, self.size)
+
+    def imbalance(self, number: int, count: int | None, is_last_short: bool) -> Imbalance | None:
+        """Of the micro-batch `number`, counted from 0, among `count` that are assigned round-robin."""
+        if self.size == 1 or (count is not None and number < (count - 1) // self.size * self.size):
+            return None
+        return "unknown" if count is None else "idle" if count % self.size else "sizes" if is_last_short else None
 
     def gather(self, tag: str, value: T) -> list[T]:
         """All-gather over the data-parallel ranks only, so that no sample is counted twice."""

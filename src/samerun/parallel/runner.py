@@ -4,6 +4,7 @@ The loss terms are weighted by their share already, so gradients are summed over
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samerun.base import torch_compat
-from samerun.base.modules import buffer_slots, can_change
+from samerun.base.modules import buffer_slots, can_change, modules_with_unsaved_state, numbers_of
 from samerun.parallel import shards
 from samerun.parallel.checks import require_equal_gradients
 from samerun.parallel.layout import Layout
@@ -76,11 +77,11 @@ class Runner:
             self._is_plan_checked = self._is_plan_checked or require_equal_gradients(self._modules, self._layout)
         return set()
 
-    def buffer_shapes(self) -> int:
-        """A digest, for `share_buffers`."""
-        return 0
+    def buffer_shapes(self) -> list[int]:
+        """Digests, for `share_buffers`."""
+        return []
 
-    def share_buffers(self, shapes_by_rank: list[int]) -> None:
+    def share_buffers(self, shapes_by_rank: list[list[int]]) -> None:
         """Broadcast rank 0's buffers. A resume gives all ranks those, so every update must too."""
 
     def step(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
@@ -118,24 +119,29 @@ class DataParallel(Runner):
 
     def __init__(self, modules: nn.Module, layout: Layout, forwards: Forwards) -> None:
         super().__init__(modules, layout, forwards)
-        self._buffers = buffer_slots(modules)
+        self._buffers, self._unsaved = buffer_slots(modules), modules_with_unsaved_state(modules)
         self._sparse = {module.weight for module in modules.modules() if getattr(module, "sparse", None) is True}
 
     def without_gradients(self, work: Callable[[], T]) -> T:
         self.share_buffers(self._layout.peers.gather("the start of an evaluation", self.buffer_shapes()))
         return work()
 
-    def buffer_shapes(self) -> int:
-        return hash(tuple(buffer.shape for buffer in self._whole_buffers()))
+    def buffer_shapes(self) -> list[int]:
+        """One for the persistent buffers, and one for each module with others."""
+        numbers = [(), *(tuple(numbers_of(module).values()) for module in self._unsaved)]
+        forms = ((own, *(each.shape for each in group)) for own, group in zip(numbers, self._groups(), strict=True))
+        return list(map(hash, forms))
 
-    def share_buffers(self, shapes_by_rank: list[int]) -> None:
-        if len(set(shapes_by_rank)) > 1:
+    def share_buffers(self, shapes_by_rank: list[list[int]]) -> None:
+        """Non-persistent ones stay each rank's own if their shapes or their module's numbers differ, as caches do."""
+        are_alike = [len(set(each)) == 1 for each in zip(*shapes_by_rank, strict=True)]
+        if not are_alike[0]:
             shapes = {
                 name: list(each.shape) for name, each in self._modules.state_dict().items() if torch.is_tensor(each)
             }
             fix = "Each must have one shape on all ranks. Register a cache that grows with persistent=False."
             self._layout.peers.require_same("their buffers", shapes, fix)
-        if buffers := self._whole_buffers():
+        if buffers := [each for group in itertools.compress(self._groups(), are_alike) for each in group]:
             torch_compat.broadcast_in_buckets(buffers, _BYTES_PER_BROADCAST)
 
     def _suits_ddp(self, parameter: torch.Tensor) -> bool:
@@ -172,9 +178,14 @@ class DataParallel(Runner):
         dist.all_reduce(flat)
         return flat
 
-    def _whole_buffers(self) -> list[torch.Tensor]:
-        held = (buffers[name] for buffers, name in self._buffers)
-        return [b.detach() for b in held if b is not None and not shards.is_sharded(b) and can_change(b)]
+    def _groups(self) -> list[list[torch.Tensor]]:
+        """The buffers that every rank has whole: the persistent ones, and then the others module by module."""
+        groups = [[buffers.get(name) for buffers, name in self._buffers]]
+        groups += [[getattr(module, name, None) for name in names] for module, names in self._unsaved.items()]
+        return [
+            [b.detach() for b in each if b is not None and not shards.is_sharded(b) and can_change(b)]
+            for each in groups
+        ]
 
 
 def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:

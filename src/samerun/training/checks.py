@@ -35,8 +35,12 @@ def require_attachable(handler: Any) -> None:
         )
 
 
+def can_roll_back(handler: Handler) -> bool:
+    return type(handler).rolls_back_to is not Handler.rolls_back_to
+
+
 def require_rollback_possible(handler: Handler, run_dir: Path | None, train: DataSpec) -> None:
-    if type(handler).rolls_back_to is Handler.rolls_back_to:
+    if not can_roll_back(handler):
         return
     name = type(handler).__name__
     if run_dir is None:

@@ -13,6 +13,7 @@ from samerun.base.determinism import Deterministic, deterministic_kernels
 from samerun.data.batches import MicroBatch
 from samerun.data.loader import BatchLoader
 from samerun.data.spec import DataSpec
+from samerun.parallel.collectives import CollectiveGuard
 from samerun.parallel.compiling import compiled
 from samerun.parallel.devices import upload
 from samerun.parallel.layout import Layout
@@ -44,6 +45,7 @@ class Executor:
         self._frozen_parameters: list[nn.Parameter] = []
         self._last_compiled: tuple[Any, Any] = None, None
         self._inexact_operations: set[str] = set()
+        self._collective_guard = CollectiveGuard(layout)
 
     def keep_settings_of(self, conditions: Mapping[str, Any]) -> None:
         """A resumed run keeps the value that an "auto" option had when it began."""
@@ -91,6 +93,12 @@ class Executor:
 
     def run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch, call: int = 0) -> Any:
         """Each `call` of an update draws its own random numbers."""
+        if micro.imbalance is not None:
+            with self._collective_guard.on(micro.imbalance):
+                return self._run(step_fn, micro, call)
+        return self._run(step_fn, micro, call)
+
+    def _run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch, call: int) -> Any:
         device, precision = self.layout.device, self.precision
         batch = upload(micro.data, device)
         seeds.reseed((*micro.key, call) if call else micro.key)

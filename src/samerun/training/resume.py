@@ -2,21 +2,25 @@
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from samerun.base import seeds
-from samerun.base.errors import ConfigError, ResumeError
+from samerun.base.errors import ConfigError, ResumeError, listing
 from samerun.checkpoint import weights
 from samerun.checkpoint.finding import locate_weights, open_checkpoint
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.manager import CheckpointManager
 from samerun.checkpoint.state import CheckpointState, qualified, restarts_scheduler
-from samerun.data.spec import DataSpec
+from samerun.data.own_loop import OwnLoop
+from samerun.data.spec import DataSpec, describe_loader, for_training
 from samerun.data.streams import why_replayed
+from samerun.engine.events import Events
 from samerun.engine.state import State
+from samerun.parallel.peers import Peers
 from samerun.training import settings
 from samerun.training.executor import Executor
 from samerun.training.handler import Handler
@@ -65,6 +69,7 @@ def restore_and_plan(
         changes = _continue_in_memory(live, wanted, start)
     else:
         saved_model = checkpoint.section("model", like=weights.model_state(live.model))
+        weights.follow_pruning(live.model, saved_model)
         changes = _differences(checkpoint.section("standing")["settings"], wanted)
         changes |= {f"model.{name}": pair for name, pair in weights.mismatches(live.model, saved_model).items()}
         settings.require_accepted(changes, start.accept_changes, checkpoint.step)
@@ -119,6 +124,43 @@ def announce(
         logger.info("The training stream resumes through its state_dict.")
     if train.loader_options.get("num_workers", 0) > 1:
         logger.info("A stream has one order, so one loader worker reads it.")
+
+
+@contextmanager
+def starting(live: CheckpointState, checkpoint: Checkpoint | None) -> Iterator[None]:
+    """Around the handlers of STARTED. An unbroken run calls them once, so what they change on a resume is put back."""
+    state = live.engine.state
+    state.is_starting_again = checkpoint is not None or state.epoch > 0
+    before = live.fingerprints() if state.is_starting_again and live.engine.is_watched(Events.STARTED) else {}
+    with live.attributes.repeated_on_resume(keeps_numbers=True):
+        yield
+    state.is_starting_again, after = False, live.fingerprints() if before else {}
+    changed = [name for name in before if before[name] != after.get(name)]
+    if checkpoint is not None:
+        live.restore_again(checkpoint, changed)
+        live.restore_attributes(checkpoint)
+    if changed and checkpoint is not None:
+        logger.info("A handler of STARTED changed %s. The checkpoint's state has been put back.", listing(changed))
+    elif changed:
+        logger.warning(
+            "A handler of STARTED has changed %s, although the run is at step %d. STARTED fires at every call of fit: "
+            "let the handler act only if trainer.state.iteration is 0.",
+            listing(changed),
+            state.iteration,
+        )
+
+
+def as_first_read(train: DataSpec, batch_size: int | None, manager: CheckpointManager | None, peers: Peers) -> DataSpec:
+    """samerun 0.1.0 ignored a loader's own `__iter__`. A run that began so must go on so, to find its place."""
+    if not isinstance(train.dataset, OwnLoop) or manager is None:
+        return train
+    plain = for_training(describe_loader(train.dataset.loader), batch_size)
+    newest = peers.from_first("the choice of a checkpoint", manager.newest)
+    if newest is None or not newest.section("standing")["settings"]["data_order"].startswith(plain.order):
+        return train
+    name = type(train.dataset.loader).__name__
+    logger.warning("This run began without calling %s.__iter__, and goes on so. A new run would call it.", name)
+    return plain
 
 
 def _choose(

@@ -29,6 +29,8 @@ class Results(dict[str, Any]):
 
 
 class TrainerState(State):
+    OWN_NAMES = frozenset({*vars(State()), "_progress", "global_batch", "counts", "stepped"})  # the rest are the user's
+
     def __init__(self, progress: "Progress") -> None:
         self._progress = progress
         self.global_batch: GlobalBatch | None = None

@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +31,7 @@ from samerun.base.errors import (
 )
 from samerun.base.log_buffer import LogBuffer, Timers
 from samerun.base.signals import pausing_on_signals
+from samerun.checkpoint.attributes import Attributes
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.manager import CheckpointManager, Checkpoints
 from samerun.checkpoint.run_lock import owning_run_folder
@@ -49,6 +50,7 @@ from samerun.tracking import logs
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, loggable
 from samerun.training import checks, losses, modes, resume, settings
+from samerun.training.batch_loss import BatchLoss
 from samerun.training.custom_update import CustomUpdate
 from samerun.training.evaluation import Evaluator
 from samerun.training.executor import Executor
@@ -60,6 +62,7 @@ from samerun.training.recorder import Recorder
 from samerun.training.schedule import Schedule
 from samerun.training.state import Progress, TrainerState
 from samerun.training.steps import CountFn, StepFn, choose_step
+from samerun.training.unsaved import UnsavedState, register_stateful_handlers
 from samerun.training.update import Hooks, Outcome, Update
 from samerun.training.watch import Mode, Watch, Watched, plateau_watches
 from samerun.training.weight_checks import WeightChecks, find_frozen, warn_of_unsaved_buffers
@@ -69,6 +72,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 AnySchedule = Schedule | LRScheduler | None
+
+_NOTHING = nullcontext()
 
 
 class StopRequest(NamedTuple):
@@ -153,6 +158,7 @@ class Trainer(Engine):
         self._evaluator = Evaluator(self._executor, self._step, self._metrics, fitted_sizes, self._evaluation_weights)
         self._declared = settings.DeclaredSettings(model, self.optimizers)
         self._frozen: dict[str, nn.Module] = {}
+        self._registered_modules: dict[str, nn.Module] = {}
         self._users_code = {"": model, "loss_fn": loss_fn, "step_fn": step_fn, "update_fn": update_fn}
         self._add_frozen(self._users_code)
         self._is_fitting = False
@@ -234,6 +240,7 @@ class Trainer(Engine):
     def register(self, name: str, obj: Any) -> None:
         self._add_frozen({name: obj} if isinstance(obj, nn.Module) else {})
         super().register(name, leaving_out_frozen(obj))
+        self._registered_modules |= {name: obj} if isinstance(obj, nn.Module) else {}
 
     # For handlers
 
@@ -289,6 +296,10 @@ class Trainer(Engine):
             )
 
         schedulers = {name: schedule.scheduler for name, schedule in self.optimizers.schedules.items()}
+        self._register_stateful_handlers()
+        modules = {"model": self.model, "loss_fn": self._users_code["loss_fn"], **self._registered_modules}
+        modules = {name: each for name, each in modules.items() if isinstance(each, nn.Module)}
+        may_roll_back = any(map(checks.can_roll_back, self._handlers))
         self._saved = CheckpointState(
             self,
             self._layout,
@@ -299,7 +310,12 @@ class Trainer(Engine):
             self._evaluation_weights,
             self._progress,
             self.optimizers.loss_scale,
+            Attributes({**modules, "state": self.state}, self._layout, keeps_copies=may_roll_back),
         )
+        self._unsaved = None
+        if self.run_dir is not None:
+            saved = [*modules.values(), *self._frozen.values(), *self.optimizers.parameters()]
+            self._unsaved = UnsavedState(self, self.model, self._read_in_training() | {"train": train}, saved)
         self._checkpoints = (
             None if self.run_dir is None else CheckpointManager(RunFolder(self.run_dir), options, self._saved)
         )
@@ -307,12 +323,30 @@ class Trainer(Engine):
         self.log_buffer = LogBuffer(Timers(self._layout.device))
         modes.enter_training(self.model)
 
+    def _register_stateful_handlers(self) -> None:
+        schedulers = (schedule.scheduler for schedule in self.optimizers.schedules.values())
+        register_stateful_handlers(self, [*schedulers, *self._metrics.values(), *self._metrics.sources()])
+
+    def _read_in_training(self) -> dict[str, Any]:
+        step, spec = self._step, self._train_data
+        steps = vars(step.train) if isinstance(step.train, BatchLoss) else {"step_fn": step.train}
+        return {
+            **spec.parts(),
+            **steps,
+            "count_fn": step.count_fn,
+            "loss_fn": self._users_code["loss_fn"],
+            "update_fn": self.update_fn,
+        }
+
     def _settings(self) -> dict[str, Any]:
         data, declared = (self._train_data, self.valid_data), self._declared.read()
         return settings.of_run(self._plan, *data, self.optimizers, self._best, declared, self._frozen, self.parts)
 
     def _resume_and_train(self, start: resume.Start) -> None:
         state, progress, executor = self.state, self._progress, self._executor
+        self._train_data = resume.as_first_read(
+            self._train_data, self._plan.batch_size, self._checkpoints, self._layout.peers
+        )
         checkpoint = self._resume(start)
         executor.keep_settings_of(progress.conditions)
         self.optimizers.loss_scale.is_enabled = executor.precision == "fp16"
@@ -326,9 +360,8 @@ class Trainer(Engine):
         self._recorder.open(has_work=not progress.finished)
         try:
             state.status = "finished" if progress.finished else "running"
-            state.is_starting_again = checkpoint is not None or state.epoch > 0
-            self._announce(Events.STARTED)
-            state.is_starting_again = False
+            with resume.starting(self._saved, checkpoint):
+                self._announce(Events.STARTED)
             if not progress.finished:
                 self._train_and_save()
             self._recorder.record("finished" if progress.finished else "paused")
@@ -364,7 +397,12 @@ class Trainer(Engine):
         return checkpoint
 
     def _train_and_save(self) -> None:
-        if unclaimed := self.parts.unclaimed:
+        self._register_stateful_handlers()  # again, for those that a handler of STARTED has attached
+        if self._unsaved is not None:
+            self.scope.enter_context(self._unsaved.watching())
+        # The first of each makes the caches and helpers that every start makes for itself.
+        self._is_first_update = self._is_first_evaluation = True
+        if (unclaimed := self.parts.unclaimed) and self._layout.is_first:  # which may have handlers that others lack
             logger.warning("The checkpoint has state for %s, which this run no longer has.", ", ".join(unclaimed))
             unclaimed.clear()
         while True:
@@ -386,7 +424,10 @@ class Trainer(Engine):
         self._recorder.close()
         self.take_logged()
         self._layout.peers.from_first("a rollback", lambda: manager.roll_back_to(step))
-        self._resume(resume.Start(None, None, accept_changes=True))
+        self._saved.attributes.undo()
+        checkpoint = self._resume(resume.Start(None, None, accept_changes=True))
+        assert checkpoint is not None
+        self._saved.restore_attributes(checkpoint)
         self._progress.conditions = conditions
         self.parts.unclaimed.clear()
         self._recorder.open(has_work=True, is_a_start=False)
@@ -456,7 +497,9 @@ class Trainer(Engine):
         if batch is None:
             return
         try:
-            outcome, line = self._run_update(batch, totals)
+            with self._saved.attributes.repeated_on_resume() if self._is_first_update else _NOTHING:
+                outcome, line = self._run_update(batch, totals)
+            self._is_first_update = False
             progress.position, progress.mid_step = batch.after, True
             if self._handlers:
                 self._after_update(outcome, line)
@@ -593,7 +636,9 @@ class Trainer(Engine):
     def _evaluate(self) -> Line:
         state, progress, best, timers = self.state, self._progress, self._best, self.log_buffer.timers
         results: dict[str, Any] = {}
-        with timers.on_host("evaluation"):
+        watching = self._saved.attributes.repeated_on_resume() if self._is_first_evaluation else _NOTHING
+        self._is_first_evaluation = False
+        with timers.on_host("evaluation"), watching:
             for prefix, spec in self.valid_data.items():
                 results |= {prefix + name: value for name, value in self._evaluator.evaluate(spec).items()}
             for handler in self._handlers:
@@ -642,6 +687,8 @@ class Trainer(Engine):
         with self.log_buffer.timers.on_host("checkpoint"):
             self._require_finite_weights()
             self._weight_checks.require_frozen_unchanged(step)
+            if self._unsaved is not None:
+                self._unsaved.check_before_saving()
             on_saved = self._recorder.flush_for_checkpoint()
             manager.save(step, progress.best_step, self._pinned_steps(), final=progress.finished, on_saved=on_saved)
 
@@ -701,10 +748,10 @@ class Trainer(Engine):
 
     def _fire(self, event: Events) -> None:
         if self._subscriptions[event]:  # what a handler draws must not depend on where the run was resumed
-            seeds.reseed((self._plan.seed, event.value, self.state.iteration))
-        elif event in COUNTED_IN:
-            return
-        self.fire_event(event)
+            seeds.reseed((self._plan.seed, event.value, 0 if event is Events.STARTED else self.state.iteration))
+            (self.fire_event if self._unsaved is None else self._unsaved.fire)(event)
+        elif event not in COUNTED_IN:
+            self.fire_event(event)
 
     def _announce(self, event: Events) -> None:
         """Fire an event that belongs to no iteration. What its handlers log gets a line of its own."""

@@ -24,6 +24,7 @@ from samerun.training.batch_loss import BatchLoss
 from samerun.training.executor import Executor
 from samerun.training.losses import Counts, Losses
 from samerun.training.optimizers import ClippingGroups, Optimizers
+from samerun.training.split_checks import SplitChecks
 from samerun.training.steps import CountFn, Step, StepFn
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class _Report(NamedTuple):
     terms: list[_Term]
     norms: list[float]
     unreached: set[int]
-    buffer_shapes: int
+    buffer_shapes: list[int]
     logged: LoggedSums
 
 
@@ -124,6 +125,7 @@ class Update:
         # A step that is skipped restores the first, and a call that is repeated the second.
         self._buffers_before_step = self._buffers_before_call = modes.Buffers(executor.modules)
         self._power_iterations = modes.Buffers(executor.modules, only=torch_compat.is_power_iteration)
+        self._split_checks = SplitChecks(executor.modules, self._layout, batches.loader.spec.items_are_batches)
         self._counted: GlobalBatch | None = None
         self._pending_counts: Counts = {}
         self._has_compared_passes = False
@@ -452,7 +454,13 @@ class Update:
         """Repeats `work` from its start if it ran out of memory, or found that it needs all sharded weights at once."""
         while True:
             split = self._split(batch)
+            self._split_checks.check_batch_norms(split)
             try:
+                if self._split_checks.has_unseen_batches and split.parts > 1 and batch is None:
+                    with self._split_checks.watching(
+                        split, args[0] if args else None, may_hook=not self._executor.runtime.compile
+                    ):
+                        return work(split, *args)
                 return work(split, *args)
             except BaseException as error:
                 self._runner.reset()

@@ -5,7 +5,6 @@ import hashlib
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from samerun.base.errors import ConfigError, NonFiniteError, listing
 from samerun.base.freezing import frozen_modules
+from samerun.base.hidden import variables_of
 from samerun.base.modules import buffer_slots, own_parameters
 from samerun.base.scalars import to_floats, widest
 from samerun.parallel import shards
@@ -113,23 +113,11 @@ def _modules_used(name: str, value: Any, visited: dict[int, Any]) -> Iterator[tu
     elif inspect.ismethod(value):
         used = {"": value.__func__, "self": value.__self__, **getattr(value.__self__, "__dict__", {})}
     elif inspect.isfunction(value) and "site-packages" not in value.__code__.co_filename:
-        used = _variables_of(value)
+        used = variables_of(value)
     elif callable(value) and not (inspect.isroutine(value) or inspect.isclass(value)):
         used = {"": type(value).__call__, **getattr(value, "__dict__", {})}
     for key, each in used.items():
         yield from _modules_used(key, each, visited)
-
-
-def _variables_of(function: Any) -> dict[str, Any]:
-    """The globals that it or a function within it names, and its closure."""
-    codes, found = [function.__code__], dict[str, Any]()
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-        found |= {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # a variable that has no value yet
-            found[name] = cell.cell_contents
-    return found
 
 
 def _tensors(module: nn.Module) -> list[torch.Tensor]:

@@ -1,0 +1,365 @@
+"""A ported program gives the run that it meant, or is told why not."""
+
+import functools
+import logging
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import toys
+import zoo
+from ranks import Ranks, on_ranks, runtime
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+
+import samerun as sr
+from samerun import Events
+from samerun.data import spec
+
+EXACT = [
+    zoo.dropout_by_epoch,
+    zoo.smoothing_by_epoch,
+    functools.partial(zoo.weight_in_a_closure, Events.STARTED | Events.EPOCH_STARTED),
+    zoo.attached_by_hand,
+    zoo.scheduler_in_a_handler,
+    zoo.initialised_at_the_start,
+    zoo.non_persistent_buffer,
+    zoo.loader_with_its_own_loop,
+    zoo.carried_hidden_state,
+    zoo.pruned,
+]
+
+
+def name_of(program):
+    return getattr(getattr(program, "func", program), "__name__", "")
+
+
+def fit(program, pause_at=99, **options):
+    subject, *data = program(**options)
+    toys.paused_at(subject, pause_at).fit(*data)
+    return subject
+
+
+def warnings_in(caplog):
+    return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("program", EXACT, ids=name_of)
+def test_it_resumes_to_the_same_bits_with_no_alarm(program, caplog):
+    whole = fit(program, run_dir="whole")
+    for step in (4, 7, 10, 12, 99, 99):  # the last start finds it finished
+        resumed = fit(program, step, run_dir="run")
+    toys.assert_same_run("run", "whole")
+    toys.assert_identical(resumed.model.state_dict(), whole.model.state_dict())
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("layout", ["sum2", "fsdp2"])
+def test_they_resume_to_the_same_bits_on_two_processes(layout):
+    programs = [each for each in EXACT if layout == "sum2" or each is not zoo.pruned]
+
+    def work():
+        for number, program in enumerate(programs):
+            for run, step in (("whole", 99), ("run", 7), ("run", 12), ("run", 99)):
+                fit(program, step, run_dir=f"{run}{number}", runtime=runtime(layout), every="never")
+
+    on_ranks(2, work)
+    for number in range(len(programs)):
+        toys.assert_same_run(f"run{number}", f"whole{number}")
+
+
+def test_changing_dropout_by_epoch_gives_what_a_plain_loop_does():
+    def step(model, batch):
+        seen.append((model.middle.p, model.hparams.gain))
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    seen = []
+    for pause in (7, 99):
+        fit(zoo.dropout_by_epoch, pause, run_dir="run", step_fn=step, evaluate_every="never")
+    assert seen == [(0.3 * epoch % 0.7, 1 + epoch / 10) for epoch in (1, 2, 3) for _ in range(5)]
+
+
+def test_an_attribute_that_the_run_has_not_changed_is_the_constructors():
+    fit(zoo.smoothing_by_epoch, 7, run_dir="run")
+    subject, *data = zoo.smoothing_by_epoch(run_dir="run")
+    subject.model.middle.p = 0.05
+    subject.fit(*data)
+    assert subject.model.middle.p == 0.05
+
+
+def test_a_rollback_takes_attributes_back():
+    def make(handlers):
+        def step(model, batch):
+            model.calls.append(len(model.calls))
+            model.total += 1
+            vars(model).setdefault("first_late_step", subject.state.iteration) if len(model.calls) > 3 else None
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+        model = zoo.net()
+        model.calls, model.total = [], torch.zeros(())
+        subject = toys.trainer(f"run{len(handlers)}", model, step_fn=step, handlers=handlers, steps=5)
+        subject.fit(zoo.TRAIN)
+        return model.calls, model.total.item(), model.first_late_step
+
+    class Once(sr.Handler):
+        has_gone_back = False
+
+        def checkpoint_steps(self):
+            return [0]
+
+        def rolls_back_to(self, trainer, loss):
+            is_due = trainer.state.iteration == 5 and not self.has_gone_back
+            self.has_gone_back |= is_due
+            return 0 if is_due else None
+
+    assert make([Once()]) == make([]) == ([0, 1, 2, 3, 4], 5, 4)
+
+
+class Habits(nn.Module):
+    """What a `forward` commonly keeps that needs no saving, or must not be restored by halves."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_built, self.cached_length = False, 0
+        self.register_buffer("table", torch.zeros(0), persistent=False)
+        self.shared = self.alias = torch.zeros(8)
+
+    def forward(self, x):
+        if not self.is_built:
+            self.is_built, self.helper = True, functools.partial(torch.mul, other=2)
+        if len(x) > self.cached_length:
+            self.cached_length, self.table = len(x), torch.arange(len(x))[:, None] / 10
+        self.last = torch.distributions.Normal(x, 1)
+        self.shared += self.training / 100
+        return self.helper(x) + self.table[: len(x)] + self.alias
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_caches_helpers_and_shared_tensors_survive_evaluations_and_resumes_with_no_alarm(processes):
+    def program(**options):
+        setting = runtime("sum2", eval_batch_size=11)
+        return toys.trainer(model=zoo.net(Habits), batch_size=7, runtime=setting, **options), zoo.TRAIN, zoo.VALID
+
+    def work():
+        for run, step in (("whole", 99), ("run", 6), ("run", 8), ("run", 99)):
+            fit(program, step, run_dir=run)
+
+    on_ranks(processes, work)
+    toys.assert_same_run("run", "whole")
+    assert "WARNING" not in Path("run/train.log").read_text()
+
+
+def reads_a_subset(**options):
+    data = Subset(TensorDataset(*zoo.TRAIN), list(range(24)))
+    subject, *_ = zoo.on(Events.EPOCH_COMPLETED, lambda: setattr(data, "indices", list(range(16, 40))), **options)
+    return subject, data
+
+
+class Opaque(zoo.Decay):
+    def state_dict(self):
+        return {"calls": object()}
+
+
+def with_unsaveable_handler(**options):
+    Opaque().attach(subject := toys.trainer(model=zoo.net(), **options))
+    return subject, zoo.TRAIN
+
+
+def with_generator_in_the_model(**options):
+    model = zoo.net()
+    model.noise = torch.Generator().manual_seed(0)
+    step = lambda model, batch: F.cross_entropy(model(batch[0] + torch.rand(4, generator=model.noise)), batch[1])  # noqa: E731
+    return toys.trainer(model=model, step_fn=step, **options), zoo.TRAIN
+
+
+TOLD = [
+    (zoo.activation_by_epoch, "changed model.activation (a builtin_function_or_method), which a checkpoint cannot"),
+    (with_generator_in_the_model, "changed model.noise (a Generator)"),
+    (zoo.weight_in_a_closure, "A handler of EPOCH_STARTED has changed beta (used by step), which no checkpoint holds"),
+    (zoo.curriculum, "A handler of EPOCH_STARTED has changed dataset.scale"),
+    (reads_a_subset, "train.indices[0], train.indices[1], train.indices[2], train.indices[3] and 20 more, which the"),
+    (zoo.stopper_without_state_dict, "A handler of EVALUATION_COMPLETED has changed Impatient.seen"),
+    (zoo.average_outside, "average (used by step) has changed, and no checkpoint holds it"),
+    (with_unsaveable_handler, "The state_dict of Opaque, which a handler uses, is not saved"),
+    (
+        zoo.growing,
+        "The model has changed at step 2: middle was a Dropout and is now a Linear, middle.weight was absent",
+    ),
+    (functools.partial(zoo.time_first, micro=4), "look time-first: rnn takes the second dimension for the samples"),
+    (functools.partial(zoo.time_first, (8, 4), micro=4), "look time-first"),
+    (functools.partial(zoo.carried_hidden_state, micro=4), "model.hidden[0] keeps a row for each sample"),
+    (functools.partial(zoo.batch_norm, micro=4), "BatchNorm (model.middle) normalises each micro-batch of 4 by itself"),
+]
+
+
+@pytest.mark.parametrize(("program", "words"), TOLD, ids=lambda each: name_of(each) or "")
+def test_what_cannot_be_the_same_is_told_once_with_its_cause(program, words, caplog):
+    fit(program, run_dir="run")
+    (warning,) = warnings_in(caplog)
+    assert words in warning
+
+
+def keeping_totals(**options):
+    losses, totals = [], {"loss": 0.0, "epochs": 0}
+
+    def step(model, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        losses.append(loss.item())
+        totals["loss"] += loss.item()
+        return loss
+
+    def report():
+        print(totals["loss"], max(losses), time.time())
+        losses.clear()
+        totals["loss"] = 0.0
+
+    subject, _, valid = zoo.on(Events.EPOCH_COMPLETED, report, step_fn=step, **options)
+    sampler = DistributedSampler(dataset := zoo.Scaled(), num_replicas=1, rank=0)
+    subject.add_event_handler(Events.EPOCH_STARTED, lambda: sampler.set_epoch(subject.state.epoch))
+    return subject, DataLoader(dataset, sampler=sampler), valid
+
+
+def with_frozen_batch_norm(**options):
+    subject, *data = zoo.batch_norm(micro=4, handlers=[sr.handlers.Freeze("middle")], **options)
+    return subject, *data
+
+
+def with_registered_average(**options):
+    subject, *data = zoo.average_outside(**options)
+    subject.register("average", subject.event_handlers(Events.ITERATION_COMPLETED)[0].func.__closure__[0].cell_contents)
+    return subject, *data
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        keeping_totals,
+        with_registered_average,
+        with_frozen_batch_norm,
+        zoo.batch_norm,
+        zoo.time_first,
+        functools.partial(zoo.samples_first, micro=6),
+        functools.partial(zoo.turned_in_the_step, micro=4),
+        functools.partial(zoo.turned_in_the_step, (8, 4), micro=4),
+    ],
+    ids=name_of,
+)
+def test_a_correct_program_raises_no_alarm(program, caplog):
+    assert fit(program, run_dir="run").state.status == "finished"
+    assert warnings_in(caplog) == []
+
+
+def test_time_first_inputs_beside_a_label_for_each_sample_are_told_for_any_model(caplog):
+    batches = DataLoader([(torch.randn(8, 6, 4), torch.randint(3, (6,)))] * 2, batch_size=None)
+    step = lambda model, batch: F.cross_entropy(model(batch[0].mean(0)), batch[1])  # noqa: E731
+    toys.trainer(model=zoo.net(), step_fn=step, batch_size=None, micro=4).fit(batches)
+    assert "look time-first: beside 8 rows they have a tensor of shape (6,)" in caplog.text
+
+
+def test_a_handler_that_is_also_registered_is_saved_once_under_its_name():
+    subject, handler = toys.trainer("run", zoo.net()), zoo.Decay()
+    handler.attach(subject)
+    subject.register("decay", handler)
+    subject.fit(zoo.TRAIN)
+    assert list(subject.parts) == ["decay"]
+
+
+def test_without_a_checkpoint_a_second_fit_that_initialises_again_is_told(caplog):
+    subject = fit(zoo.initialised_at_the_start, 7)
+    assert "STARTED" not in caplog.text
+    subject.fit(zoo.TRAIN, zoo.VALID)
+    assert "A handler of STARTED has changed the model, the optimizer, although the run is at step 7" in caplog.text
+
+
+def test_a_non_persistent_buffer_is_treated_like_any_other():
+    class Persistent(zoo.Centring):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(8))
+
+    def work():
+        found = []
+        for kind, valid in ((zoo.Centring, zoo.VALID), (zoo.Centring, None), (Persistent, zoo.VALID)):
+            (subject := toys.trainer(model=zoo.net(lambda kind=kind: kind()))).fit(zoo.TRAIN, valid)
+            found.append([subject.model.middle.centre, subject.model.first.weight.detach()])
+        return found
+
+    for by_rank in (on_ranks(1, work), on_ranks(2, work)):
+        for found in (each for results in by_rank for each in results):
+            toys.assert_identical(found, by_rank[0][0])
+
+
+def test_a_loaders_own_loop_trains_and_evaluates_as_a_plain_loop_over_it_does():
+    class Picky(DataLoader):
+        def __iter__(self):
+            return ((x * (1 + number), y) for number, (x, y) in enumerate(super().__iter__()) if number != 1)
+
+    train, valid = (Picky(TensorDataset(*each), batch_size=4) for each in (zoo.TRAIN, zoo.VALID))
+    subject, model = toys.trainer(model=toys.plain_net(), batch_size=4, epochs=2, micro=3), toys.plain_net()
+    state, optimizer = subject.fit(train, valid), torch.optim.AdamW(model.parameters(), lr=0.01)
+    for x, y in [*train, *train]:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    torch.testing.assert_close(subject.model.state_dict(), model.state_dict())
+    x, y = map(torch.cat, zip(*valid, strict=True))
+    assert (state.iteration, state.metrics["loss"]) == (18, pytest.approx(F.cross_entropy(model(x), y).item()))
+
+
+def test_a_loaders_own_loop_is_refused_with_another_batch_size_or_a_share_of_the_data():
+    data = TensorDataset(*zoo.TRAIN)
+    with pytest.raises(sr.ConfigError, match="Negating makes the batches in its own __iter__"):
+        toys.trainer().fit(zoo.Negating(data, batch_size=4))
+    with pytest.raises(sr.ConfigError, match="its DistributedSampler gives each rank other samples"):
+        toys.trainer().fit(zoo.Negating(data, batch_size=8, sampler=DistributedSampler(data, num_replicas=2, rank=0)))
+
+
+def test_a_run_that_began_without_the_loaders_own_loop_finishes_so_and_is_told(caplog):
+    _, loader, _ = zoo.loader_with_its_own_loop()
+    toys.paused_at(toys.trainer("run"), 7).fit(spec.describe_loader(loader))  # as samerun 0.1.0 read it
+    shutil.copytree("run", "whole")
+    toys.trainer("whole").fit(spec.describe_loader(loader))
+    toys.trainer("run").fit(loader)
+    toys.assert_same_run("run", "whole")
+    assert "This run began without calling Negating.__iter__" in caplog.text
+
+
+def shown_on_two(program, **options):
+    return Ranks(2, lambda: bool(fit(program, runtime=runtime("sum2", timeout="10 minutes"), **options))).wait(30)
+
+
+def test_batch_norm_on_two_processes_is_told_once_with_the_ways_out():
+    shown = "".join(each.err for each in shown_on_two(zoo.batch_norm))
+    assert (shown.count("normalises each micro-batch of 4"), "GroupNorm" in shown) == (1, True)
+
+
+def test_sync_batch_norm_trains_on_one_cpu_process_and_is_refused_on_two():
+    synced, plain = (fit(zoo.batch_norm, kind=kind) for kind in (nn.SyncBatchNorm, nn.BatchNorm1d))
+    toys.assert_identical(synced.model.state_dict(), plain.model.state_dict())
+    for outcome in shown_on_two(zoo.batch_norm, kind=nn.SyncBatchNorm):
+        assert "SyncBatchNorm (model.middle) works across processes only on GPUs" in outcome.err
+
+
+@pytest.mark.parametrize("sizes", [{"train": 41}, {"train": 1}, {"train": 40, "valid": 24}], ids=str)
+def test_a_collective_in_a_step_beside_an_idle_rank_is_an_error_and_no_hang(sizes):
+    outcomes = shown_on_two(zoo.gathering, **sizes)
+    assert [each.code for each in outcomes] == [1, 1]
+    assert f"The step calls all_gather in {zoo.__file__}, line" in outcomes[0].err
+    assert "sr.BatchLoss" in outcomes[0].err
+
+
+@pytest.mark.parametrize(("train", "warnings"), [(40, 0), (43, 1)])
+def test_a_collective_in_a_step_works_while_every_rank_has_a_micro_batch(train, warnings):
+    outcomes = shown_on_two(zoo.gathering, train=train, valid=16)
+    assert ([each.code for each in outcomes], outcomes[0].err.count("Warning")) == ([0, 0], warnings), outcomes[0].err
+
+
+def test_a_pruned_runs_weights_keep_their_zeros_and_start_a_new_run():
+    trained = fit(zoo.pruned, run_dir="run").model
+    model = zoo.net()
+    toys.trainer(model=model, steps=0).fit(zoo.TRAIN, init_from="run")
+    toys.assert_identical(model.eval()(zoo.VALID[0]), trained.eval()(zoo.VALID[0]))
+    assert (model.first.weight == 0).sum() == 10 + 7  # three tenths of 32, and then of the rest
