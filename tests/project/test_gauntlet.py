@@ -115,6 +115,7 @@ def test_however_often_and_wherever_it_is_killed_a_run_ends_the_same(processes):
     began = time.monotonic()
     assert Start("whole", processes).child.wait().code == 0
     seconds, rng, landings = time.monotonic() - began, random.Random(processes), collections.Counter()
+    verified = collections.Counter()
     wanted = 500 if IS_FULL else 24 if processes == 1 else 6
     aims = itertools.cycle(each for place in reversed(PLACES) for each in (place, None))
     for number in itertools.count():
@@ -140,10 +141,14 @@ def test_however_often_and_wherever_it_is_killed_a_run_ends_the_same(processes):
         toys.assert_same_run(run, "whole")
         assert files_of(run) == files_of("whole")
         assert toys.scalars(run, "train/loss") == toys.scalars("whole", "train/loss")
+        verified.update(each["result"] for each in toys.record(run).get("verified", []))
+        assert "WARNING samerun.tracking.verification" not in Path(run, "train.log").read_text()
         shutil.rmtree(run)
         if landings.total() >= wanted:
             break
-    print(f"\n{landings.total()} kills in {number + 1} runs on {processes}: {dict(landings)}")
+    print(f"\n{landings.total()} kills in {number + 1} runs on {processes}: {dict(landings)}. Resumes: {dict(verified)}")
+    assert verified.keys() <= {"exactly"}
+    assert not IS_FULL or verified["exactly"] > 50
     assert not IS_FULL or landings.keys() >= PLACES.keys()
 
 
