@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import samerun as sr
 from samerun.readers import documents
 from samerun.recipes.lm.corpus import Mixture
-from samerun.recipes.lm.speed import flops_per_token
+from samerun.recipes.lm.speed import data_sheet_peak, flops_per_token
 
 TEXTS = [f"say {colour} {thing} again please" for colour in talkers.COLOURS for thing in talkers.THINGS]
 
@@ -116,6 +116,19 @@ def test_the_arithmetic_behind_mfu_is_what_torch_counts(kind):
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens).loss.backward()
     assert flops_per_token(model, 64) * 64 == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def test_each_variant_of_a_card_has_its_own_peak():
+    peaks = {"H100 80GB HBM3": 989, "H100 NVL": 835, "H100 PCIe": 756, "H200": 989, "H200 NVL": 835}
+    peaks |= {"A100 80GB PCIe": 312, "A10": 125, "L40S": 362, "L40": 181, "L4": 121}
+    assert {card: data_sheet_peak(f"NVIDIA {card}") / 1e12 for card in peaks} == peaks
+
+
+@pytest.mark.parametrize(
+    "card", ["RTX A1000 Laptop GPU", "H100 80GB HBM3 MIG 1g.10gb", "A100-SXM4-40GB MIG 3g.20gb", "A10G", "H20"]
+)
+def test_a_card_does_not_get_the_peak_of_one_with_a_similar_name(card):
+    assert data_sheet_peak(f"NVIDIA {card}") is None
 
 
 @pytest.mark.parametrize("lora", ["null", "2"])

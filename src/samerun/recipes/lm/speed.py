@@ -11,8 +11,35 @@ from samerun import Engine, Events, Handler, Trainer, log
 
 logger = logging.getLogger(__name__)
 
-# Dense 16-bit TFLOP/s, from NVIDIA's data sheets. The first name that matches counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by the whole of `torch.cuda.get_device_name()`. A part of the name
+# would also match other cards, such as the RTX A1000 for the A100, and MIG slices, which have a fraction of the peak.
+_PEAKS = {
+    "NVIDIA GB200": 2500,
+    "NVIDIA B200": 2250,
+    "NVIDIA GH200 120GB": 989,
+    "NVIDIA GH200 480GB": 989,
+    "NVIDIA GH200 144G HBM3e": 989,
+    "NVIDIA H200": 989,  # SXM
+    "NVIDIA H200 NVL": 835,
+    "NVIDIA H100 80GB HBM3": 989,  # SXM
+    "NVIDIA H100 NVL": 835,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA A40": 150,
+    "NVIDIA A30": 165,
+    "NVIDIA A10": 125,
+    "NVIDIA L40S": 362,
+    "NVIDIA L40": 181,
+    "NVIDIA L4": 121,
+    "Tesla V100-SXM2-16GB": 125,
+    "Tesla V100-SXM2-32GB": 125,
+    "Tesla V100-PCIE-16GB": 112,
+    "Tesla V100-PCIE-32GB": 112,
+    "Tesla T4": 65,
+}
 
 
 class Throughput(Handler):
@@ -31,7 +58,7 @@ class Throughput(Handler):
         """The precision is known only after the start, since a resumed run keeps its own."""
         device, precision = torch.device(trainer.runtime.device), trainer.runtime.mixed_precision
         name = torch.cuda.get_device_name(device) if device.type == "cuda" and precision else ""
-        stated = next((tera * 1e12 for model, tera in _PEAKS.items() if model in name), None)
+        stated = data_sheet_peak(name)
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "", torch.float32)
         self._peak = stated or _measured_peak(device, dtype)
         source = "its data sheet" if stated else "the time of a large matrix product"
@@ -57,6 +84,11 @@ def flops_per_token(model: Any, length: int) -> int:
     heads = getattr(config, "num_attention_heads", 0)
     width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     return int(weights + 12 * config.num_hidden_layers * width * length)
+
+
+def data_sheet_peak(device_name: str) -> float | None:
+    """In FLOP/s, or `None` for a device that is not listed."""
+    return _PEAKS[device_name] * 1e12 if device_name in _PEAKS else None
 
 
 def _measured_peak(device: torch.device, dtype: torch.dtype) -> float:
