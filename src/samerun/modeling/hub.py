@@ -62,10 +62,36 @@ def loading(key: str, name: str) -> Iterator[None]:
     except ConfigError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
-        raise ConfigError(
-            f"Cannot load {key}={name}: {str(error).splitlines()[0].rstrip('.')}. Name a model on the Hugging "
-            "Face hub, or a folder that save_pretrained wrote, with safetensors weights."
-        ) from None
+        problem = _access_problem(error, name) or (
+            f"{str(error).splitlines()[0].rstrip('.')}. Name a model on the Hugging Face hub, or a folder that "
+            "save_pretrained wrote, with safetensors weights."
+        )
+        raise ConfigError(f"Cannot load {key}={name}: {problem}") from None
+
+
+def _access_problem(error: BaseException | None, name: str) -> str | None:
+    """The cause and the fix, if the hub has denied access. transformers reports some denials as connection errors."""
+    from huggingface_hub import constants, errors
+
+    while error is not None and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__ or error.__context__
+    if error is None:
+        return None
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return f"the repository is gated. Ask for access at {constants.ENDPOINT}/{name}, and {log_in}."
+    if isinstance(error, errors.RepositoryNotFoundError):  # the hub hides whether a private one exists
+        return (
+            "it is no folder here, and the Hugging Face hub has no such repository, or it is private. Check the "
+            f"name or, for access to a private one, {log_in}."
+        )
+    if error.response.status_code in (401, 403):
+        reason = (error.server_message or f"HTTP {error.response.status_code}").rstrip(".")
+        return (
+            f"the Hugging Face hub denies access ({reason}). Check the name and, with a valid token that may read "
+            f"this repository, {log_in}."
+        )
+    return None
 
 
 def config_of(name: str) -> Any:
