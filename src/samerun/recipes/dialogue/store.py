@@ -47,8 +47,12 @@ class Store:
     def rows(self) -> np.ndarray:
         return self._cached.array("rows", _ROW)
 
-    def example(self, row: int) -> Example:
-        packed = np.array(self._cached.array("tokens", "<i4")[self.rows[row]["start"] : self.rows[row]["end"]])
+    def row(self, index: int) -> Any:
+        return self._cached.read("rows", _ROW, index, index + 1)[0]
+
+    def example(self, index: int) -> Example:
+        row = self.row(index)
+        packed = self._cached.read("tokens", "<i4", row["start"], row["end"])
         main, *others = np.split(packed, np.flatnonzero(packed & 3 == _DISTRACTOR_START))
         return Example((main >> 2).tolist(), (main & 3 == _TARGET).tolist(), [(each >> 2).tolist() for each in others])
 
@@ -73,12 +77,12 @@ class Examples:
         if len(example.distractors) > self._wanted and not self._is_ranking:
             chosen = generator.permutation(len(example.distractors))[: self._wanted]
             example.distractors = [example.distractors[at] for at in chosen]
-        groups, start = self._store.rows["group"], example.is_target.index(True)
+        start = example.is_target.index(True)
         for attempt in itertools.count():
             if len(example.distractors) >= self._wanted:
                 break
             other = self._rows[generator.integers(len(self))]
-            if groups[other] != groups[self._rows[index]]:
+            if self._store.row(other)["group"] != self._store.row(self._rows[index])["group"]:
                 drawn = self._store.example(other)
                 reply = drawn.tokens[drawn.is_target.index(True) :][: self._max_length - start]
                 # A copy of the true reply would tie with it, and rounding would pick the winner.

@@ -76,9 +76,10 @@ class Windows:
     def __getitem__(self, index: int) -> list[Example]:
         which = bisect.bisect(self._firsts, index) - 1
         span = self.spans[which]
-        tokens, start = span.corpus.array("tokens", "<i4"), span.start + (index - self._firsts[which]) * self._length
-        targets = np.array(tokens[start : min(start + self._length, span.stop)])
-        before = self._start if start == 0 or tokens[start - 1] == self._end else int(tokens[start - 1])
+        start = span.start + (index - self._firsts[which]) * self._length
+        tokens = span.corpus.read("tokens", "<i4", max(start - 1, 0), min(start + self._length, span.stop))
+        targets = tokens[1:] if start else tokens
+        before = self._start if start == 0 or tokens[0] == self._end else int(tokens[0])
         parts = np.split(targets, np.flatnonzero(targets[:-1] == self._end) + 1)
         return [
             Example([self._start if number else before, *part.tolist()], [False, *[True] * len(part)])

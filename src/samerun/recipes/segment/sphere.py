@@ -33,7 +33,7 @@ _MAP_HEIGHT = 180
 class Sphere(Domain):
     @staticmethod
     def find(config: SegmentConfig, is_valid: bool, form: Any) -> LabelledData:
-        """The samples are resampled to the grid once, and then memory-mapped from the cache."""
+        """The samples are resampled to the grid once, and then read from the cache."""
         path, level = config.data.valid if is_valid else config.data.train, form["level"] if form else config.data.level
         if config.data.masks is not None:
             raise ConfigError("An .npz file holds its own labels, so leave out data.masks.")
@@ -54,7 +54,7 @@ class Sphere(Domain):
     @staticmethod
     def channel_stats(found: LabelledData, rows: list[int]) -> dict[str, list[float]]:
         totals = np.zeros((3, found.form["channels"]))
-        for sample in (_arrays(found.source)[0][row].astype(np.float64) for row in rows):
+        for sample in (_sample(found.source, row)[0].astype(np.float64) for row in rows):
             is_known = np.isfinite(sample)
             totals += [np.where(is_known, sample**power, 0).sum(0) for power in range(3)]
         return mean_and_std(*totals[1:] / totals[0].clip(1))
@@ -106,7 +106,7 @@ class _Samples:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        inputs, labels = (each[self.rows[index]] for each in _arrays(self.cached))
+        inputs, labels = _sample(self.cached, self.rows[index])
         return {"inputs": torch.tensor(inputs).T, "labels": self.sphere.labels(labels)}
 
 
@@ -139,9 +139,12 @@ def _write(readers: Iterable[tuple[str, Any]], folder: Path) -> dict[str, Any]:
     return metadata
 
 
-def _arrays(cached: CacheEntry) -> tuple[np.ndarray, np.ndarray]:
-    shape = cached.metadata["samples"], icosahedron.vertex_count(cached.metadata["level"])
-    return cached.array("inputs", "<f4").reshape(*shape, -1), cached.array("labels", "<i4").reshape(shape)
+def _sample(cached: CacheEntry, row: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs, by vertex and channel, and the labels."""
+    vertices, channels = icosahedron.vertex_count(cached.metadata["level"]), cached.metadata["channels"]
+    start, stop = row * vertices, (row + 1) * vertices
+    inputs = cached.read("inputs", "<f4", start * channels, stop * channels)
+    return inputs.reshape(vertices, channels), cached.read("labels", "<i4", start, stop)
 
 
 def _warn_if_shuffled(name: str, found: Signals) -> None:
