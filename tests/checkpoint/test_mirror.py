@@ -57,6 +57,13 @@ class Bucket:
     def fail_at(self, name):
         self.outage.with_name("outage-at").write_text(name)
 
+    def deny_deletes(self, pattern=""):
+        self.outage.with_name("undeletable").write_text(pattern)
+
+    def contents(self):
+        listed = self._client().list_objects_v2(Bucket=self.name)["Contents"]
+        return {each["Key"]: each["ETag"] for each in listed}
+
 
 @pytest.fixture
 def bucket(server, monkeypatch):
@@ -66,7 +73,8 @@ def bucket(server, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     yield Bucket(server[1])
-    (server[1] / "outage").unlink(missing_ok=True)
+    for control in ("outage", "undeletable"):
+        (server[1] / control).unlink(missing_ok=True)
 
 
 def make(run, mirror, **options):
@@ -248,3 +256,74 @@ def test_from_the_command_line_fresh_starts_over_and_sets_the_mirror_aside():
     assert "Finished at" in succeed(*words, "--fresh").err
     assert toys.record("mirror")["id"] == toys.record("runs/latest")["id"] != first
     assert json.loads(next(Path("mirror/set-aside").glob("old-*/run.json")).read_text())["id"] == first
+
+
+@pytest.mark.parametrize("pattern", ["", pytest.param("run/metrics.jsonl", marks=pytest.mark.long)])
+def test_fresh_is_refused_and_changes_nothing_if_the_bucket_denies_deletes(bucket, pattern):
+    words = ["train", "classify", "train.steps=1", f"checkpoints.mirror={bucket.url}", "run_dir=run"]
+    succeed(*words)
+    bucket.deny_deletes(pattern)
+    before = bucket.contents(), toys.contents(".")
+    message = refuse(*words, "--fresh")
+    assert ("does not let samerun delete" in message, "use another mirror" in message) == (True, True), message
+    assert (bucket.contents(), toys.contents(".")) == before
+
+
+@pytest.mark.long
+def test_a_bucket_that_denies_deletes_warns_once_of_pruning_and_still_gets_checkpoints_and_exports(bucket):
+    bucket.deny_deletes()
+    fit(make("whole", None, keep=1))
+    assert "does not let" not in fit(toys.paused_at(make("old", bucket.url, keep=1), 5))
+    assert fit(make("old", bucket.url, keep=1)).count("does not let samerun delete") == 1
+    assert {5, 15} <= set(bucket.steps())
+    for name in ("best/manifest.json", "best/model.safetensors", "model/model.safetensors"):
+        assert bucket.read(name) == Path("old", name).read_bytes()
+    assert "There is nothing to train" in fit(make("new", bucket.url, keep=1))
+    toys.assert_same_run("new", "whole")
+
+
+@pytest.mark.long
+def test_going_back_is_told_that_the_mirror_keeps_the_later_checkpoints_and_leaves_it_whole(bucket):
+    fit(make("run", bucket.url, keep=9, best=None))
+    bucket.deny_deletes()
+    before = bucket.contents()
+    trainer = toys.paused_at(make("run", bucket.url, keep=9, best=None), 7)
+    output = forked(trainer.fit, *DATA, resume_from=toys.checkpoint("run", 6)).err
+    assert ("does not let samerun delete" in output, "the mirror is behind" in output) == (True, True), output
+    assert bucket.contents() == before
+
+
+@pytest.mark.long
+def test_a_damaged_checkpoint_that_cannot_be_deleted_is_passed_over_and_written_again(bucket):
+    fit(toys.paused_at(make("old", bucket.url, best=None), 6))
+    bucket.write("checkpoints/step-00000006/state.json", b"{}")
+    bucket.deny_deletes()
+    assert "step-00000006 is damaged" in fit(toys.paused_at(make("new", bucket.url, best=None), 6))
+    assert (
+        bucket.read("checkpoints/step-00000006/state.json") == (toys.checkpoint("new", 6) / "state.json").read_bytes()
+    )
+
+
+@pytest.mark.long
+def test_a_start_that_died_before_its_first_checkpoint_does_not_block_a_bucket_that_denies_deletes(bucket):
+    bucket.deny_deletes()
+    bucket.write("run.json", json.dumps({"id": "earlier", "starts": [{"step": 0}]}))
+    fit(make("run", bucket.url))
+    assert json.loads(bucket.read("run.json"))["id"] == toys.record("run")["id"]
+    (copy,) = (name for name in bucket.files() if name.startswith("set-aside/"))
+    assert json.loads(bucket.read(copy))["id"] == "earlier"
+
+
+@pytest.mark.long
+def test_of_several_undeletable_checkpoints_of_one_step_the_last_is_resumed_from(bucket):
+    bucket.deny_deletes()
+    fit(make("run", bucket.url, keep=9, best=None))
+    for learning_rate in (0.1, 0.2):
+        trainer = make("run", bucket.url, keep=9, best=None)
+        trainer.optimizer.param_groups[0]["lr"] = learning_rate
+        outcome = forked(trainer.fit, *DATA, resume_from=toys.checkpoint("run", 12), accept_changes=True)
+        assert outcome.code == 0, outcome.err
+    trainer = make("new", bucket.url, keep=9, best=None)
+    trainer.optimizer.param_groups[0]["lr"] = 0.2
+    assert "There is nothing to train" in fit(trainer)
+    toys.assert_same_run("new", "run")

@@ -15,7 +15,7 @@ from samerun.base.errors import CheckpointError, ConfigError, listing
 from samerun.base.files import require_readable_format, set_aside, writing
 from samerun.checkpoint import sealed
 from samerun.checkpoint.format import Needs
-from samerun.checkpoint.remote import Remote
+from samerun.checkpoint.remote import DeleteDenied, Remote
 from samerun.checkpoint.store import Store, steps_to_keep
 from samerun.tracking.folder import RunFolder
 
@@ -25,6 +25,7 @@ _RECORD = "run.json"
 _LOGS = ("metrics.jsonl", "train.log", "config.yaml", "tensorboard", "samples", "wandb/samerun.json", _RECORD)
 _EXPORTS = ("best", "model")
 _ENTRIES = ("checkpoints", *_EXPORTS, *_LOGS)
+DENIAL_FIX = "Allow deletes there, or use another mirror."
 
 Sealed = dict[str, sealed.Manifest | None]  # by folder. One that is not whole has `None`.
 
@@ -34,6 +35,7 @@ class Mirror:
         self.remote = Remote(os.fspath(url))
         self._folder = folder
         self._sent: dict[str, tuple[int, int]] = {}  # the size and time of each log when it was uploaded
+        self._damaged: set[str] = set()  # checkpoints there that could not be set aside
         there, here = self.remote.local_path, folder.path.resolve()
         if there is not None and (there.is_relative_to(here) or here.is_relative_to(there)):
             raise ConfigError(f"The mirror {there} and the run folder {here} overlap. Choose a mirror elsewhere.")
@@ -55,9 +57,10 @@ class Mirror:
         with self.remote.reaching():
             files = self.remote.sizes()
             if not _leads_to(*self._starts_of_same_run(files)):
-                self.set_aside("superseded")
+                self._supersede(files)
                 files = self.remote.sizes()
             theirs = {name: self.remote.manifest(name) for name in _checkpoint_names(files)}
+            theirs |= dict.fromkeys(self._damaged)
             exports = {name: self.remote.manifest(name) for name in _EXPORTS if f"{name}/{sealed.MANIFEST}" in files}
             store.in_use = set(store.steps())
             try:
@@ -83,6 +86,17 @@ class Mirror:
             if "id" in self._record(self.remote.sizes()):
                 shelf = self.remote.set_aside(list(_ENTRIES), reason)
                 logger.info("The run that was in the mirror is set aside as %s.", shelf)
+
+    def _supersede(self, files: dict[str, int]) -> None:
+        """Make way for this folder, which has not come from the starts that the mirror has."""
+        try:
+            self.set_aside("superseded")
+        except DeleteDenied as error:
+            if _checkpoint_names(files):
+                raise DeleteDenied(f"{error}, so it keeps a superseded start of the run. {DENIAL_FIX}") from None
+            # With no checkpoint, nothing there can come back, and its logs may be overwritten.
+            shelf = self.remote.copy_aside(list(_ENTRIES), "superseded")
+            logger.info("The logs that were in the mirror are copied to %s.", shelf)
 
     def _record(self, files: dict[str, int]) -> dict[str, Any]:
         with suppress(ValueError):
@@ -153,14 +167,24 @@ class Mirror:
         for step in Needs.of(newest).steps - {newest["step"]}:
             any(fetch(name) for name in names if _step_of(name) == step)
         for name, error in problems:
-            logger.warning("%s It is set aside in %s.", error, self.remote.set_aside([name], "damaged"))
+            try:
+                logger.warning("%s It is set aside in %s.", error, self.remote.set_aside([name], "damaged"))
+            except DeleteDenied as denial:
+                logger.warning("%s It is passed over. %s.", error, denial)
+                self._damaged.add(name)
         return int(newest["step"])
 
     def _set_aside_after(self, step: int, *kinds: Sealed) -> None:
         """Set aside the checkpoints and exports of steps that the run has been rewound from."""
         for theirs in kinds:
             if later := [name for name, manifest in theirs.items() if manifest and manifest["step"] > step]:
-                shelf = self.remote.set_aside(later, "superseded")
+                try:
+                    shelf = self.remote.set_aside(later, "superseded")
+                except DeleteDenied as error:  # uploading on would mix two histories
+                    raise DeleteDenied(
+                        f"{error}, so another machine would resume the steps after {step} that this run has gone "
+                        f"back from. {DENIAL_FIX}"
+                    ) from None
                 logger.info("The mirror's %s, from after step %d, are set aside in %s.", listing(later), step, shelf)
                 for name in later:
                     del theirs[name]
@@ -187,14 +211,16 @@ class Mirror:
             self._sent[name] = (stat.st_size, stat.st_mtime_ns)
         for name in files:
             if _is_under(name, ("tensorboard", "samples")) and name not in ours:  # a resume has cut it back
-                self.remote.remove(name)
+                self.remote.discard(name)
 
     def _send_checkpoint(self, path: Path, manifest: sealed.Manifest, theirs: Sealed) -> None:
         if manifest not in theirs.values():
             name = f"checkpoints/{path.name}"
-            if theirs.get(name):  # an earlier one of the same step, which stays until this one is whole
-                name += f"-{manifest['checksum'][:8]}"
+            # Earlier ones of the same step stay at least until this one is whole, so its name must sort after theirs.
+            if earlier := [other for other, each in theirs.items() if each and each["step"] == manifest["step"]]:
+                name += f"-{int(max(earlier).removeprefix(name)[1:] or '0', 16) + 1:08x}"
             self.remote.put_sealed(path, name)
+            self._damaged.discard(name)
             theirs[name] = manifest
 
     def _prune(self, theirs: Sealed, ours: dict[int, sealed.Manifest], keep: int) -> None:
@@ -204,7 +230,7 @@ class Mirror:
         needed = steps_to_keep([(each["step"], Needs.of(each)) for each in whole], keep)
         for name, manifest in theirs.items():
             if manifest is None or manifest not in whole or manifest["step"] not in needed:
-                self.remote.remove(name)
+                self.remote.discard(name)
 
     def _send_exports(self, theirs: Sealed) -> None:
         for name in _EXPORTS:

@@ -1,6 +1,7 @@
 """Files and checkpoint folders under an fsspec URL. As on disk, a folder is valid only once it has a manifest."""
 
 import json
+import logging
 import re
 import time
 from collections.abc import Iterator
@@ -9,6 +10,12 @@ from pathlib import Path, PurePosixPath
 
 from samerun.base.errors import ConfigError, SamerunError, StorageError
 from samerun.checkpoint import sealed
+
+logger = logging.getLogger(__name__)
+
+
+class DeleteDenied(StorageError):
+    """The storage has kept something that it was asked to delete."""
 
 
 class Remote:
@@ -26,6 +33,8 @@ class Remote:
         self._root = str(root).rstrip("/")
         # Object stores write files atomically and have no folders: `makedirs` would create a bucket.
         self._is_object_store = self._fs.async_impl
+        self._undeletable: set[str] = set()  # not tried again, since every update would pay for it
+        self._has_warned = False
 
     @property
     def local_path(self) -> Path | None:
@@ -73,7 +82,7 @@ class Remote:
 
     def put_sealed(self, path: Path, folder: str) -> None:
         manifest = sealed.read_manifest(path)
-        self.remove(folder)
+        self.discard(folder)  # if it stays it is overwritten, and fails its checksums until that is done
         for name in (*manifest["files"], sealed.MANIFEST):
             self.put(path / name, f"{folder}/{name}")
 
@@ -87,25 +96,75 @@ class Remote:
         except sealed.DamageError as error:
             raise sealed.DamageError(f"{self.url}/{folder}", error.problem) from None
 
-    def remove(self, name: str) -> None:
+    def discard(self, name: str) -> None:
+        """Delete something that does no harm if it stays. The first denial is a warning."""
+        try:
+            self._remove(name)
+        except DeleteDenied as error:
+            if not self._has_warned:
+                logger.warning("%s. Old checkpoints stay there, so it grows. Allow deletes to have it pruned.", error)
+            self._has_warned = True
+
+    def set_aside(self, names: list[str], reason: str) -> str:
+        """Move files or folders out of the way, and return where they are now. After a denial, all are as before."""
+        self._require_deletes(names)
+        files, shelf = self._copy_aside(names, reason)
+        try:
+            for name in names:
+                self._remove(name)
+        except DeleteDenied:
+            for file in sorted(set(files) - self.sizes().keys(), key=lambda file: file.endswith(sealed.MANIFEST)):
+                self._copy(f"{shelf}/{file}", file)
+            with suppress(DeleteDenied):
+                for file in files:  # not the whole shelf, which another move in the same second shares
+                    self._remove(f"{shelf}/{file}")
+            raise
+        return f"{self.url}/{shelf}"
+
+    def copy_aside(self, names: list[str], reason: str) -> str:
+        """Like `set_aside`, but the originals stay."""
+        return f"{self.url}/{self._copy_aside(names, reason)[1]}"
+
+    def _copy_aside(self, names: list[str], reason: str) -> tuple[list[str], str]:
+        shelf = f"set-aside/{reason}-{time.strftime('%Y%m%d-%H%M%S')}"
+        files = [file for file in self.sizes() if any(f"{file}/".startswith(f"{name}/") for name in names)]
+        for file in files:
+            self._copy(file, f"{shelf}/{file}")
+        return files, shelf
+
+    def _copy(self, name: str, new_name: str) -> None:
+        target = f"{self._root}/{new_name}"
+        if not self._is_object_store:
+            self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+        self._fs.cp_file(f"{self._root}/{name}", target)
+
+    def _remove(self, name: str) -> None:
         """The manifest is deleted first, so that a half-deleted folder is never taken for a valid one."""
+        if name in self._undeletable:
+            raise self._denial(name)
         for path in (f"{self._root}/{name}/{sealed.MANIFEST}", f"{self._root}/{name}"):
             self._fs.invalidate_cache()
             if self._fs.exists(path):
-                self._fs.rm(path, recursive=True)
+                with suppress(PermissionError):
+                    self._fs.rm(path, recursive=True)
+                self._fs.invalidate_cache()
+                if self._fs.find(path):  # S3 reports a denied key in a successful response, which s3fs ignores
+                    self._undeletable.add(name)
+                    raise self._denial(name)
 
-    def set_aside(self, names: list[str], reason: str) -> str:
-        """Move files or folders out of the way, and return where they are now."""
-        destination = f"set-aside/{reason}-{time.strftime('%Y%m%d-%H%M%S')}"
-        for file in self.sizes():
-            if any(f"{file}/".startswith(f"{name}/") for name in names):
-                target = f"{self._root}/{destination}/{file}"
-                if not self._is_object_store:
-                    self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
-                self._fs.cp_file(f"{self._root}/{file}", target)
-        for name in names:
-            self.remove(name)
-        return f"{self.url}/{destination}"
+    def _require_deletes(self, names: list[str]) -> None:
+        """Fail before making copies that could not be deleted either. A bucket also denies deleting a missing key."""
+        if known := self._undeletable.intersection(names):
+            raise self._denial(min(known))
+        if self._is_object_store:
+            try:
+                with suppress(FileNotFoundError):
+                    self._fs.rm_file(f"{self._root}/checkpoints/.delete-probe")
+            except PermissionError:
+                raise self._denial("files") from None
+
+    def _denial(self, what: str) -> DeleteDenied:
+        return DeleteDenied(f"The mirror {self.url} does not let samerun delete {what}")
 
 
 def _stays_inside(name: str) -> bool:

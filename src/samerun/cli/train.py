@@ -13,7 +13,8 @@ from pathlib import Path
 from samerun.base.errors import ConfigError
 from samerun.base.files import unused_path, writing
 from samerun.checkpoint.finding import open_checkpoint
-from samerun.checkpoint.mirror import Mirror
+from samerun.checkpoint.mirror import DENIAL_FIX, Mirror
+from samerun.checkpoint.remote import DeleteDenied
 from samerun.cli.output import rows, show
 from samerun.cli.predict import Runs, out_of_fold
 from samerun.cli.status import scores, status_of
@@ -131,7 +132,12 @@ def _prepare_folder(config: Config, folder: RunFolder, flags: Flags) -> tuple[Pa
         if flags.resume_from is not None:
             open_checkpoint(flags.resume_from)  # fails on a wrong path before anything is moved
         if config.checkpoints.mirror is not None:
-            Mirror(config.checkpoints.mirror, folder).set_aside()
+            try:
+                Mirror(config.checkpoints.mirror, folder).set_aside()
+            except DeleteDenied as error:
+                raise ConfigError(
+                    f"{error}, so --fresh cannot set the old run aside, and left it in the mirror. {DENIAL_FIX}"
+                ) from None
         moved = _set_aside(folder) if folder.holds_run else {}
     return folder.path, _after_move(flags.resume_from, moved), _after_move(config.train.init_from, moved)
 
