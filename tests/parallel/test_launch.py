@@ -195,6 +195,46 @@ def test_the_one_process_of_a_batch_script_trains_alone(monkeypatch):
     assert toys.trainer().fit(toys.points(8)).status == "finished"
 
 
+SHOW_SIZE = f"{sys.executable} -c 'from samerun.parallel.place import Place; print(Place.of_this_process().size)'"
+# What SLURM 22.05 sets for the first task of `srun -n 4 --pty bash`, and also for that of `srun -n 4` typed into it.
+PTY_STEP = {"JOB_NAME": "bash", "NTASKS": "4", "STEP_NUM_TASKS": "4", "PROCID": "0", "PTY_PORT": "39407"}
+
+
+@pytest.mark.parametrize(
+    ("words", "is_pty", "changes", "size"),
+    [
+        pytest.param([], True, {}, 1, id="typed into srun --pty bash"),
+        pytest.param([], True, {"JOB_NAME": "debug"}, 1, id="typed into srun -J debug --pty bash"),
+        pytest.param([], True, {"JOB_NAME": "interactive", "STEP_NUM_TASKS": "1"}, 1, id="typed into salloc"),
+        pytest.param(["script.sh"], True, {}, 4, id="srun --pty bash script.sh"),
+        pytest.param(["script.sh"], False, {}, 4, id="srun typed into srun --pty bash"),
+        pytest.param(["-m", "script.sh"], False, {"JOB_NAME": "interactive"}, 4, id="job control, from salloc"),
+        pytest.param(["script.sh"], False, {"PTY_PORT": None}, 4, id="srun bash script.sh"),
+    ],
+)
+def test_only_a_command_typed_into_slurms_interactive_shell_runs_alone(words, is_pty, changes, size):
+    variables = {f"SLURM_{name}": value for name, value in (PTY_STEP | changes).items() if value}
+    Path("script.sh").write_text(f"export SLURM_TASK_PID=$$; {SHOW_SIZE} > size; exit\n")
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, Path("script.sh").read_bytes())
+    subprocess.run(
+        ["bash", "--norc", "--noediting", *words],
+        env=os.environ | variables | {"HISTFILE": "", "PYTHONPATH": str(Path(sr.__file__).parents[1])},
+        preexec_fn=lambda: os.login_tty(terminal) if is_pty else os.setpgid(0, 0),
+        timeout=60,
+        check=True,
+    )
+    os.close(keyboard), os.close(terminal)
+    assert int(Path("size").read_text()) == size
+
+
+@pytest.mark.parametrize(("job", "rank", "size"), [("bash", 0, 1), ("bash", 1, 4), ("interactive", 0, 4)])
+def test_where_slurms_task_cannot_be_seen_the_name_of_the_job_decides(job, rank, size, monkeypatch):
+    for name, value in (PTY_STEP | {"JOB_NAME": job, "PROCID": rank, "TASK_PID": 2**30}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert Place.of_this_process().size == size
+
+
 def test_a_process_group_of_the_users_own_is_used(tmp_path):
     def work():
         store = torch.distributed.FileStore(str(tmp_path / "store"), 2)

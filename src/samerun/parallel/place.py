@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 from samerun.base.errors import ConfigError
@@ -11,6 +12,7 @@ STORE_FILE = "SAMERUN_STORE_FILE"
 RESTART_COUNT = "SAMERUN_RESTART_COUNT"
 
 _FIRST_PORT, _PORTS = 20_000, 12_000  # below the range from which Linux takes ports for outgoing connections
+_SHELLS = ("sh", "bash", "zsh", "fish", "csh", "tcsh")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Place:
                 )
             return cls(rank, size, rank if local_rank is None else local_rank, _number("LOCAL_WORLD_SIZE"))
         # Not SLURM_NTASKS, which the one process of a batch script has too.
-        if size is None and (tasks := _number("SLURM_STEP_NUM_TASKS") or 1) > 1:
+        if size is None and (tasks := _number("SLURM_STEP_NUM_TASKS") or 1) > 1 and not _is_typed_into_srun():
             return cls(_number("SLURM_PROCID") or 0, tasks, _number("SLURM_LOCALID") or 0)
         return cls()
 
@@ -64,6 +66,22 @@ def set_master_address() -> None:
 def first_host(hosts: str) -> str:
     """`gpu[07-09,12],cpu3` starts with `gpu07`."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def _is_typed_into_srun() -> bool:
+    """Whether this was started at the prompt of `srun -n N --pty bash`, so that no other task runs it.
+
+    Variables cannot tell: a real `srun` from that prompt, or from salloc's, inherits the job's name and SLURM_PTY_PORT.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID"):
+        return False
+    with suppress(OSError):
+        if task := _number("SLURM_TASK_PID"):
+            has_terminal = os.getsid(task) == task  # only a task that was given the terminal leads a session
+            # An interactive shell puts each command in a new process group, and a script does not.
+            return has_terminal and (os.getpgid(task) != os.getpgrp() or hasattr(sys, "ps1"))
+    # The task cannot be seen, as from some containers. srun names a job after its command, which Lightning goes by.
+    return os.environ.get("SLURM_JOB_NAME") in _SHELLS
 
 
 def _number(name: str) -> int | None:
