@@ -1,4 +1,4 @@
-"""Two hosts, made from network namespaces, train together until one is cut off. `make test-hosts` runs this."""
+"""Two hosts, made from network namespaces, train together or fail to. `make test-hosts` runs this."""
 
 import os
 import shutil
@@ -89,3 +89,18 @@ def test_the_run_finishes_with_the_same_result_when_one_of_two_hosts_is_cut_off(
     assert [(start["layout"]["processes"], start["step"]) for start in starts] == [(4, 0), (2, 6)]
     tagging.assert_close(toys.weights("cut"), toys.weights("whole"))
     tagging.assert_close(toys.history("cut"), toys.history("whole"))
+
+
+def test_hosts_whose_gloo_listens_on_loopback_are_told_to_name_the_interface(hosts):
+    """As when a host's name resolves to 127.0.1.1, which is Debian's default."""
+    script = "from samerun.parallel import gloo, world; gloo._CONNECT_SECONDS = 2; world.join()"
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29400", "GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as undo:
+        ranks = []
+        for rank, host in enumerate(hosts):
+            words = ["ip", "netns", "exec", host, sys.executable, "-c", script]
+            variables = os.environ | shared | {"RANK": str(rank)}
+            ranks.append(undo.enter_context(subprocess.Popen(words, env=variables, stderr=subprocess.PIPE, text=True)))
+            undo.callback(ranks[-1].kill)
+        for process in ranks:
+            assert "set GLOO_SOCKET_IFNAME" in process.communicate(timeout=90)[1]

@@ -11,7 +11,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from samerun.base import torch_compat
-from samerun.parallel import place
+from samerun.parallel import gloo, place
 from samerun.parallel.peers import ALONE, Peers
 from samerun.parallel.place import Place
 from samerun.parallel.watchdog import Watchdog, attempt
@@ -145,9 +145,20 @@ def _world_of(group: Any) -> World:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # a killed torchrun would leave its workers running
         threading.Thread(target=_exit_with_launcher, args=[os.getppid()], name="samerun-orphan", daemon=True).start()
     # A connection of its own, because a store serves one call at a time, and torch waits on it for long.
-    world = World(group.get_group_store().clone())
+    store = group.get_group_store().clone()
+    with _gloo_checked_beside(group):
+        world = World(store)
     sys.excepthook = functools.partial(_show_once_on_each_host, world, sys.excepthook)
     return world
+
+
+def _gloo_checked_beside(group: Any) -> AbstractContextManager[None]:
+    """A group of the user's own may have only NCCL, which says nothing of whether gloo can connect."""
+    if "gloo" in dist.get_backend_config(group):
+        return nullcontext()
+    here, store = Place(group.rank(), group.size()), group.get_group_store().clone()
+    store.set_timeout(_RANK_ZERO_TIMEOUT)  # the user's code may keep one rank busy before it gets here
+    return gloo.connection_checked(dist.PrefixStore(_agree_on_prefix(store, here), store), here)
 
 
 def _show_once_on_each_host(world: World, show: Callable[..., Any], *error: Any) -> None:
@@ -167,7 +178,8 @@ def _make_process_group(here: Place) -> None:
     store.set_timeout(_JOIN_TIMEOUT)
     # NCCL starts only when a tensor on a GPU needs it.
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, store=store, rank=here.rank, world_size=here.size)
+    with gloo.connection_checked(store, here):
+        dist.init_process_group(backend, store=store, rank=here.rank, world_size=here.size)
     atexit.register(_destroy_process_group, os.getpid())
 
 
@@ -183,11 +195,11 @@ def _agree_on_prefix(store: Any, here: Place) -> str:
         name: str = store.get(f"samerun/answer/{own}").decode()
         store.set(f"{name}/arrived/{here.rank}", "")
         return name
-    deadline = time.monotonic() + _JOIN_TIMEOUT.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()
     awaited = list(range(1, here.size))
     while awaited := [rank for rank in awaited if not store.check([f"{own}/arrived/{rank}"])]:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"The ranks {awaited} have not joined in {_JOIN_TIMEOUT}. Look at their output.")
+            raise TimeoutError(f"The ranks {awaited} have not joined in {store.timeout}. Look at their output.")
         for rank in awaited:
             store.set(f"samerun/answer/{store.get(f'samerun/greeting/{rank}').decode()}", own)
         time.sleep(0.01)
