@@ -79,13 +79,9 @@ def globe():
     return ["segment"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("recipe", "workers", "damage"),
-    [
-        (lm, 1, cut_short),
-        pytest.param(dialogue, 0, overwrite, marks=pytest.mark.long),
-        pytest.param(globe, 0, cut_short, marks=pytest.mark.long),
-    ],
+    ("recipe", "workers", "damage"), [(lm, 1, cut_short), (dialogue, 0, overwrite), (globe, 0, cut_short)]
 )
 def test_a_run_whose_cache_is_damaged_stops_with_the_reason_and_then_ends_with_the_same_bits(
     recipe, workers, damage, monkeypatch
