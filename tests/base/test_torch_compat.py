@@ -47,6 +47,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
     ours = {"_ASSEMBLY", "_asked", "_values", "_tree", "_rows", "_read", "_subscriptions"}
     ours |= {"_is_frozen", "_set_trainable", "_modules"}
     ours |= {"_checkpoint_options", "_executor", "_layout", "_progress", "_step", "_train_data", "_update"}
+    ours |= {"_plan", "_read_in_training"}
     found = {str(path): set(private_names(text)) - OF_OTHER_LIBRARIES - ours for path, text in sources.items()}
     assert {name: each for name, each in found.items() if each} == {}
 
@@ -57,6 +58,29 @@ def test_the_operations_on_lists_of_tensors():
     torch_compat.foreach_lerp_(tensors, [torch.tensor([2.0, 2.0]), torch.tensor([0.0])], 0.5)
     torch_compat.foreach_mul_(tensors, 2.0)
     assert [float(each) for each in torch_compat.foreach_norm(tensors)] == [5, 4]
+
+
+def test_every_collective_passes_the_hook_and_only_within_the_block():
+    def work():
+        join()
+        one, seen = torch.ones(2), []
+        calls = [
+            dist.barrier,
+            lambda: dist.all_reduce(one),
+            lambda: dist.broadcast(one, 0),
+            lambda: dist.all_gather([one.clone(), one.clone()], one),
+            lambda: dist.all_gather_into_tensor(torch.ones(4), one),
+            lambda: dist.all_gather_object([None, None], 1),
+            lambda: dist.all_to_all_single(one.clone(), one),
+        ]
+        for number, call in enumerate(calls):
+            with torch_compat.before_collectives(lambda name, group, at=number: seen.append((at, group.size()))):
+                call()
+        dist.all_reduce(one)
+        return seen, one.tolist()
+
+    for seen, total in on_ranks(2, work):
+        assert (sorted(set(seen)), seen.count((6, 2)), total) == ([(at, 2) for at in range(7)], 1, [4, 4])
 
 
 def test_the_vectors_of_both_spectral_norms_are_found():

@@ -258,9 +258,15 @@ def test_from_the_command_line_fresh_starts_over_and_sets_the_mirror_aside():
     assert json.loads(next(Path("mirror/set-aside").glob("old-*/run.json")).read_text())["id"] == first
 
 
-@pytest.mark.parametrize("pattern", ["", pytest.param("run/metrics.jsonl", marks=pytest.mark.long)])
-def test_fresh_is_refused_and_changes_nothing_if_the_bucket_denies_deletes(bucket, pattern):
-    words = ["train", "classify", "train.steps=1", f"checkpoints.mirror={bucket.url}", "run_dir=run"]
+@pytest.mark.parametrize(
+    ("pattern", "keys"),
+    [
+        ("", []),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [("run/metrics.jsonl", []), ("", ["data.folds=2"])]),
+    ],
+)
+def test_fresh_is_refused_and_changes_nothing_if_the_bucket_denies_deletes(bucket, pattern, keys):
+    words = ["train", "classify", "train.steps=1", f"checkpoints.mirror={bucket.url}", "run_dir=run", *keys]
     succeed(*words)
     bucket.deny_deletes(pattern)
     before = bucket.contents(), toys.contents(".")

@@ -235,6 +235,13 @@ def test_where_slurms_task_cannot_be_seen_the_name_of_the_job_decides(job, rank,
     assert Place.of_this_process().size == size
 
 
+@pytest.mark.parametrize(("job", "size"), [("bash", 1), ("interactive", 1), ("samerun", 4)])
+def test_where_only_some_of_slurms_variables_are_passed_on_lightnings_rule_decides(job, size, monkeypatch):
+    for name, value in {"JOB_NAME": job, "PROCID": 0, "NTASKS": 4, "STEP_NUM_TASKS": 4}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert Place.of_this_process().size == size
+
+
 def test_a_process_group_of_the_users_own_is_used(tmp_path):
     def work():
         store = torch.distributed.FileStore(str(tmp_path / "store"), 2)

@@ -146,7 +146,9 @@ def test_however_often_and_wherever_it_is_killed_a_run_ends_the_same(processes):
         shutil.rmtree(run)
         if landings.total() >= wanted:
             break
-    print(f"\n{landings.total()} kills in {number + 1} runs on {processes}: {dict(landings)}. Resumes: {dict(verified)}")
+    print(
+        f"\n{landings.total()} kills in {number + 1} runs on {processes}: {dict(landings)}. Resumes: {dict(verified)}"
+    )
     assert verified.keys() <= {"exactly"}
     assert not IS_FULL or verified["exactly"] > 50
     assert not IS_FULL or landings.keys() >= PLACES.keys()

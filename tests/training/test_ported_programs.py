@@ -14,6 +14,7 @@ import zoo
 from ranks import Ranks, on_ranks, runtime
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import samerun as sr
 from samerun import Events
@@ -80,6 +81,24 @@ def test_changing_dropout_by_epoch_gives_what_a_plain_loop_does():
     for pause in (7, 99):
         fit(zoo.dropout_by_epoch, pause, run_dir="run", step_fn=step, evaluate_every="never")
     assert seen == [(0.3 * epoch % 0.7, 1 + epoch / 10) for epoch in (1, 2, 3) for _ in range(5)]
+
+
+def test_a_change_to_the_config_of_a_transformers_model_is_kept_and_its_own_bookkeeping_is_not(caplog):
+    def program(**options):
+        def step(model, batch):
+            output = model(input_ids=batch, labels=batch, output_hidden_states=True)
+            return output.loss + model.config.penalty * output.hidden_states[1].square().mean()
+
+        sr.seed(0)
+        model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=9, penalty=0.0))
+        subject = toys.trainer(model=model, step_fn=step, checkpoints=sr.Checkpoints(best="loss"), **options)
+        subject.add_event_handler(Events.EPOCH_STARTED, lambda: model.config.update({"penalty": subject.state.epoch}))
+        return subject, *torch.randint(9, (2, 24, 5))
+
+    for run, step in (("whole", 99), ("run", 4), ("run", 99)):
+        fit(program, step, run_dir=run)
+    toys.assert_same_run("run", "whole")
+    assert [each for each in caplog.records if each.name.startswith("samerun") and each.levelname == "WARNING"] == []
 
 
 def test_an_attribute_that_the_run_has_not_changed_is_the_constructors():
@@ -175,7 +194,22 @@ def with_generator_in_the_model(**options):
     return toys.trainer(model=model, step_fn=step, **options), zoo.TRAIN
 
 
+class Tempered(nn.Module):
+    def forward(self, x):
+        return x / SETTINGS["temperature"]
+
+
+SETTINGS = {"temperature": 1.0}
+
+
+def with_a_global_in_forward(**options):
+    subject = toys.trainer(model=zoo.net(Tempered), **options)
+    subject.add_event_handler(Events.EPOCH_STARTED, lambda: SETTINGS.update(temperature=subject.state.epoch + 1))
+    return subject, zoo.TRAIN
+
+
 TOLD = [
+    (with_a_global_in_forward, "has changed SETTINGS (used by forward)['temperature']"),
     (zoo.activation_by_epoch, "changed model.activation (a builtin_function_or_method), which a checkpoint cannot"),
     (with_generator_in_the_model, "changed model.noise (a Generator)"),
     (zoo.weight_in_a_closure, "A handler of EPOCH_STARTED has changed beta (used by step), which no checkpoint holds"),

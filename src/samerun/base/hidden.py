@@ -27,10 +27,23 @@ OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _DEEPEST, _MOST_ITEMS = 6, 32
 
 
-def reachable(roots: Mapping[str, Any], but: Iterable[Any] = ()) -> dict[str, Any]:
-    """By path, each value that can be reached from `roots` without going through one of `but`."""
+def reachable(roots: Mapping[str, Any], but: Iterable[Any] = (), *, through_code: bool = True) -> dict[str, Any]:
+    """By path, each value that can be reached from `roots` without passing one of `but`.
+
+    `through_code` also follows the globals and closures of the user's functions and methods.
+    """
     seen = {id(each): each for each in but}
-    return {path: value for name, root in roots.items() for path, value in _walk(name, root, _DEEPEST, seen)}
+
+    def walk(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, SCALARS):
+            yield path, value
+        elif id(value) not in seen and (through_code or not inspect.isroutine(value)):
+            seen[id(value)] = value
+            yield path, value
+            for name, part in _parts(path, value) if depth else ():
+                yield from walk(name, part, depth if isinstance(part, nn.Module) else depth - 1)
+
+    return {path: value for name, root in roots.items() for path, value in walk(name, root, _DEEPEST)}
 
 
 def digests(values: Mapping[str, Any], most: int = 1 << 16) -> dict[str, str]:
@@ -105,16 +118,6 @@ def _dense(leaf: Any) -> torch.Tensor | None:
     part: torch.Tensor = (leaf.to_local() if hasattr(leaf, "to_local") else leaf).detach()
     is_plain = type(part) is torch.Tensor and part.layout == torch.strided and not part.is_nested
     return part.resolve_conj() if is_plain and not (part.is_meta or part.is_quantized) else None
-
-
-def _walk(path: str, value: Any, depth: int, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, SCALARS):
-        yield path, value
-    elif id(value) not in seen:
-        seen[id(value)] = value
-        yield path, value
-        for name, part in _parts(path, value) if depth else ():
-            yield from _walk(name, part, depth if isinstance(part, nn.Module) else depth - 1, seen)
 
 
 def _parts(path: str, value: Any) -> list[tuple[str, Any]]:

@@ -56,7 +56,7 @@ def is_state(module: nn.Module, buffer: str) -> bool:
     return torch_compat.is_persistent(module, buffer) or is_unsaved_state(module, buffer)
 
 
-def numbers_of(module: nn.Module) -> dict[str, float]:
+def numbers_of(module: Any) -> dict[str, float]:
     """Its plain attributes that are numbers, among which a cache keeps the length that it was made for."""
     return {name: each for name, each in vars(module).items() if type(each) in (int, float)}
 

@@ -4,6 +4,7 @@ Only what has changed since `fit` began is saved, so the constructor still decid
 """
 
 import copy
+import dataclasses
 import itertools
 import logging
 from collections import deque
@@ -18,7 +19,7 @@ from torch.utils.data import Dataset
 
 from samerun.base import hidden, nested, torch_compat
 from samerun.base.errors import listing
-from samerun.base.modules import can_change, is_users, own_name
+from samerun.base.modules import can_change, is_users, numbers_of, own_name
 from samerun.parallel.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ logger = logging.getLogger(__name__)
 Saved = dict[str, dict[str, Any]]  # by path: the value, and how to put it back
 
 _CONTAINERS = (list, tuple, set, deque, dict)
-_DEEPEST, _MOST_ITEMS, _MOST_TENSORS, _LARGEST_ACTIVATION = 6, 10_000, 1000, 1 << 20
+_DEEPEST, _DEEPEST_HOLDER = 6, 3
+_MOST_ITEMS, _MOST_TENSORS, _LARGEST_ACTIVATION = 10_000, 1000, 1 << 20
 
 
 class _Seen(NamedTuple):
@@ -131,11 +133,7 @@ class Attributes:
                 yield root, value
                 continue
             for name, module in value.named_modules():
-                yield (path := f"{root}.{own_name(name)}".rstrip(".")), module
-                for key, each in _attributes_of(module).items():
-                    is_holder = isinstance(each, hidden.NAMESPACES) or is_users(type(each))
-                    if is_holder and hasattr(each, "__dict__") and not (callable(each) or isinstance(each, Dataset)):
-                        yield f"{path}.{key}", each
+                yield from _with_holders(f"{root}.{own_name(name)}".rstrip("."), module, _DEEPEST_HOLDER)
 
     def _read(self) -> dict[str, _Seen]:
         modules = [each for each in self._roots.values() if isinstance(each, nn.Module)]
@@ -154,9 +152,19 @@ class Attributes:
         return found
 
 
+def _with_holders(path: str, owner: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    yield path, owner
+    for name, each in _attributes_of(owner).items() if depth else ():
+        is_holder = isinstance(each, hidden.NAMESPACES) or is_users(type(each)) or dataclasses.is_dataclass(each)
+        if is_holder and hasattr(each, "__dict__") and not (callable(each) or isinstance(each, Dataset)):
+            yield from _with_holders(f"{path}.{name}", each, depth - 1)
+
+
 def _attributes_of(owner: Any) -> dict[str, Any]:
     """A library's private attributes are its own bookkeeping, such as a note that it has added a hook."""
     own = vars(owner)
+    if dataclasses.is_dataclass(owner) and not (is_users(type(owner)) or isinstance(owner, nn.Module)):
+        return numbers_of(owner)  # of a library's config, whose other fields an export may change
     if not isinstance(owner, nn.Module):
         return {name: each for name, each in own.items() if name not in getattr(type(owner), "OWN_NAMES", ())}
     buffers = torch_compat.buffer_table(owner)

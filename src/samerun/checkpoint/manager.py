@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -88,7 +89,7 @@ class CheckpointManager:
         self.spare.update({} if final else held[0].pieces)
 
         def sync_history() -> None:
-            with writing(self.folder.history):
+            with writing(self.folder.history), suppress(FileNotFoundError):  # a deleted one is written again soon
                 sync(self.folder.history)  # the checkpoint counts on these lines
 
         def follow_up() -> None:

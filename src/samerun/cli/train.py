@@ -95,6 +95,7 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
         if home.holds_run:
             raise ConfigError(f"{home.path} holds a single run, and cannot hold folds too. Name another run_dir.")
         if folds.holds_folds(home.path) and flags.fresh and not place.is_restart():
+            _set_mirrors_aside(configs, runs)  # first, since a mirror may refuse
             logger.info("The old folds are set aside as %s.", folds.set_aside(home.path, _backup_path(home)))
         elif runs[0].holds_run and (count := folds.count_in(home.path)) not in (None, len(runs)):
             raise ConfigError(
@@ -127,19 +128,24 @@ def _prepare_folder(config: Config, folder: RunFolder, flags: Flags) -> tuple[Pa
     """Applies --fresh. Returns the run folder, and `resume_from` and `init_from` after the move."""
     moved = {}
     if flags.fresh and not flags.debug and not place.is_restart():
-        if folder.is_live:
-            raise folder.in_use()
         if flags.resume_from is not None:
             open_checkpoint(flags.resume_from)  # fails on a wrong path before anything is moved
-        if config.checkpoints.mirror is not None:
-            try:
-                Mirror(config.checkpoints.mirror, folder).set_aside()
-            except DeleteDenied as error:
-                raise ConfigError(
-                    f"{error}, so --fresh cannot set the old run aside, and left it in the mirror. {DENIAL_FIX}"
-                ) from None
+        _set_mirrors_aside([config], [folder])
         moved = _set_aside(folder) if folder.holds_run else {}
     return folder.path, _after_move(flags.resume_from, moved), _after_move(config.train.init_from, moved)
+
+
+def _set_mirrors_aside(configs: Sequence[Config], folders: Sequence[RunFolder]) -> None:
+    if live := next((folder for folder in folders if folder.is_live), None):
+        raise live.in_use()
+    for config, folder in zip(configs, folders, strict=True):
+        try:
+            if config.checkpoints.mirror is not None:
+                Mirror(config.checkpoints.mirror, folder).set_aside()
+        except DeleteDenied as error:
+            raise ConfigError(
+                f"{error}, so --fresh cannot set the old run aside, and left it in the mirror. {DENIAL_FIX}"
+            ) from None
 
 
 def _set_aside(folder: RunFolder) -> dict[Path, Path]:

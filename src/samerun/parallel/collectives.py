@@ -1,7 +1,7 @@
 """Collectives that a user's step calls. They need every rank to be in the step at once, which a batch may not allow."""
 
+import inspect
 import logging
-import sys
 import traceback
 from contextlib import AbstractContextManager
 from typing import Any
@@ -26,7 +26,7 @@ class CollectiveGuard:
         """Around a step for which the other ranks have no micro-batch, or one of another size."""
 
         def check(name: str, group: Any) -> None:
-            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
             modules = [frame.f_globals.get("__name__", "") for frame in frames]
             is_ours = any(each.startswith(("torch.distributed.fsdp", "torch.distributed.tensor")) for each in modules)
             if is_ours or group.size() <= self._layout.tensor_size:  # such ranks share their micro-batches

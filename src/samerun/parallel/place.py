@@ -73,15 +73,16 @@ def _is_typed_into_srun() -> bool:
 
     Variables cannot tell: a real `srun` from that prompt, or from salloc's, inherits the job's name and SLURM_PTY_PORT.
     """
-    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_PROCID"):
+    task = _number("SLURM_TASK_PID")
+    if _number("SLURM_PROCID") or (task and "SLURM_PTY_PORT" not in os.environ):
         return False
     with suppress(OSError):
-        if task := _number("SLURM_TASK_PID"):
+        if task:
             has_terminal = os.getsid(task) == task  # only a task that was given the terminal leads a session
             # An interactive shell puts each command in a new process group, and a script does not.
             return has_terminal and (os.getpgid(task) != os.getpgrp() or hasattr(sys, "ps1"))
     # The task cannot be seen, as from some containers. srun names a job after its command, which Lightning goes by.
-    return os.environ.get("SLURM_JOB_NAME") in _SHELLS
+    return os.environ.get("SLURM_JOB_NAME") in (_SHELLS if task else (*_SHELLS, "interactive"))
 
 
 def _number(name: str) -> int | None:

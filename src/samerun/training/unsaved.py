@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,7 +74,7 @@ class _Found:
 class UnsavedState:
     """Warns once of each change that a resume would lose."""
 
-    def __init__(self, engine: Engine, model: nn.Module, read_in_training: Mapping[str, Any], saved: list[Any]) -> None:
+    def __init__(self, engine: Engine, model: nn.Module, read_in_training: dict[str, Any], saved: list[Any]) -> None:
         """`read_in_training` are the step, the dataset and so on. `saved` is what checkpoints hold, beside `parts`."""
         self._engine, self._model, self._read_in_training, self._saved = engine, model, read_in_training, saved
         self._outline = weights.outline(model)
@@ -88,8 +88,14 @@ class UnsavedState:
         """From when the handlers of STARTED have run, since every start runs those."""
         stateful = (part.handler if isinstance(part, _Found) else part for part in self._engine.parts.values())
         held = [*self._saved, *(each for each in stateful if hasattr(each, "state_dict"))]
-        self._saved = list(hidden.reachable({str(at): each for at, each in enumerate(held)}).values())
+        self._saved = list(
+            hidden.reachable({str(at): each for at, each in enumerate(held)}, through_code=False).values()
+        )
         self._saved_ids = set(map(id, self._saved))
+        kinds = dict.fromkeys(map(type, self._model.modules()))  # whose methods may read globals
+        self._read_in_training = (
+            by_name(each for kind in kinds for each in hidden.users_methods(kind)) | self._read_in_training
+        )
         roots = {**self._read_in_training, **by_name(self._engine.event_handlers())}
         found = hidden.reachable(roots, but=self._saved).items()
         self._outside = {path: (each, self._fingerprint(each)) for path, each in found if isinstance(each, nn.Module)}
