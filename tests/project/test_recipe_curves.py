@@ -1,6 +1,7 @@
 """Every recipe trains as the release did, and keeps its run in the same folder."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ SAME_FOLDER_EVERYWHERE = {"classify a table"}
 )
 def test_a_recipe_gives_the_recorded_curves_and_folder(variant):
     found, released = recipe_curves.train(variant), RELEASED["runs"][variant]
+    assert not re.search(r"WARNING samerun\.(training|checkpoint)", Path("runs/latest/train.log").read_text())
     for name, curve in released["curves"].items():
         assert found["curves"][name] == pytest.approx(curve, rel=1e-4), name
     if variant in SAME_FOLDER_EVERYWHERE:
