@@ -128,8 +128,8 @@ def test_auc_ranks_the_raw_scores_whatever_their_range_and_batches(size, shift):
 
 
 @pytest.mark.parametrize("kind", [m.RocAuc, m.AveragePrecision, m.Recall])
-def test_a_class_that_never_appears_is_undefined_and_not_invented(kind):
-    labels = LABELS[:, 0] % 3
+def test_with_zero_division_nan_a_class_that_never_appears_is_undefined_and_not_invented(kind):
+    labels, kind = LABELS[:, 0] % 3, kind if kind is m.RocAuc else functools.partial(kind, zero_division=math.nan)
     with pytest.warns(m.UndefinedMetricWarning, match="class 3"):
         values = in_batches(kind(average=None), MULTI_SCORES, labels, 1)
     assert values.isnan().tolist() == [False, False, False, True]
@@ -367,7 +367,7 @@ def test_an_ignored_class_is_left_out_of_averages(kind, average):
     close(in_batches(kind(average=average, ignore_index=0), SCORES, LABELS), expected)
 
 
-@pytest.mark.parametrize("kind", [m.Accuracy, m.TopKAccuracy, m.F1, m.RocAuc])
+@pytest.mark.parametrize("kind", [m.Accuracy, m.TopKAccuracy, m.F1, *RANKINGS])
 def test_nan_scores_do_not_pass_for_predictions(kind):
     with pytest.warns(m.UndefinedMetricWarning):
         assert math.isnan(in_batches(kind(), SCORES * math.nan, LABELS))
@@ -375,7 +375,8 @@ def test_nan_scores_do_not_pass_for_predictions(kind):
 
 def test_a_running_average_recovers_from_an_undefined_batch_but_shows_a_nan_loss():
     ones, losses = torch.ones(4), m.RunningAverage()
-    assert in_batches(m.RunningAverage(m.Precision(), alpha=0.5), torch.tensor([0, 1, 0, 1]), ones, 1) == 1
+    precision = m.Precision(zero_division=math.nan)
+    assert in_batches(m.RunningAverage(precision, alpha=0.5), torch.tensor([0, 1, 0, 1]), ones, 1) == 1
     for loss in (1.0, math.nan, 1.0):
         losses.update(loss)
     assert math.isnan(losses.compute())

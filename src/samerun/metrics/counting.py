@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from samerun.base.errors import ConfigError, require_count
+from samerun.base.errors import ConfigError, require_choice, require_count
+from samerun.base.scalars import widest
 from samerun.metrics.merging import Rule
-from samerun.metrics.metric import Transform
+from samerun.metrics.metric import Device, Transform
 from samerun.metrics.per_class import Averaged, Classification, UndefinedMetricWarning
 
 
@@ -31,6 +32,8 @@ class Counting(Classification):
     def __init__(
         self,
         output_transform: Transform = None,
+        is_multilabel: bool = False,
+        device: Device = None,
         *,
         threshold: float | None = None,
         num_classes: int | None = None,
@@ -39,7 +42,7 @@ class Counting(Classification):
         require_count("num_classes", num_classes, least=2)
         self._threshold = threshold
         self._num_classes = num_classes
-        super().__init__(output_transform, **options)
+        super().__init__(output_transform, is_multilabel, device, **options)
 
     def reset(self) -> None:
         vars(self).update(dict.fromkeys(self.merge, 0))
@@ -121,10 +124,10 @@ class Accuracy(Counting):
 class TopKAccuracy(Accuracy):
     """The share of targets that are among the `k` highest scores."""
 
-    def __init__(self, k: int = 5, output_transform: Transform = None, **options: Any) -> None:
+    def __init__(self, k: int = 5, output_transform: Transform = None, device: Device = None, **options: Any) -> None:
         require_count("k", k)
         self._k = k
-        super().__init__(output_transform, **options)
+        super().__init__(output_transform, device=device, **options)
 
     def update(self, output: Any) -> None:
         scores, y = self._rows(output)
@@ -139,14 +142,29 @@ class TopKAccuracy(Accuracy):
 
 
 class ConfusionMatrix(Counting):
-    """Counts with the true class by row and the predicted class by column. For multi-label, (C, 2, 2)."""
+    """Counts with the true class by row and the predicted class by column. For multi-label, (C, 2, 2).
 
-    merge: ClassVar[Mapping[str, Rule]] = {**Counting.merge, "_matrix": "sum"}
+    `average` divides each row ("recall") or column ("precision") by its sum, or all by the number of "samples".
+    """
+
+    merge: ClassVar[Mapping[str, Rule]] = {**Counting.merge, "_matrix": "sum", "_samples": "sum"}
     higher_is_better = None
     _matrix: Any
+    _samples: int
 
-    def __init__(self, num_classes: int | None = None, output_transform: Transform = None, **options: Any) -> None:
-        super().__init__(output_transform, num_classes=num_classes, **options)
+    def __init__(
+        self,
+        num_classes: int | None = None,
+        average: str | Transform = None,
+        output_transform: Transform = None,
+        device: Device = None,
+        **options: Any,
+    ) -> None:
+        if callable(average) and output_transform is None:  # output_transform may come second too
+            average, output_transform = None, average
+        require_choice("average", average, (None, "samples", "recall", "precision"))
+        self._average = average
+        super().__init__(output_transform, device=device, num_classes=num_classes, **options)
 
     def update(self, output: Any) -> None:
         y_pred, y, counted, classes = self._labels(output)
@@ -156,19 +174,30 @@ class ConfusionMatrix(Counting):
         if self._is_multilabel:
             cells, shape = cells + 4 * torch.arange(y.shape[1], device=y.device), [y.shape[1], 2, 2]
         self._add(_matrix=_bincount(cells, counted, torch.Size(shape).numel()).reshape(shape), _targets=counted.sum())
+        self._samples += len(self._pair(output)[1])
 
     def compute(self) -> torch.Tensor:
         self._require_valid()
-        return torch.as_tensor(self._unless_nan(self._matrix.to("cpu", copy=True)))
+        matrix = self._matrix.to("cpu", copy=True)
+        if self._average == "samples":
+            matrix = matrix / self._samples
+        elif self._average is not None:
+            matrix = matrix / matrix.sum(-1 if self._average == "recall" else -2, keepdim=True).clamp(min=1)
+        return torch.as_tensor(self._unless_nan(matrix))
 
 
 class Overlap(Averaged, Counting):
     """A per-class ratio of three counts: true positives (`both`), predictions and targets."""
 
-    merge: ClassVar[Mapping[str, Rule]] = {**Counting.merge, "_counts": "sum", "_binary_batches": "sum"}
+    merge: ClassVar[Mapping[str, Rule]] = {
+        **Counting.merge,
+        **dict.fromkeys(("_counts", "_binary_batches", "_by_sample"), "sum"),
+    }
+    averages = (*Averaged.averages, "samples")
     undefined_when: ClassVar[str] = "it is neither predicted nor among the targets"
     _counts: Any
     _binary_batches: int
+    _by_sample: Any  # the sum of the samples' ratios, and how many are defined and undefined
 
     @staticmethod
     @abstractmethod
@@ -179,7 +208,13 @@ class Overlap(Averaged, Counting):
         size = 2 if self._is_multilabel else classes or self._num_classes or 2
         y_pred, y = self._clamped(size, counted, y_pred, y)
         if self._is_multilabel:
-            counts = [(labels * counted).sum(0) for labels in (y_pred * y, y_pred, y)]
+            marks = [labels * counted for labels in (y_pred * y, y_pred, y)]
+            counts = [each.sum(0) for each in marks]
+            if self._average == "samples":
+                ratios = self.ratio(*(each.sum(1).to(widest(y.device)) for each in marks))
+                is_undefined = ratios.isnan()
+                sums = ratios.nansum(), (~is_undefined).sum(), (is_undefined & counted.any(1)).sum()
+                self._add(_by_sample=torch.stack(sums))
         else:
             counts = [
                 _bincount(y, counted & (y_pred == y), size),
@@ -191,12 +226,25 @@ class Overlap(Averaged, Counting):
 
     def compute(self) -> Any:
         self._require_valid()
+        if self._average == "samples":
+            return self._unless_nan(self._mean_over_samples())
         averaging, counts = self._averaging(self._binary_batches > 0), self._counts.cpu().double()
         if (ignored := self._ignored_class(counts.shape[1])) is not None:
             counts[:, ignored] = 0
         if averaging == "micro":
             counts = counts.sum(1, keepdim=True)
-        return self._unless_nan(self._combine(self.ratio(*counts), counts[2], averaging, self.undefined_when))
+        values, occurs = self.ratio(*counts), counts.any(0)
+        value = self._combine(values, counts[2], occurs, averaging, self.undefined_when, self._zero_division)
+        return self._unless_nan(value)
+
+    def _mean_over_samples(self) -> float:
+        total, defined, undefined = self._by_sample.tolist()
+        if undefined:
+            is_filled = torch.tensor(not math.isnan(self._zero_division))
+            self._warn(" for a sample without such labels", "samples", is_filled, ~is_filled)
+            if is_filled:
+                total, defined = total + undefined * self._zero_division, defined + undefined
+        return float(total / defined) if defined else math.nan
 
 
 class Precision(Overlap):

@@ -183,7 +183,7 @@ class RunningAverage(Metric):
         self._src.reset()
         old = value if self._value is None else self._value
         if any(isinstance(source, Averaged) for source in self._src.sources()):
-            value, old = _or_else(value, old), _or_else(old, value)  # skip classes that a batch leaves undefined
+            value, old = _or_else(value, old), _or_else(old, value)  # skip classes that a batch leaves NaN
         self._value = value if self._value is None else old * self._alpha + (1 - self._alpha) * value
 
     def compute(self) -> Any:

@@ -15,6 +15,8 @@ def merge_states(states: Sequence[Mapping[str, Any]], rules: Mapping[str, Rule])
     """Lists under "cat" come out in the order of their batches, whichever process had them."""
     merged: dict[str, Any] = {POSITIONS: {}}
     for name, rule in rules.items():
+        if name not in states[0]:  # saved before the metric had this attribute
+            continue
         if rule == "cat":
             merged[POSITIONS][name], merged[name] = in_order(
                 (each[POSITIONS].get(name, []), each[name]) for each in states

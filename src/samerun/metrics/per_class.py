@@ -1,5 +1,6 @@
 """What metrics of classification share: reading predictions by their shape, and averaging over classes."""
 
+import math
 import warnings
 from typing import Any, ClassVar, Literal
 
@@ -9,11 +10,11 @@ from samerun.base.denominators import IGNORED_LABEL
 from samerun.base.errors import ConfigError, listing, require_choice
 from samerun.metrics.metric import Device, Metric, Transform
 
-Averaging = Literal["auto", "macro", "micro", "weighted"] | bool | None
+Averaging = Literal["auto", "macro", "micro", "weighted", "samples"] | bool | None
 
 
 class UndefinedMetricWarning(UserWarning):
-    """A value is NaN, because the samples leave it undefined."""
+    """The samples leave a value undefined, so it is NaN or `zero_division`."""
 
 
 class Classification(Metric):
@@ -24,11 +25,11 @@ class Classification(Metric):
     def __init__(
         self,
         output_transform: Transform = None,
-        *,
         is_multilabel: bool = False,
+        device: Device = None,
+        *,
         ignore_index: int = IGNORED_LABEL,
         class_dim: int = 1,
-        device: Device = None,
     ) -> None:
         self._is_multilabel = is_multilabel
         self._ignore_index = ignore_index
@@ -62,15 +63,33 @@ class Classification(Metric):
 
 
 class Averaged(Classification):
-    """`average="auto"` gives the positive class of a binary task, and `usual_average` otherwise."""
+    """`average="auto"` gives the positive class of a binary task, and `usual_average` otherwise.
+
+    `zero_division` is the value of a class for which the metric is undefined. NaN leaves it out of averages.
+    """
 
     usual_average: ClassVar[Averaging] = None
+    averages: ClassVar[tuple[str | None, ...]] = (None, "auto", "macro", "micro", "weighted")
 
-    def __init__(self, output_transform: Transform = None, *, average: Averaging = "auto", **options: Any) -> None:
+    def __init__(
+        self,
+        output_transform: Transform = None,
+        average: Averaging = "auto",
+        is_multilabel: bool = False,
+        device: Device = None,
+        *,
+        zero_division: float = 0,
+        **options: Any,
+    ) -> None:
         if not isinstance(average, bool):
-            require_choice("average", average, (None, "auto", "macro", "micro", "weighted"))
+            require_choice("average", average, self.averages)
+        if average == "samples" and not is_multilabel:
+            raise ConfigError('average="samples" is a mean over the labels of each sample. Set is_multilabel=True.')
+        if not (zero_division in (0, 1) or (isinstance(zero_division, float) and math.isnan(zero_division))):
+            raise ConfigError(f"zero_division must be 0, 1 or math.nan, not {zero_division!r}.")
         self._average = average
-        super().__init__(output_transform, **options)
+        self._zero_division = float(zero_division)
+        super().__init__(output_transform, is_multilabel=is_multilabel, device=device, **options)
 
     def _ignored_class(self, classes: int) -> int | None:
         """`ignore_index` may be one of the classes, such as the background. That class then has no value."""
@@ -83,19 +102,47 @@ class Averaged(Classification):
         chosen = self.usual_average if self._average == "auto" else self._average
         return "macro" if chosen is True else chosen or None
 
-    def _combine(self, values: torch.Tensor, support: torch.Tensor, averaging: object, why: str) -> Any:
-        """Average per-class values. An undefined class is NaN in a per-class result, and left out of an average."""
-        first = 1 if averaging == "positive" else 0
-        numbers = values.isnan().nonzero().flatten().tolist()
-        undefined = [number for number in numbers if number >= first and number != self._ignored_class(len(values))]
-        if undefined:
-            where = "" if len(values) == 1 else f" for class {listing(undefined)}"
-            effect = "is left out of the average" if averaging in ("macro", "weighted") else "is NaN"
-            warnings.warn(
-                f"{type(self).__name__} is undefined{where} ({why}), and {effect}.", UndefinedMetricWarning, 3
-            )
+    def _combine(
+        self,
+        values: torch.Tensor,
+        support: torch.Tensor,
+        occurs: torch.Tensor,
+        averaging: object,
+        why: str,
+        fill: float,
+    ) -> Any:
+        """Average per-class values, with `fill` in place of NaN.
+
+        A class that never `occurs` is left out of a multi-class average, as in scikit-learn and torchmetrics.
+        """
+        is_wanted = torch.arange(len(values)) >= (averaging == "positive")
+        if (ignored := self._ignored_class(len(values))) is not None:
+            is_wanted[ignored] = False
+        is_undefined = values.isnan() & is_wanted
+        is_filled = is_undefined & (not math.isnan(fill))
+        if averaging in ("macro", "weighted") and not self._is_multilabel:
+            is_filled &= occurs
+        if is_undefined.any():
+            where = "" if len(values) == 1 else f" for class {_classes(is_undefined)}"
+            self._warn(f"{where} ({why})", averaging, is_filled, is_undefined & ~is_filled)
+        values = values.masked_fill(is_filled, fill)
         if averaging is None:
             return values
-        if averaging == "weighted":
+        if averaging == "weighted" and support.any():
             return ((values * support).nansum() / support[~values.isnan()].sum()).item()
-        return values[first:].nanmean().item()
+        if averaging == "weighted":
+            return fill
+        return values[int(averaging == "positive") :].nanmean().item()
+
+    def _warn(self, where: str, averaging: object, is_filled: torch.Tensor, is_left_out: torch.Tensor) -> None:
+        if is_filled.any():
+            effect = f"counts as {self._zero_division:g}. To leave it undefined, set zero_division=math.nan"
+            if is_left_out.any():
+                effect += f". Class {_classes(is_left_out)} never occurs, and is left out of the average"
+        else:
+            effect = "is left out of the average" if averaging in ("macro", "weighted", "samples") else "is NaN"
+        warnings.warn(f"{type(self).__name__} is undefined{where}, and {effect}.", UndefinedMetricWarning, 4)
+
+
+def _classes(is_chosen: torch.Tensor) -> str:
+    return listing(is_chosen.nonzero().flatten().tolist())

@@ -20,11 +20,19 @@ class Ranking(Averaged):
     merge: ClassVar[Mapping[str, Rule]] = {"_scores": "cat", "_targets": "cat"}
     usual_average = "macro"
     undefined_when: ClassVar[str]
+    usual_zero_division: ClassVar[float]
 
     def __init__(
-        self, output_transform: Transform = None, *, softmax: bool = False, device: Device = "cpu", **options: Any
+        self,
+        output_transform: Transform = None,
+        check_compute_fn: bool = False,  # Ignite's. No batch can fail here: what is undefined has a value
+        device: Device = "cpu",
+        *,
+        softmax: bool = False,
+        **options: Any,
     ) -> None:
         self._softmax = softmax
+        options.setdefault("zero_division", self.usual_zero_division)
         super().__init__(output_transform, device=device, **options)
 
     @staticmethod
@@ -59,9 +67,10 @@ class Ranking(Averaged):
         averaging = "micro" if is_binary else self._averaging(is_binary=False)
         columns = [each.reshape(1, -1) if averaging == "micro" else each.T for each in (y == 1, scores, counted)]
         values = [self._of_one_class(truth[kept], score[kept]) for truth, score, kept in zip(*columns, strict=True)]
-        return self._combine(
-            torch.tensor(values, dtype=torch.float64), columns[0].sum(1), averaging, self.undefined_when
-        )
+        support = columns[0].sum(1)
+        fill = math.nan if (scores.isnan() & counted).any() else self._zero_division
+        by_class = torch.tensor(values, dtype=torch.float64)
+        return self._combine(by_class, support, support > 0, averaging, self.undefined_when, fill)
 
     def _of_one_class(self, is_positive: torch.Tensor, scores: torch.Tensor) -> float:
         if not is_positive.any() or scores.isnan().any():
@@ -71,6 +80,7 @@ class Ranking(Averaged):
 
 
 class RocAuc(Ranking):
+    usual_zero_division = math.nan
     undefined_when = "none or all of the targets are of it, or a score is NaN"
 
     @staticmethod
@@ -81,6 +91,7 @@ class RocAuc(Ranking):
 
 
 class AveragePrecision(Ranking):
+    usual_zero_division = 0
     undefined_when = "it is not among the targets, or a score is NaN"
 
     @staticmethod

@@ -35,7 +35,8 @@ def count(dice_weight: float, batch: Any) -> dict[str, int]:
 
 
 def metrics(names: list[str], background: int) -> dict[str, Metric]:
-    precision, iou, dice = BinnedAveragePrecision(), IoU(), Dice()
+    # A class that occurs nowhere is NaN, so that the means leave it out.
+    precision, iou, dice = BinnedAveragePrecision(), IoU(zero_division=torch.nan), Dice(zero_division=torch.nan)
     others = [at for at in range(len(names)) if at != background]
     found: dict[str, Metric] = {
         "mean_iou": MetricsLambda(torch.nanmean, iou),
