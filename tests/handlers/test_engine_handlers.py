@@ -99,6 +99,25 @@ def test_supervised_engines_do_what_ignites_do():
     toys.assert_identical(*results)
 
 
+@pytest.mark.filterwarnings("ignore:.*CUDA")
+@pytest.mark.parametrize("scales", [False, True])
+def test_supervised_engines_take_ignites_options_in_its_order(scales):
+    data, results = [toys.points(4, seed) for seed in range(5)], []
+    shared = ("cpu", False, lambda batch, **_: batch, lambda output: output["logits"])
+    for engines in (sr, ignite.engine):
+        model = toys.noisy_net()
+        options = {"model_fn": lambda model, x: {"logits": model(2 * x)}, "amp_mode": "amp" if scales else None}
+        scaler = scales and torch.amp.GradScaler("cpu", growth_interval=2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        trainer = engines.create_supervised_trainer(
+            model, optimizer, F.cross_entropy, *shared, gradient_accumulation_steps=2, scaler=scaler, **options
+        )
+        loss = trainer.run(data, max_epochs=2).output
+        logits, _ = engines.create_supervised_evaluator(model, None, *shared, **options).run(data).output
+        results.append((loss, logits, model.state_dict(), scaler and scaler.get_scale()))
+    toys.assert_identical(*results)
+
+
 def test_a_nan_terminates_and_is_not_saved():
     model = toys.plain_net()
     x, y = toys.points(40)
@@ -138,6 +157,17 @@ def test_the_progress_bar_shows_outputs_and_running_metrics():
     sr.metrics.RunningAverage(alpha=0.5).attach(engine, "smooth")
     h.ProgressBar().attach(engine)
     assert "step 2/2  epoch 1  loss 3  smooth 2 " in forked(engine.run, [1.0, 3.0]).err
+
+
+def test_a_persistent_bar_leaves_the_chosen_numbers_of_each_epoch():
+    engine = sr.Engine(lambda engine, batch: batch)
+    sr.metrics.Average().attach(engine, "mean")
+    bar = h.ProgressBar(persist=True, desc="Fit", bar_format="")
+    bar.attach(engine, metric_names="all", output_transform=lambda loss: {"double": 2 * loss})
+    shown = forked(engine.run, [1.0, 3.0], max_epochs=3).err
+    assert all(f"Fit  step {2 * epoch}/6  epoch {epoch}  mean 2  double 6 " in shown for epoch in (1, 2, 3))
+    with pytest.raises(sr.ConfigError, match="Did you mean 'persist'"):
+        h.ProgressBar(persists=True)
 
 
 def test_plateau_without_a_rate_to_change_is_refused():

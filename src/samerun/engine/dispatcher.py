@@ -42,11 +42,13 @@ class Dispatcher:
         # Tuples, so that a handler may add or remove handlers while an event is firing.
         self._subscriptions: dict[Hashable, tuple[Subscription, ...]] = dict.fromkeys([*Events, *DataPass], ())
         self._counted_in = dict(COUNTED_IN)
+        self.last_event_name: Hashable | None = None
 
     def add_event_handler(
-        self, event: Hashable, handler: Callable[..., Any], *args: Any, **kwargs: Any
+        self, event: Hashable = None, handler: Any = None, *args: Any, **kwargs: Any
     ) -> RemovableHandle:
         """Call `handler(engine, *args, **kwargs)` on `event`. The handler may leave out `engine`."""
+        event = kwargs.pop("event_name", None) if event is None else event  # Ignite's keyword
         return self._subscribe(event, Phase.USERS, handler, args, kwargs)
 
     def add_phase(self, event: Hashable, phase: Phase, handler: Callable[..., Any]) -> RemovableHandle:
@@ -79,6 +81,9 @@ class Dispatcher:
     def is_watched(self, event: Hashable) -> bool:
         return bool(self._subscriptions[event])
 
+    def has_registered_events(self, event: Hashable) -> bool:
+        return event in self._subscriptions
+
     def register_events(self, *events: Hashable, event_to_attr: Mapping[Any, str] | None = None) -> None:
         """Add custom events. `event_to_attr` names the state attribute that filters such as `every=` read."""
         for event in events:
@@ -89,6 +94,7 @@ class Dispatcher:
 
     def fire_event(self, event: Hashable, *event_args: Any) -> None:
         self._require_known(event)
+        self.last_event_name = event
         if attribute := self._counted_in.get(event):
             count = getattr(self.state, attribute)
         else:

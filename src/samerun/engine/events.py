@@ -68,6 +68,7 @@ class Events(EventEnum):
     EPOCH_STARTED = "epoch_started"
     GET_BATCH_STARTED = "get_batch_started"
     GET_BATCH_COMPLETED = "get_batch_completed"
+    DATALOADER_STOP_ITERATION = "dataloader_stop_iteration"
     ITERATION_STARTED = "iteration_started"
     ITERATION_COMPLETED = "iteration_completed"
     EVALUATION_COMPLETED = "evaluation_completed"

@@ -1,12 +1,13 @@
 """A set of named metrics that see the same batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from samerun.base import nested
-from samerun.base.errors import NotComputableError
+from samerun.base.errors import ConfigError, NotComputableError
+from samerun.engine.usage import Usage
 from samerun.parallel.layout import Layout
 
 
@@ -22,8 +23,11 @@ class StepOutput(NamedTuple):
 
 class MetricLike(Protocol):
     is_running: bool
+    has_own_source: bool
 
+    def default_usage(self) -> Usage: ...
     def reset(self) -> None: ...
+    def drop_samples(self) -> None: ...
     def observe(self, step: StepOutput) -> None: ...
     def finish_iteration(self) -> None: ...
     def synchronize(self, layout: Layout) -> None: ...
@@ -36,35 +40,84 @@ class MetricLike(Protocol):
 
 
 class MetricCollection(dict[str, MetricLike]):
+    """A source with a usage other than `EpochWise` or `BatchFiltered` is merged across ranks in every iteration."""
+
+    def __init__(self, metrics: Mapping[str, MetricLike] | None = None) -> None:
+        super().__init__(metrics or {})
+        self._usages: dict[str, Usage] = {}  # those that were asked for
+        self._is_chosen: dict[Usage, Callable[[], bool]] = {}  # whether a filter passes the current iteration
+        self._last: Sequence[StepOutput] = ()
+
+    def add(self, name: str, metric: MetricLike, usage: Usage | None, engine: Any) -> None:
+        if self.get(name, metric) is not metric:
+            raise ConfigError(f"Another metric is attached as {name!r} already. Choose another name.")
+        in_use = {id(source): each for source, each in self._sources()}
+        for source in metric.sources():
+            if id(source) in in_use and in_use[id(source)] != (usage or source.default_usage()):
+                raise ConfigError(
+                    f"{name!r} uses a {type(source).__name__} that is attached with another usage already, and one "
+                    "object cannot measure both. Make one for each usage."
+                )
+        self[name] = metric
+        if usage is not None:
+            self._usages[name] = usage
+            if passes := usage.event_filter:
+                self._is_chosen[usage] = lambda: passes(engine, engine.state.iteration)
+
+    def names_of(self, metric: MetricLike, usage: Usage | None) -> list[str]:
+        """The names under which `metric` is attached: with `usage`, if one is given."""
+        names = (name for name, each in self.items() if each is metric)
+        return [name for name in names if usage is None or usage == self._usages.get(name, metric.default_usage())]
+
+    def remove(self, name: str) -> None:
+        del self[name]
+        self._usages.pop(name, None)
+
+    def is_running(self, name: str) -> bool:
+        """Whether it is reported after every iteration."""
+        return self._usages[name].reports_each == "iteration" if name in self._usages else self[name].is_running
+
     def sources(self) -> list[MetricLike]:
         """The metrics that hold state, each once, however many others are computed from it."""
-        return list({id(source): source for metric in self.values() for source in metric.sources()}.values())
+        return [source for source, _ in self._sources()]
 
     def reset(self, *, running_too: bool = True) -> None:
-        for source in self.sources():
-            if running_too or not source.is_running:
+        for source, usage in self._sources():
+            if running_too or usage.resets_each != "run":
                 source.reset()
 
     def observe(self, iteration: Sequence[StepOutput], layout: Layout | None = None) -> None:
         """Update with all of this rank's micro-batches of one iteration."""
-        for source in self.sources():
-            for step in iteration:
-                source.observe(step)
-            if layout is not None and source.is_running:
-                source.synchronize(layout)
-            source.finish_iteration()
+        for source, usage in self._sources():
+            if usage.event_filter and not self._is_chosen[usage]():
+                continue
+            if usage.resets_each == "iteration":
+                source.reset()
+            if usage.updates_each == "iteration":
+                _update(source, usage, iteration, layout)
+                source.finish_iteration()
+            elif source.has_own_source:
+                _update(source, usage, iteration, layout)
+            else:
+                self._last = iteration
 
-    def synchronize(self, layout: Layout) -> None:
-        """Merge each metric across ranks. Running metrics are skipped, since `observe` has merged them."""
-        for source in self.sources():
-            if not source.is_running:
+    def synchronize(self, layout: Layout | None) -> None:
+        """At the end of an epoch, make the updates that wait for it, and merge what `observe` has not merged."""
+        for source, usage in self._sources():
+            if usage.updates_each == "epoch":
+                if not source.has_own_source:
+                    _update(source, usage, self._last, layout)
+                source.finish_iteration()
+            elif layout is not None and not _is_always_merged(source, usage):
                 source.synchronize(layout)
+        self._last = ()
 
     def report(self, prefix: str = "", *, only_running: bool = False, if_computable: bool = False) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for name, metric in sorted(self.items()):
             try:
-                values |= metric.report((prefix + name).rstrip("/")) if metric.is_running or not only_running else {}
+                if not only_running or self.is_running(name):
+                    values |= metric.report((prefix + name).rstrip("/"))
             except NotComputableError:
                 if not if_computable:
                     raise
@@ -86,5 +139,27 @@ class MetricCollection(dict[str, MetricLike]):
         self.reset()
         for name in by_rank[0].keys() & self.keys():
             metric, saved = self[name], [states[name] for states in by_rank]
-            if own := saved[:1] if metric.is_running else saved[layout.rank :: layout.size]:
+            is_merged = _is_always_merged(metric, self._usages.get(name, metric.default_usage()))
+            if own := saved[:1] if is_merged else saved[layout.rank :: layout.size]:
                 metric.load_merged(own)
+
+    def _sources(self) -> Iterable[tuple[MetricLike, Usage]]:
+        return {
+            id(source): (source, self._usages.get(name) or source.default_usage())
+            for name, metric in self.items()
+            for source in metric.sources()
+        }.values()
+
+
+def _is_always_merged(metric: MetricLike, usage: Usage) -> bool:
+    return metric.is_running or usage.reports_each == "iteration" or usage.resets_each == "run"
+
+
+def _update(source: MetricLike, usage: Usage, iteration: Sequence[StepOutput], layout: Layout | None) -> None:
+    merging = layout if _is_always_merged(source, usage) else None
+    if merging is not None and merging.rank > 0:  # every rank holds the earlier samples, which must count once
+        source.drop_samples()
+    for step in iteration:
+        source.observe(step)
+    if merging is not None:
+        source.synchronize(merging)

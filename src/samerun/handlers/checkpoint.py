@@ -98,7 +98,7 @@ class Checkpoint:
                 _load_module(each, objects[name])
             else:
                 each.load_state_dict(objects[name])
-        engine.load_state_dict(counters | {"max_epochs": state.max_epochs})
+        engine.load_state_dict(counters | {"max_epochs": state.max_epochs, "max_iters": state.max_iters})
         state.status, state.is_starting_again = "running", True
         state.metrics.update(checkpoint.section("results"))
         engine.attached_metrics.load_state_dict(checkpoint.section("metrics"))
@@ -106,8 +106,7 @@ class Checkpoint:
         generators = checkpoint.section("generators")
         self._at_pass_start = generators["at_sweep"]
         self._restored_generators = generators["now"]
-        if checkpoint.section("terminated"):
-            engine.terminate()
+        engine.should_terminate = checkpoint.section("terminated") or engine.should_terminate
         self._saved_at = self._moment(engine)
 
     def _start_pass(self, is_resumed: bool) -> None:
@@ -125,7 +124,8 @@ class Checkpoint:
     def _save_if_due(self, engine: Engine) -> None:
         state = engine.state
         self._background.check()
-        is_last_in_epoch = state.in_epoch and state.epoch_iteration == state.epoch_length  # wait for the epoch's end
+        ends_epoch = state.epoch_iteration == state.epoch_length or engine.should_terminate_single_epoch
+        is_last_in_epoch = state.in_epoch and ends_epoch  # wait for the epoch's end
         is_due = self._cadence.is_due(state.iteration, None if state.in_epoch else state.epoch)
         if not is_last_in_epoch and (is_due or self._cadence.has_run_out()):
             self._save(engine)

@@ -1,6 +1,14 @@
 """Metrics. Each works alone, attached to an `Engine`, or given to a `Trainer`."""
 
 from samerun.base.errors import NotComputableError
+from samerun.engine.usage import (
+    BatchFiltered,
+    BatchWise,
+    EpochWise,
+    RunningBatchWise,
+    RunningEpochWise,
+    SingleEpochRunningBatchWise,
+)
 from samerun.metrics.adapters import as_metric
 from samerun.metrics.counting import F1, Accuracy, ConfusionMatrix, Dice, IoU, Precision, Recall, TopKAccuracy
 from samerun.metrics.epoch import EpochMetric, EpochMetricWarning
@@ -14,10 +22,13 @@ __all__ = [
     "Accuracy",
     "Average",
     "AveragePrecision",
+    "BatchFiltered",
+    "BatchWise",
     "ConfusionMatrix",
     "Dice",
     "EpochMetric",
     "EpochMetricWarning",
+    "EpochWise",
     "IoU",
     "Loss",
     "MeanAbsoluteError",
@@ -30,6 +41,9 @@ __all__ = [
     "Recall",
     "RocAuc",
     "RunningAverage",
+    "RunningBatchWise",
+    "RunningEpochWise",
+    "SingleEpochRunningBatchWise",
     "TopKAccuracy",
     "UndefinedMetricWarning",
     "as_metric",

@@ -14,6 +14,7 @@ from samerun.base.denominators import denominator_of
 from samerun.base.errors import ConfigError, NotComputableError
 from samerun.base.scalars import widest
 from samerun.engine.metric_collection import StepOutput
+from samerun.engine.usage import RUNNING_BATCH_WISE, SingleEpochRunningBatchWise, Usage
 from samerun.metrics.adapters import as_metric
 from samerun.metrics.merging import Rule
 from samerun.metrics.metric import Device, Metric, Transform, pair_if_any
@@ -63,7 +64,7 @@ class Loss(Mean):
     """What `loss_fn(y_pred, y)` would give for all the samples as one batch.
 
     Each batch is weighted by the count that its loss is a mean over: `count_fn(y)` if given, else the
-    denominator of a known torch loss, else the batch size.
+    denominator of a known torch loss, else the batch size. `batch_size` is Ignite's name for `count_fn`.
     """
 
     higher_is_better = False
@@ -72,18 +73,24 @@ class Loss(Mean):
         self,
         loss_fn: Callable[[Any, Any], torch.Tensor],
         output_transform: Transform = None,
+        batch_size: Callable[[Any], Any] | None = None,
+        device: Device = None,
         *,
         count_fn: Callable[[Any], Any] | None = None,
-        device: Device = None,
+        skip_unrolling: bool = True,
     ) -> None:
+        if not skip_unrolling:
+            raise ConfigError("Loss gives loss_fn the output as it is. Stack lists of samples in output_transform.")
+        if count_fn is not None and batch_size is not None:
+            raise ConfigError("batch_size and count_fn are two names for one function. Keep one.")
         denominator = denominator_of(loss_fn)
         self._loss_fn = loss_fn
-        self._count_fn: Callable[[Any], Any] = count_fn or denominator.count or nested.count_samples
+        self._count_fn: Callable[[Any], Any] = count_fn or batch_size or denominator.count or nested.count_samples
         self._is_sum = denominator.is_sum
         super().__init__(output_transform, device)
 
     def update(self, output: Any) -> None:
-        parts = pair_if_any(output)  # not made into tensors: a loss may take tuples or dicts of them
+        parts = self._arguments(output)  # not made into tensors: a loss may take tuples or dicts of them
         has_options = isinstance(parts, tuple | list) and len(parts) == 3 and isinstance(parts[2], Mapping)
         y_pred, y = (
             parts[:2] if has_options or (isinstance(parts, tuple | list) and len(parts) == 2) else self._pair(parts)
@@ -98,6 +105,11 @@ class Loss(Mean):
     def compute(self) -> float:
         mean: float = super().compute()
         return float(self._total) if self._is_sum else mean
+
+    def _arguments(self, output: Any) -> Any:
+        if isinstance(output, Mapping) and {"y_pred", "y", "criterion_kwargs"} <= output.keys():
+            return output["y_pred"], output["y"], output["criterion_kwargs"]
+        return pair_if_any(output)
 
 
 class MeanSquaredError(Mean):
@@ -139,23 +151,43 @@ class Perplexity(Classification, Mean):
 
 
 class RunningAverage(Metric):
-    """`alpha * previous + (1 - alpha) * src` after each iteration. `src` defaults to `Average`."""
+    """`alpha * previous + (1 - alpha) * src` after each iteration. `src` defaults to `Average`.
+
+    With `epoch_bound` it starts anew in each epoch. If given, that overrules the `usage` of `attach`, as in Ignite.
+    """
 
     is_running = True
 
-    def __init__(self, src: Any = None, alpha: float = 0.98, output_transform: Transform = None) -> None:
+    def __init__(
+        self,
+        src: Any = None,
+        alpha: float = 0.98,
+        output_transform: Transform = None,
+        epoch_bound: bool | None = None,
+        device: Device = None,
+    ) -> None:
         if not 0 < alpha <= 1:
             raise ConfigError(f"alpha must be above 0 and at most 1, not {alpha!r}.")
-        if src is not None and output_transform is not None:
-            raise ConfigError("RunningAverage takes src or output_transform, not both. Give the transform to src.")
+        if src is not None and (output_transform is not None or device is not None):
+            raise ConfigError("With a src, RunningAverage takes no output_transform or device. Give them to src.")
         # A copy, since it is reset at every iteration and the original may be measuring the epoch.
-        self._src = Average(output_transform) if src is None else copy.deepcopy(as_metric(src))
+        self._src = Average(output_transform, device) if src is None else copy.deepcopy(as_metric(src))
         self._alpha = alpha
+        self._epoch_bound = epoch_bound
+        self._usage = SingleEpochRunningBatchWise() if epoch_bound else RUNNING_BATCH_WISE
+        self.has_own_source = src is not None
         self.higher_is_better = self._src.higher_is_better
         super().__init__()
 
+    def default_usage(self) -> Usage:
+        return self._usage
+
     def reset(self) -> None:
         self._value: Any = None
+        self._holds_samples = False  # between iterations, only if it averages over epochs
+        self._src.reset()
+
+    def drop_samples(self) -> None:
         self._src.reset()
 
     def update(self, output: Any) -> None:
@@ -163,10 +195,12 @@ class RunningAverage(Metric):
         self.finish_iteration()
 
     def observe(self, step: StepOutput) -> None:
+        self._holds_samples = True
         for source in self._src.sources():
             source.observe(step)
 
     def synchronize(self, layout: Layout) -> None:
+        self._holds_samples = True
         for source in self._src.sources():
             source.synchronize(layout)
 
@@ -175,6 +209,7 @@ class RunningAverage(Metric):
             source.prepare_to_merge()
 
     def finish_iteration(self) -> None:
+        self._holds_samples = False
         try:
             with warnings.catch_warnings(action="ignore", category=UndefinedMetricWarning):
                 value = self._src.compute()
@@ -192,7 +227,14 @@ class RunningAverage(Metric):
         return self._value
 
     def state_dict(self) -> dict[str, Any]:
-        return {"_value": self._value}
+        return {"_value": self._value} | ({"_src": self._src.state_dict()} if self._holds_samples else {})
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        self._holds_samples = "_src" in saved
+
+    def _chosen(self, usage: str | Usage | None) -> Usage | None:
+        return super()._chosen(usage) if self._epoch_bound is None else self._usage
 
     def _merged(self, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
         return states[0]  # all ranks have the same value

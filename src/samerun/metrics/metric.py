@@ -1,10 +1,11 @@
 """The base of all metrics, and metrics that are computed from others."""
 
+import functools
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from samerun.base.errors import ConfigError, NotComputableError, require_choice
 from samerun.checkpoint.codec import is_saveable
 from samerun.engine.engine import Engine
 from samerun.engine.metric_collection import StepOutput
+from samerun.engine.usage import EPOCH_WISE, RUNNING_BATCH_WISE, Usage
 from samerun.metrics.merging import POSITIONS, Rule, merge_states
 from samerun.parallel.layout import Layout
 
@@ -40,12 +42,19 @@ class Metric(ABC):
     merge: ClassVar[Mapping[str, Rule]] = {}
     higher_is_better: bool | None = None
     is_running = False  # reported after every iteration, and not reset between epochs
+    has_own_source = False  # gathers samples in another metric, until `finish_iteration` takes its value
+    required_output_keys: tuple[str, ...] | None = None  # the entries of a dict output that `update` is given
 
     # Class-level defaults, for a subclass that does not call `super().__init__`.
     output_transform: Transform = None
     device: torch.device | None = None
 
     def __init__(self, output_transform: Transform = None, device: Device = None) -> None:
+        if isinstance(output_transform, Metric):
+            raise TypeError(
+                f"{type(self).__name__} reads the step's output, not another metric. Leave out the "
+                f'{type(output_transform).__name__}. For Ignite\'s mIoU(cm), write IoU(average="macro").'
+            )
         if output_transform is not None and not callable(output_transform):
             raise TypeError(f"output_transform must be a function of the step's output, not {output_transform!r}.")
         for name, rule in self.merge.items():
@@ -53,6 +62,7 @@ class Metric(ABC):
                 require_choice(f"The merge rule of {name}", rule, ("sum", "min", "max", "cat"))
         self.output_transform = output_transform
         self.device = None if device is None else torch.device(device)
+        vars(self).setdefault("_device", self.device or torch.device("cpu"))  # which metrics written for Ignite read
         self.reset()
 
     @abstractmethod
@@ -67,17 +77,19 @@ class Metric(ABC):
     def compute(self) -> Any:
         """The value over all samples since `reset`. It never waits for another process."""
 
-    def attach(self, engine: Engine, name: str) -> None:
-        """Measure each epoch of `engine`, and put the value in `engine.state.metrics` before it ends."""
-        if engine.attached_metrics.setdefault(name, self) is not self:
-            raise ConfigError(f"Another metric is attached as {name!r} already. Choose another name.")
+    def attach(self, engine: Engine, name: str, usage: str | Usage | None = None) -> None:
+        """Measure `engine`, and put the value in `engine.state.metrics`: before each epoch ends, or as `usage` says."""
+        engine.attached_metrics.add(name, self, self._chosen(usage), engine)
 
-    def detach(self, engine: Engine) -> None:
-        for name in [name for name, metric in engine.attached_metrics.items() if metric is self]:
-            del engine.attached_metrics[name]
+    def detach(self, engine: Engine, usage: str | Usage | None = None) -> None:
+        for name in engine.attached_metrics.names_of(self, self._chosen(usage)):
+            engine.attached_metrics.remove(name)
 
-    def is_attached(self, engine: Engine) -> bool:
-        return any(metric is self for metric in engine.attached_metrics.values())
+    def is_attached(self, engine: Engine, usage: str | Usage | None = None) -> bool:
+        return bool(engine.attached_metrics.names_of(self, self._chosen(usage)))
+
+    def default_usage(self) -> Usage:
+        return RUNNING_BATCH_WISE if self.is_running else EPOCH_WISE
 
     def state_dict(self) -> dict[str, Any]:
         if self.merge:
@@ -108,6 +120,10 @@ class Metric(ABC):
 
     def finish_iteration(self) -> None:  # noqa: B027
         """Called once all parts of an iteration's batch have been observed."""
+
+    def drop_samples(self) -> None:
+        """Forget what `synchronize` merges."""
+        self.reset()
 
     def synchronize(self, layout: Layout) -> None:
         """Merge in the states of the other ranks. This is a collective."""
@@ -140,6 +156,8 @@ class Metric(ABC):
     __sub__, __rsub__ = _operator(operator.sub)
     __mul__, __rmul__ = _operator(operator.mul)
     __truediv__, __rtruediv__ = _operator(lambda a, b: _quotient(a, b))
+    __floordiv__, __rfloordiv__ = _operator(operator.floordiv)
+    __mod__, __rmod__ = _operator(operator.mod)
     __pow__, __rpow__ = _operator(operator.pow)
     __iter__ = None  # or Python would iterate through __getitem__ for ever
 
@@ -152,13 +170,33 @@ class Metric(ABC):
     def mean(self) -> "MetricsLambda":
         return self._in_same_direction(lambda value: value if isinstance(value, float) else value.mean())
 
+    if not TYPE_CHECKING:  # or no misspelt attribute would be a type error
+
+        def __getattr__(self, name):
+            """A tensor's method makes a metric that applies it to the value, as in `matrix.diag().sum()`."""
+            if name.startswith("_") or not callable(getattr(torch.Tensor, name, None)):
+                return object.__getattribute__(self, name)
+            return functools.partial(MetricsLambda, functools.partial(_call_method, name), self)
+
+    def _chosen(self, usage: str | Usage | None) -> Usage | None:
+        return None if usage is None else Usage.of(usage)
+
     def _in_same_direction(self, function: Callable[[Any], Any]) -> "MetricsLambda":
         derived = MetricsLambda(function, self)
         derived.higher_is_better = self.higher_is_better
         return derived
 
     def _update_from(self, step: StepOutput) -> None:
-        self.update(nested.detach(pair_if_any(self._transformed(step))))
+        output, keys = self._transformed(step), self.required_output_keys
+        if keys is not None and isinstance(output, Mapping):
+            if missing := [key for key in keys if key not in output]:
+                raise ConfigError(f"{type(self).__name__} needs {missing[0]!r}, and the step gave {list(output)}.")
+            self.update(nested.detach(tuple(output[key] for key in keys)))
+        else:
+            self.update(nested.detach(self._arguments(output)))
+
+    def _arguments(self, output: Any) -> Any:
+        return pair_if_any(output)
 
     def _transformed(self, step: StepOutput) -> Any:
         return step.output if self.output_transform is None else self.output_transform(step.output)
@@ -235,6 +273,11 @@ def pair_if_any(output: Any) -> Any:
     if isinstance(output, tuple | list) and len(output) == 3 and getattr(output[0], "ndim", None) == 0:
         return output[1], output[2]  # after the loss
     return output
+
+
+def _call_method(name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+    tensor = torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else torch.as_tensor(value)
+    return getattr(tensor, name)(*args, **kwargs)
 
 
 def _quotient(one: Any, other: Any) -> Any:

@@ -63,7 +63,7 @@ class EngineLog:
     def _open(self) -> None:
         engine, state = self._engine, self._engine.state
         folder = None if engine.run_dir is None else RunFolder(engine.run_dir)
-        has_work = not (engine.should_terminate or state.has_done(state.max_epochs))
+        has_work = not (engine.should_terminate or state.is_over())
         journal = self._journal = Journal(folder, self._trackers, self._lines, state.iteration, has_work)
         self._lines = journal.length
 
@@ -76,8 +76,8 @@ class EngineLog:
         self._write(output_values(self._engine) | self._engine.take_logged() | self._engine.log_buffer.timers.take())
 
     def _log_epoch(self) -> None:
-        engine = self._engine
-        by_epoch = tuple(f"{name}/" for name, metric in engine.attached_metrics.items() if not metric.is_running)
+        engine, metrics = self._engine, self._engine.attached_metrics
+        by_epoch = tuple(f"{name}/" for name in metrics if not metrics.is_running(name))
         values = {
             f"train/{name}": value for name, value in engine.state.metrics.items() if f"{name}/".startswith(by_epoch)
         }
