@@ -49,7 +49,7 @@ class Recorder:
         self._engine, self._state, self._progress = engine, engine.state, progress
         self._layout, self._checkpoints, self._best = layout, checkpoints, best
         self._folder = checkpoints.folder if checkpoints is not None and layout.is_first else None
-        running = [f"train/{name}" for name, metric in engine.attached_metrics.items() if metric.is_running]
+        running = [f"train/{name}" for name in engine.attached_metrics if engine.attached_metrics.is_running(name)]
         enabled, names = shows_progress and layout.is_first, ["train/loss", *running]
         self.progress = ProgressDisplay(engine.state.iteration, progress.total_steps, enabled=enabled, names=names)
         self.failed_line: Line | None = None  # of the update that ends the run

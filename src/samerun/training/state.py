@@ -42,6 +42,23 @@ class TrainerState(State):
     def planned_steps(self) -> int | None:
         return self._progress.total_steps
 
+    def open_fit(self, data: Any, steps: int | None) -> None:
+        vars(self).update(dataloader=data, max_iters=steps)
+        self.open_run()
+
+    @property
+    def dataloader(self) -> Any:
+        return vars(self).get("dataloader")
+
+    @dataloader.setter
+    def dataloader(self, data: Any) -> None:
+        if vars(self).get("status") == "running" and data is not self.dataloader:
+            raise ConfigError(
+                "A Trainer's data is fixed while it runs, so that a resume can find its place. To go on with other "
+                "data, call fit() again with it, more epochs or steps, and accept_changes=True."
+            )
+        vars(self)["dataloader"] = data
+
     @property
     def batch_size(self) -> int:
         """The number of samples in this iteration, on all ranks together."""

@@ -40,6 +40,7 @@ from samerun.checkpoint.weights import leaving_out_frozen
 from samerun.data.batches import GlobalBatch
 from samerun.data.loader import BatchIterator
 from samerun.data.spec import DataSpec, for_training, named_sets
+from samerun.engine.dispatcher import RemovableHandle
 from samerun.engine.engine import Engine
 from samerun.engine.events import COUNTED_IN, Events
 from samerun.metrics.adapters import as_collection
@@ -227,15 +228,39 @@ class Trainer(Engine):
             spec = for_training(data, self._plan.batch_size)
             return find_lr(self._executor, self.optimizers, self._step, spec, start, end, steps)
 
-    def run(self, data: Any = None, max_epochs: int | None = None, epoch_length: int | None = None) -> TrainerState:
+    def run(
+        self,
+        data: Any = None,
+        max_epochs: int | None = None,
+        epoch_length: int | None = None,
+        *,
+        max_iters: int | None = None,
+    ) -> TrainerState:
         """`fit`, with the arguments of `Engine.run`."""
-        if max_epochs is not None:
-            self._plan = dataclasses.replace(self._plan, epochs=max_epochs, steps=None)
+        if (max_epochs, max_iters) != (None, None):
+            self._plan = dataclasses.replace(self._plan, epochs=max_epochs, steps=max_iters)
         self._plan = dataclasses.replace(self._plan, epoch_length=epoch_length or self._plan.epoch_length)
         return self.fit(data)
 
-    def terminate_epoch(self) -> None:
+    def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         raise ConfigError("A Trainer's epochs have a fixed length. To shorten them, give it epoch_length.")
+
+    def terminate(self, skip_completed: bool = False) -> None:
+        if skip_completed:
+            raise ConfigError("A Trainer always fires COMPLETED. To leave without it, call interrupt().")
+        super().terminate()
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if "batches_read" not in saved:
+            raise ConfigError("A Trainer takes its position from a checkpoint. Use run_dir, or fit(resume_from=...).")
+        super().load_state_dict(saved)
+
+    def add_event_handler(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        before = self.is_watched(Events.DATALOADER_STOP_ITERATION)
+        handle = super().add_event_handler(*args, **kwargs)
+        if self.is_watched(Events.DATALOADER_STOP_ITERATION) and not before:
+            logger.warning("A Trainer reads ahead, and never fires DATALOADER_STOP_ITERATION. Use EPOCH_COMPLETED.")
+        return handle
 
     def register(self, name: str, obj: Any) -> None:
         self._add_frozen({name: obj} if isinstance(obj, nn.Module) else {})
@@ -277,6 +302,7 @@ class Trainer(Engine):
         self.optimizers.require_trainable(self.model, may_share=self.update_fn is not None)
         warn_of_unsaved_buffers(self._users_code, [self.model, *self.parts.values()], self.optimizers.parameters())
         self._train_data = for_training(train, plan.batch_size)
+        self.state.open_fit(train, plan.steps)
         sets = named_sets(train, valid) if plan.evaluate_every else {}
         self.valid_data = {key: self._evaluator.spec(data, self._train_data.batch_size) for key, data in sets.items()}
         self._spent_iterator = checks.require_enough_data(plan, self._train_data, self.valid_data, self._spent_iterator)
@@ -369,6 +395,7 @@ class Trainer(Engine):
                 self.optimizers.leave_training()
             for handler in self._handlers:
                 handler.after_fit(self)
+            state.close_run()
             self._announce(Events.COMPLETED if progress.finished else Events.INTERRUPT)
         except BaseException as error:
             self._fail(error)
@@ -519,7 +546,7 @@ class Trainer(Engine):
             if epoch_ended:
                 checks.require_learning(progress, state.iteration, self._step, is_last=False)
                 self._weight_checks.require_frozen_unchanged(state.iteration)
-                state.in_epoch = False
+                state.close_epoch()
                 self._fire(Events.EPOCH_COMPLETED)
                 line |= self.take_logged()
         finally:
