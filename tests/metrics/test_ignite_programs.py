@@ -144,3 +144,12 @@ def test_usages_on_a_trainer_give_the_same_curves_after_a_resume_on_two_processe
     assert curves["RunningBatchWise"] == pytest.approx(batches.cumsum() / np.arange(1, 11))
     assert curves["filtered"] == pytest.approx([batches[1:5:2].mean(), batches[5::2].mean()])
     assert curves["by_epoch"] == pytest.approx([batches[:5].mean(), batches.mean()])
+
+
+def test_columns_that_ignite_would_average_are_not_pooled_in_silence():
+    pair, theirs = (SCORES[:, 0], LABELS % 2), ignite.metrics.ROC_AUC()
+    with pytest.warns(UserWarning, match="is_multilabel=True"):
+        m.RocAuc().update(pair)
+    for metric in (ours := m.RocAuc(is_multilabel=True), theirs):
+        metric.update(pair)
+    assert ours.compute() == pytest.approx(theirs.compute(), rel=1e-12)

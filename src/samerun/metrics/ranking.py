@@ -1,6 +1,7 @@
 """Metrics of how scores rank the targets. They are exact, so they keep every score, on the CPU by default."""
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -45,6 +46,13 @@ class Ranking(Averaged):
 
     def update(self, output: Any) -> None:
         scores, y = self._rows(output)
+        shape = self._pair(output)[1].shape
+        if scores.ndim == 1 and len(shape) == 2 and shape[1] > 1 and self._average == "auto" and not self._scores:
+            warnings.warn(
+                f"{type(self).__name__} ranks the columns of y together, as one binary task. For the mean over them, "
+                'as in scikit-learn and Ignite, set is_multilabel=True. To keep this, set average="micro".',
+                stacklevel=2,
+            )
         kept = self._counted(y).reshape(len(y), -1).any(1)
         self._scores.append(scores[kept].to(self.device or y.device))
         self._targets.append(y[kept].to(self.device or y.device))
