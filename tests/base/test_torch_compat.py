@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.optim import lr_scheduler
 
 import samerun as sr
@@ -208,6 +208,26 @@ def test_collectives_are_counted_and_buffers_of_any_type_broadcast():
         return begun, [each.item() for each in tensors]
 
     assert on_ranks(2, work) == [(1, [1, 2.5])] * 2
+
+
+def test_collectives_are_counted_in_every_group_and_the_first_fsdp_marks_its_shards():
+    def work():
+        join()
+        group, before = dist.new_group(), torch_compat.collectives_begun_in_any_group()
+        dist.all_reduce(torch.zeros(1), group=group)
+        begun = torch_compat.collectives_begun_in_any_group() - before
+        sharded = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+        return begun, [torch_compat.is_flattened_by_fsdp(each) for each in (*sharded.parameters(), torch.ones(1))]
+
+    assert on_ranks(2, work) == [(1, [True, False])] * 2
+
+
+def test_a_loader_starts_its_persistent_workers_anew_once_they_are_dropped():
+    loader = torch.utils.data.DataLoader([0], num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        assert torch_compat.persistent_iterator(loader) is None
+        assert iter(loader) is torch_compat.persistent_iterator(loader)
+        torch_compat.drop_persistent_iterator(loader)
 
 
 def test_fsdp_is_reset_and_changes_the_type_that_it_gathers_in():

@@ -57,6 +57,11 @@ def rng() -> np.random.Generator:
     return _positional
 
 
+def has_rng() -> bool:
+    """Whether `rng()` has a seed or a history. Until then each loader worker would seed its own at random."""
+    return _positional is not None
+
+
 def capture() -> dict[str, Any]:
     """The state of the global generators, for a loop that is not seeded by position."""
     return {

@@ -123,6 +123,15 @@ def shut_down_workers(iterator: Any) -> list[Any]:
     return list(iterator._workers)
 
 
+def persistent_iterator(loader: Any) -> Any:
+    """The iterator that holds a `DataLoader`'s persistent workers, or `None` before its first pass."""
+    return loader._iterator
+
+
+def drop_persistent_iterator(loader: Any) -> None:
+    loader._iterator = None
+
+
 # The compiler
 
 never_compiled = _disable_dynamo  # torch.compiler.disable would import all of dynamo at once
@@ -170,6 +179,15 @@ _COLLECTIVE = re.compile(r"_?(all_?(gather|reduce|to)|barrier|broadcast|gather|r
 def collectives_begun(group: Any) -> int:
     backends = {group._get_backend(device) for device in group._device_types}
     return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+def collectives_begun_in_any_group() -> int:
+    return sum(map(collectives_begun, torch.distributed.distributed_c10d._world.pg_map))
+
+
+def is_flattened_by_fsdp(parameter: torch.Tensor) -> bool:
+    """Whether it is a shard of the first FSDP, which has no DTensors."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from samerun.base import nested
 from samerun.base.errors import ConfigError, DataError, require_count
 from samerun.base.iterables import length_of
 from samerun.base.log_buffer import LogBuffer, Timers
+from samerun.engine import replicas
 from samerun.engine.cursor import END, Cursor
 from samerun.engine.dispatcher import Dispatcher
 from samerun.engine.events import Events, Phase
@@ -53,12 +54,13 @@ class Engine(Dispatcher):
         self._data_was_set = False
         self._loop: Iterator[Events] | None = None
         self._skipped: Events | None = None
+        self._has_compared_metrics = False
         self._head_start = 0  # the iterations of the next epoch that a loaded iteration has put behind it
 
     @property
     def state_dict_user_keys(self) -> list[str]:
         """Append the names of attributes of `state` that are to be saved with it."""
-        return self.state._user_keys
+        return self.state.state_dict_user_keys
 
     @property
     def has_replaced_data(self) -> bool:
@@ -119,7 +121,7 @@ class Engine(Dispatcher):
         self.should_terminate = self.should_interrupt = self.should_terminate_single_epoch = False
         self.state.status, self.state.is_spoiled = "running", False
         try:
-            with self.scope, self.log_buffer:
+            with self.scope, self.log_buffer, replicas.watching_optimizers(self.state):
                 self._fire_all()
         except BaseException as error:
             self.state.status = "failed"
@@ -208,7 +210,7 @@ class Engine(Dispatcher):
         event: Events | None = Events.STARTED
         state.is_starting_again = state.epoch > 0
         state.open_run()
-        self._report("The run starts after iteration %d.", state.iteration)
+        self._log_progress("The run starts after iteration %d.", state.iteration)
         while event is not None:
             self._fire_unless_skipped(event)
             state.is_starting_again = False
@@ -228,7 +230,7 @@ class Engine(Dispatcher):
         self._skipped = Events.COMPLETED if self.should_terminate == "skip_completed" else None
         self._fire_unless_skipped(Events.COMPLETED)
         state.close_run()
-        self._report("The run took %.3f seconds.", state.times["COMPLETED"])
+        self._log_progress("The run took %.3f seconds.", state.times["COMPLETED"])
 
     def _is_cut_short(self, event: Events) -> bool:
         """Whether `max_iters` ends the run inside an epoch."""
@@ -277,13 +279,12 @@ class Engine(Dispatcher):
             if ended_early == "skip_epoch_completed":
                 self._skipped = Events.EPOCH_COMPLETED
             else:
-                self.attached_metrics.synchronize(None)
-                state.metrics.update(self.attached_metrics.report())
+                self._report_metrics()
             yield Events.EPOCH_COMPLETED
             state.close_epoch()
-            self._report("Epoch %d took %.3f seconds.", state.epoch, state.times["EPOCH_COMPLETED"])
+            self._log_progress("Epoch %d took %.3f seconds.", state.epoch, state.times["EPOCH_COMPLETED"])
 
-    def _report(self, message: str, *values: Any) -> None:
+    def _log_progress(self, message: str, *values: Any) -> None:
         """At the level INFO only for a logger that the user has set up, since a progress bar shows all others'."""
         self.logger.log(logging.INFO if self.logger.level else logging.DEBUG, message, *values)
 
@@ -291,6 +292,16 @@ class Engine(Dispatcher):
         if logged := self.log_buffer.take():
             self._pending_logs |= logged
             self.state.metrics.update(logged)
+
+    def _report_metrics(self) -> None:
+        metrics = self.attached_metrics
+        metrics.synchronize(None)
+        values = metrics.report()
+        self.state.metrics.update(values)
+        if not self._has_compared_metrics and replicas.has_group():
+            self._has_compared_metrics = True
+            running = metrics.report(only_running=True)  # these only show progress, which may well differ by rank
+            replicas.compare_metrics({name: value for name, value in values.items() if name not in running})
 
     def _update_metrics(self) -> None:
         self._collect_logged()

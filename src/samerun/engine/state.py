@@ -41,7 +41,7 @@ class State:
         self.metrics: dict[str, Any] = {}
         self.dataloader: Iterable[Any] | None = None
         self.times = Times(EPOCH_COMPLETED=None, COMPLETED=None)
-        self._user_keys: list[str] = []
+        self.state_dict_user_keys: list[str] = []
         self._run_began = self._epoch_began = time.perf_counter()
         vars(self).update(attributes)
 
@@ -93,9 +93,9 @@ class State:
         added = {
             name: each for name, each in vars(self).items() if name not in ours and isinstance(each, int | float | str)
         }
-        if missing := [name for name in self._user_keys if not hasattr(self, name)]:
+        if missing := [name for name in self.state_dict_user_keys if not hasattr(self, name)]:
             raise ConfigError(f"state_dict_user_keys has {missing[0]!r}. Set engine.state.{missing[0]} before the run.")
-        added |= {name: getattr(self, name) for name in self._user_keys}
+        added |= {name: getattr(self, name) for name in self.state_dict_user_keys}
         return {name: getattr(self, name) for name in self._SAVED} | {
             "occurrences": dict(self.occurrences),
             "added": added,

@@ -17,8 +17,12 @@ from samerun.checkpoint.codec import Snapshot, is_saveable
 from samerun.checkpoint.finding import store_of
 from samerun.checkpoint.format import Checkpoint as Saved
 from samerun.checkpoint.format import Needs
+from samerun.engine import replicas
 from samerun.engine.engine import Engine
 from samerun.engine.events import DataPass, Events, Phase
+from samerun.handlers.loader_state import LoaderState, generator_state, set_generator_state
+from samerun.handlers.rank_agreement import OWN_FOLDER, require_same_start
+from samerun.parallel.place import rank
 from samerun.tracking.engine_log import EngineLog
 from samerun.tracking.folder import RunFolder
 from samerun.training.weight_checks import non_finite_parameters
@@ -29,7 +33,7 @@ logger = logging.getLogger(__name__)
 class Checkpoint:
     """Saves `objects` under `folder`, and resumes from there when the engine starts.
 
-    With them go the engine's position, its metrics and handlers, and the global random generators.
+    With them go the engine's position, its metrics and handlers, the global random generators and the data's own.
     """
 
     def __init__(
@@ -51,6 +55,10 @@ class Checkpoint:
         self._restored_generators: dict[str, Any] | None = None
         self._set_aside: dict[str, Any] | None = None
         self._saved_at: tuple[Any, ...] | None = None
+        self._loader = LoaderState(None)
+        self._awaits_data = False  # the checkpoint is of data that a handler had set
+        self._unmatched: set[str] = set()  # the generators of the data that a resume could not restore
+        self._has_warned_of_workers = False
 
     def attach(self, engine: Engine) -> None:
         if engine.keeps_history:
@@ -67,19 +75,34 @@ class Checkpoint:
         engine.add_phase(Events.INTERRUPT | Events.COMPLETED, Phase.PREPARE, self._save_and_wait)
 
     def _resume(self, engine: Engine) -> None:
-        engine.scope.enter_context(self._folder.owned())
+        try:
+            engine.scope.enter_context(self._folder.owned())
+        except ResumeError as error:
+            if replicas.process_count() == 1:
+                raise
+            raise ResumeError(f"{error} If that is another rank of this run: {OWN_FOLDER}") from None
+        self._follow_data(engine)
         engine.scope.callback(self._background.wait)
         self._store.clear_interrupted()
         checkpoint = self._store.resume_point(ever_completed="checkpoint" in self._folder.read_record())
         if checkpoint is not None:
             self._restore(engine, checkpoint)
             logger.info("Resuming from iteration %d (%s).", checkpoint.step, checkpoint.path)
+        require_same_start(engine)
+        if self._every.unit == "seconds" and replicas.process_count() > 1 and rank() == 0:
+            logger.warning(
+                "Checkpoint(every=%r) goes by each process's own clock, so the ranks may save different iterations "
+                "and then cannot resume together. Give it in steps or epochs.",
+                str(self._every),
+            )
         self._infinite_by_design = self._non_finite()
         self._cadence = Cadence(self._every, engine.state.epoch_length, engine.state.planned_steps())
 
     def _restore(self, engine: Engine, checkpoint: Saved) -> None:
         state, objects, counters = engine.state, checkpoint.section("objects"), checkpoint.section("engine")
-        if state.epoch_length not in (None, counters["epoch_length"]) and counters["epoch_length"] is not None:
+        self._awaits_data = counters.get("has_replaced_data", False)
+        lengths = state.epoch_length, counters["epoch_length"]
+        if None not in lengths and lengths[0] != lengths[1] and not self._awaits_data:
             raise ResumeError(
                 f"The run in {self._folder.path} has epochs of {counters['epoch_length']} iterations, and this one "
                 f"of {state.epoch_length}. Use the same data and batch size, or another folder."
@@ -109,17 +132,60 @@ class Checkpoint:
         engine.should_terminate = checkpoint.section("terminated") or engine.should_terminate
         self._saved_at = self._moment(engine)
 
-    def _start_pass(self, is_resumed: bool) -> None:
+    def _resume_data(self, engine: Engine, saved: dict[str, Any]) -> None:
+        loader = self._follow_data(engine)
+        self._awaits_data &= not engine.has_replaced_data
+        held = set(saved["loader"]["generators"]) if "loader" in saved else set()
+        self._unmatched = held if self._awaits_data else held ^ loader.generators().keys()
+        engine.cursor.rereads_whole_pass = "loader" in saved and loader.depends_on_earlier_passes
+        self._set_generators(saved, of_loader=not self._awaits_data)
+
+    def _start_pass(self, engine: Engine, is_resumed: bool) -> None:
+        if self._awaits_data and not engine.has_replaced_data:
+            raise ResumeError(
+                f"The run in {self._folder.path} was reading data that a handler had set, and a checkpoint holds no "
+                "data. Call engine.set_data() with it in a handler of STARTED: the run then goes on where it stopped."
+            )
+        if self._unmatched:
+            logger.warning(
+                "The generator %s is not in both the checkpoint and the data, so the batches from here on may differ "
+                "from an unbroken run's. For an exact resume, create it before the run and keep it on the loader.",
+                listing(sorted(self._unmatched), most=3),
+            )
+        self._awaits_data, self._unmatched = False, set()
         if is_resumed and self._at_pass_start is not None:  # draw the same shuffle again, then go on as saved
-            self._set_aside = seeds.capture()
-            seeds.restore(self._at_pass_start)
+            self._set_aside = self._capture(engine)
+            self._set_generators(self._at_pass_start)
         else:
-            self._at_pass_start = seeds.capture()
+            self._at_pass_start = self._capture(engine)
 
     def _catch_up(self) -> None:
         if self._set_aside is not None:
-            seeds.restore(self._set_aside)
+            self._set_generators(self._set_aside)
             self._set_aside = None
+
+    def _follow_data(self, engine: Engine) -> LoaderState:
+        if self._loader.data is not engine.state.dataloader:
+            self._loader = LoaderState(engine.state.dataloader)
+        if self._loader.has_persistent_workers and not self._has_warned_of_workers:
+            self._has_warned_of_workers = True
+            logger.warning(
+                "With persistent_workers, the workers' generators carry on from pass to pass, where a checkpoint "
+                "cannot reach them. A resume keeps the order of the samples, but not what the dataset or collate_fn "
+                "draws at random. If they draw, set persistent_workers=False for an exact resume."
+            )
+        return self._loader
+
+    def _capture(self, engine: Engine) -> dict[str, Any]:
+        rng = {"rng": generator_state(seeds.rng())} if seeds.has_rng() else {}
+        return seeds.capture() | rng | {"loader": self._follow_data(engine).capture()}
+
+    def _set_generators(self, saved: dict[str, Any], *, of_loader: bool = True) -> None:
+        if "loader" in saved and of_loader:
+            self._loader.restore(saved["loader"])
+        if "rng" in saved:
+            set_generator_state(seeds.rng(), saved["rng"])
+        seeds.restore(saved)
 
     def _save_if_due(self, engine: Engine) -> None:
         state = engine.state
@@ -132,7 +198,7 @@ class Checkpoint:
 
     def _save_and_wait(self, engine: Engine) -> None:
         if self._restored_generators is not None:  # now, since other handlers of STARTED may have drawn
-            seeds.restore(self._restored_generators)
+            self._resume_data(engine, self._restored_generators)
             self._restored_generators = None
         self._save(engine)
         self._background.wait()
@@ -152,12 +218,12 @@ class Checkpoint:
         snapshot = Snapshot.of(
             {
                 "objects": {name: _state_of(each) for name, each in self._objects.items()},
-                "engine": engine.state_dict(),
+                "engine": engine.state_dict() | {"has_replaced_data": engine.has_replaced_data or self._awaits_data},
                 "terminated": engine.should_terminate,
                 "results": {name: value for name, value in sorted(engine.state.metrics.items()) if is_saveable(value)},
                 "metrics": engine.attached_metrics.state_dict(),
                 "parts": engine.parts.state_dict(),
-                "generators": {"now": seeds.capture(), "at_sweep": self._at_pass_start},
+                "generators": {"now": self._capture(engine), "at_sweep": self._at_pass_start},
             }
         )
         confirmations = [history.settle() for history in engine.parts.of_kind(EngineLog)]
