@@ -47,6 +47,8 @@ class MetricCollection(dict[str, MetricLike]):
         self._usages: dict[str, Usage] = {}  # those that were asked for
         self._is_chosen: dict[Usage, Callable[[], bool]] = {}  # whether a filter passes the current iteration
         self._last: Sequence[StepOutput] = ()
+        self._sources_of: dict[str, MetricLike] | None = None
+        self._by_source: Iterable[tuple[MetricLike, Usage]] = ()
 
     def add(self, name: str, metric: MetricLike, usage: Usage | None, engine: Any) -> None:
         if self.get(name, metric) is not metric:
@@ -58,7 +60,7 @@ class MetricCollection(dict[str, MetricLike]):
                     f"{name!r} uses a {type(source).__name__} that is attached with another usage already, and one "
                     "object cannot measure both. Make one for each usage."
                 )
-        self[name] = metric
+        self[name], self._sources_of = metric, None
         if usage is not None:
             self._usages[name] = usage
             if passes := usage.event_filter:
@@ -144,11 +146,16 @@ class MetricCollection(dict[str, MetricLike]):
                 metric.load_merged(own)
 
     def _sources(self) -> Iterable[tuple[MetricLike, Usage]]:
-        return {
-            id(source): (source, self._usages.get(name) or source.default_usage())
-            for name, metric in self.items()
-            for source in metric.sources()
-        }.values()
+        """Cached, since every iteration asks."""
+        if self._sources_of != self:
+            self._sources_of = dict(self)
+            by_id = {
+                id(source): (source, self._usages.get(name) or source.default_usage())
+                for name, metric in self.items()
+                for source in metric.sources()
+            }
+            self._by_source = list(by_id.values())
+        return self._by_source
 
 
 def _is_always_merged(metric: MetricLike, usage: Usage) -> bool:

@@ -128,8 +128,8 @@ def _judge(optimizer: Optimizer, each: _Watched) -> None:
     _warn_once(
         "weights",
         f"This Engine runs on {process_count()} processes, and nothing has kept the weights of its "
-        f"{type(optimizer).__name__} equal between them in {len(each.digests) - 1} steps: each process trains a copy "
-        "of its own. Wrap the model in DistributedDataParallel and split the data, or move the step to "
+        f"{type(optimizer).__name__} equal between them up to step {len(each.digests) - 1}: each process trains a "
+        "copy of its own. Wrap the model in DistributedDataParallel and split the data, or move the step to "
         "sr.Trainer(update_fn=...), which does both. If the weights differ on purpose, ignore this.",
     )
 
