@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -34,6 +35,19 @@ def test_a_run_of_each_format_opens_and_ends_as_one_made_today(version):
         torch.testing.assert_close(toys.weights("old", which), toys.weights("new", which))
     for name in ("lr", "train/loss", "train/accuracy", "valid/loss"):
         assert toys.curve("old", name) == pytest.approx(toys.curve("new", name), rel=1e-5)
+
+
+@pytest.mark.parametrize(("zero_division", "warnings"), [(0, 1), (math.nan, 0)])
+def test_a_best_precision_from_before_undefined_classes_counted_is_told_once(zero_division, warnings, caplog):
+    def make():
+        metrics = {"precision": sr.metrics.Precision(average="macro", zero_division=zero_division)}
+        return toys.trainer("run", metrics=metrics, checkpoints=sr.Checkpoints(best="precision"))
+
+    as_released = toys.paused_at(make(), 6)
+    toys.at_step(as_released, 6, lambda: as_released._progress.conditions.pop("samerun"))
+    for subject in (as_released, toys.paused_at(make(), 8), make()):
+        subject.fit(old_runs.TRAIN, old_runs.VALID)
+    assert caplog.text.count("is from samerun 0.1.0, which left undefined classes out") == warnings
 
 
 def test_the_stored_names_and_the_seed_keys_are_those_of_the_release():

@@ -13,6 +13,7 @@ import toys
 import zoo
 from ranks import Ranks, on_ranks, runtime
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -70,6 +71,27 @@ def test_they_resume_to_the_same_bits_on_two_processes(layout):
     on_ranks(2, work)
     for number in range(len(programs)):
         toys.assert_same_run(f"run{number}", f"whole{number}")
+
+
+def test_a_plain_engine_with_a_checkpoint_resumes_them_to_the_same_bits_too(caplog):
+    def run(folder, pause_at):
+        model = zoo.net(Habits)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+        engine, evaluator = sr.create_supervised_trainer(model, optimizer, F.cross_entropy), sr.Engine(lambda e, b: b)
+        engine.model, scheduler = model, torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        engine.add_event_handler(Events.STARTED, lambda: nn.init.normal_(model.last.weight))
+        engine.add_event_handler(Events.EPOCH_STARTED, lambda: setattr(model.hparams, "gain", engine.state.epoch))
+        engine.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: prune.l1_unstructured(model.first, "weight", 9))
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([0]))
+        evaluator.add_event_handler(Events.COMPLETED, lambda: scheduler.step())
+        zoo.Decay().attach(engine)
+        sr.handlers.Checkpoint({"model": model, "optimizer": optimizer}, folder).attach(engine)
+        toys.paused_at(engine, pause_at).run(DataLoader(TensorDataset(*zoo.TRAIN), 8, shuffle=True), max_epochs=4)
+        return model.state_dict()
+
+    *_, resumed = (run("run", step) for step in (3, 7, 13, 99, 99))
+    toys.assert_identical(resumed, run("whole", 99))
+    assert warnings_in(caplog) == []
 
 
 def test_changing_dropout_by_epoch_gives_what_a_plain_loop_does():

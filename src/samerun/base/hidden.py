@@ -86,7 +86,7 @@ def state_of_generator(value: Any) -> Any:
         return value.get_state()
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
-    return value.getstate() if type(value) is random.Random else None
+    return value.getstate() if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom) else None
 
 
 def variables_of(function: Any) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from torch.utils.data import Dataset
 from samerun.base import hidden, nested, torch_compat
 from samerun.base.errors import listing
 from samerun.base.modules import can_change, is_users, numbers_of, own_name
+from samerun.engine.state import State
 from samerun.parallel.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -166,7 +167,8 @@ def _attributes_of(owner: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(owner) and not (is_users(type(owner)) or isinstance(owner, nn.Module)):
         return numbers_of(owner)  # of a library's config, whose other fields an export may change
     if not isinstance(owner, nn.Module):
-        return {name: each for name, each in own.items() if name not in getattr(type(owner), "OWN_NAMES", ())}
+        ours = owner.own_names() if isinstance(owner, State) else ()
+        return {name: each for name, each in own.items() if name not in ours}
     buffers = torch_compat.buffer_table(owner)
     found = {name: each for name, each in buffers.items() if not torch_compat.is_persistent(owner, name)}
     names = own.keys() - hidden.OF_EVERY_MODULE

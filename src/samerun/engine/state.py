@@ -45,6 +45,10 @@ class State:
         self._run_began = self._epoch_began = time.perf_counter()
         vars(self).update(attributes)
 
+    def own_names(self) -> set[str]:
+        """Any other attribute is the user's."""
+        return set(vars(State()))
+
     def planned_steps(self) -> int | None:
         if self.max_iters is not None:
             return self.max_iters
@@ -89,7 +93,7 @@ class State:
 
     def state_dict(self) -> dict[str, Any]:
         """Includes any number or string that the user has set on the state, such as a custom event's counter."""
-        ours = vars(State())
+        ours = self.own_names()
         added = {
             name: each for name, each in vars(self).items() if name not in ours and isinstance(each, int | float | str)
         }

@@ -3,15 +3,13 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
-
-from torch import nn
 
 from samerun.base import seeds
 from samerun.base.durations import Cadence, Duration
 from samerun.base.errors import ConfigError, ResumeError, listing, require_count
-from samerun.base.freezing import freeze_exactly, frozen_parts
-from samerun.checkpoint import weights
+from samerun.base.hidden import state_of_generator
 from samerun.checkpoint.background import Background
 from samerun.checkpoint.codec import Snapshot, is_saveable
 from samerun.checkpoint.finding import store_of
@@ -20,12 +18,12 @@ from samerun.checkpoint.format import Needs
 from samerun.engine import replicas
 from samerun.engine.engine import Engine
 from samerun.engine.events import DataPass, Events, Phase
-from samerun.handlers.loader_state import LoaderState, generator_state, set_generator_state
+from samerun.handlers.loader_state import LoaderState, set_generator_state
 from samerun.handlers.rank_agreement import OWN_FOLDER, require_same_start
+from samerun.handlers.script_state import ScriptState
 from samerun.parallel.place import rank
 from samerun.tracking.engine_log import EngineLog
 from samerun.tracking.folder import RunFolder
-from samerun.training.weight_checks import non_finite_parameters
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +68,7 @@ class Checkpoint:
         engine.add_phase(DataPass.STARTED, Phase.RESTORE, self._start_pass)
         engine.add_phase(DataPass.CAUGHT_UP, Phase.RESTORE, self._catch_up)
         engine.add_phase(Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED, Phase.CHECKPOINT, self._save_if_due)
-        engine.add_phase(Events.STARTED, Phase.CHECKPOINT, self._save_and_wait)
+        engine.add_phase(Events.STARTED, Phase.CHECKPOINT, self._finish_starting)
         # Before the user's handlers, which run again when a finished run is started again.
         engine.add_phase(Events.INTERRUPT | Events.COMPLETED, Phase.PREPARE, self._save_and_wait)
 
@@ -82,6 +80,7 @@ class Checkpoint:
                 raise
             raise ResumeError(f"{error} If that is another rank of this run: {OWN_FOLDER}") from None
         self._follow_data(engine)
+        self._script = ScriptState(engine, self._objects)
         engine.scope.callback(self._background.wait)
         self._store.clear_interrupted()
         checkpoint = self._store.resume_point(ever_completed="checkpoint" in self._folder.read_record())
@@ -95,11 +94,26 @@ class Checkpoint:
                 "and then cannot resume together. Give it in steps or epochs.",
                 str(self._every),
             )
-        self._infinite_by_design = self._non_finite()
+        self._infinite_by_design = self._script.non_finite()
+        self._watching = engine.scope.enter_context(ExitStack())
+        self._watching.enter_context(self._script.starting(checkpoint))
         self._cadence = Cadence(self._every, engine.state.epoch_length, engine.state.planned_steps())
 
+    def _finish_starting(self, engine: Engine) -> None:
+        self._watching.close()
+        self._save_and_wait(engine)
+
+        def watch_first_step() -> None:  # which makes the caches and helpers that every start makes for itself
+            first.remove()
+            self._watching.enter_context(self._script.attributes.repeated_on_resume())
+            self._watching.enter_context(
+                engine.add_phase(Events.ITERATION_COMPLETED, Phase.RESTORE, self._watching.close)
+            )
+
+        first = engine.scope.enter_context(engine.add_phase(Events.ITERATION_STARTED, Phase.RESTORE, watch_first_step))
+
     def _restore(self, engine: Engine, checkpoint: Saved) -> None:
-        state, objects, counters = engine.state, checkpoint.section("objects"), checkpoint.section("engine")
+        state, counters = engine.state, checkpoint.section("engine")
         self._awaits_data = counters.get("has_replaced_data", False)
         lengths = state.epoch_length, counters["epoch_length"]
         if None not in lengths and lengths[0] != lengths[1] and not self._awaits_data:
@@ -107,20 +121,7 @@ class Checkpoint:
                 f"The run in {self._folder.path} has epochs of {counters['epoch_length']} iterations, and this one "
                 f"of {state.epoch_length}. Use the same data and batch size, or another folder."
             )
-        for name, each in self._objects.items():
-            unfit = (
-                weights.mismatches(each, objects[name]["weights"])
-                if name in objects and isinstance(each, nn.Module)
-                else {}
-            )
-            if name not in objects or unfit:
-                problem = f"differs in {listing(unfit, most=3)}" if unfit else "is not in it"
-                raise ResumeError(f"Cannot resume from {checkpoint.path}: {name!r} {problem}. Use another folder.")
-        for name, each in self._objects.items():
-            if isinstance(each, nn.Module):
-                _load_module(each, objects[name])
-            else:
-                each.load_state_dict(objects[name])
+        self._script.restore(checkpoint)
         engine.load_state_dict(counters | {"max_epochs": state.max_epochs, "max_iters": state.max_iters})
         state.status, state.is_starting_again = "running", True
         state.metrics.update(checkpoint.section("results"))
@@ -177,7 +178,7 @@ class Checkpoint:
         return self._loader
 
     def _capture(self, engine: Engine) -> dict[str, Any]:
-        rng = {"rng": generator_state(seeds.rng())} if seeds.has_rng() else {}
+        rng = {"rng": state_of_generator(seeds.rng())} if seeds.has_rng() else {}
         return seeds.capture() | rng | {"loader": self._follow_data(engine).capture()}
 
     def _set_generators(self, saved: dict[str, Any], *, of_loader: bool = True) -> None:
@@ -211,13 +212,13 @@ class Checkpoint:
         step = engine.state.iteration
         if self._saved_at == self._moment(engine) or engine.state.is_spoiled:
             return
-        if spoiled := self._non_finite() - self._infinite_by_design:
+        if spoiled := self._script.non_finite() - self._infinite_by_design:
             logger.warning("Iteration %d is not saved: %s is NaN or infinite.", step, listing(sorted(spoiled), most=3))
             return
         self._background.wait()
         snapshot = Snapshot.of(
             {
-                "objects": {name: _state_of(each) for name, each in self._objects.items()},
+                **self._script.sections(),
                 "engine": engine.state_dict() | {"has_replaced_data": engine.has_replaced_data or self._awaits_data},
                 "terminated": engine.should_terminate,
                 "results": {name: value for name, value in sorted(engine.state.metrics.items()) if is_saveable(value)},
@@ -239,23 +240,5 @@ class Checkpoint:
         self._saved_at = self._moment(engine)
         self._cadence.restart_clock()
 
-    def _non_finite(self) -> set[str]:
-        modules = {name: each for name, each in self._objects.items() if isinstance(each, nn.Module)}
-        return {f"{name}.{part}" for name, each in modules.items() for part in non_finite_parameters(each)}
-
     def _moment(self, engine: Engine) -> tuple[Any, ...]:
         return engine.state.iteration, engine.state.epoch, engine.state.in_epoch, engine.should_terminate
-
-
-def _state_of(each: Any) -> Any:
-    if not isinstance(each, nn.Module):
-        return each.state_dict()
-    gradients = [parameter.grad for parameter in each.parameters()]  # the script may be accumulating them
-    return {"weights": weights.model_state(each), "frozen": frozen_parts(each), "gradients": gradients}
-
-
-def _load_module(module: nn.Module, saved: dict[str, Any]) -> None:
-    weights.load_model_state(module, saved["weights"])
-    freeze_exactly(module, **saved["frozen"])
-    for parameter, gradient in zip(module.parameters(), saved["gradients"], strict=True):
-        parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)

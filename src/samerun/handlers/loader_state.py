@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from samerun.base import torch_compat
+from samerun.base.hidden import state_of_generator
 
 # Bounds on the search for generators, which must not walk through the samples.
 _MOST_OBJECTS, _MOST_ITEMS = 500, 32
@@ -56,7 +57,7 @@ class LoaderState:
     def capture(self) -> dict[str, Any]:
         """A counter that has not moved is left out, since it is a setting that the user may change."""
         return {
-            "generators": {path: generator_state(each) for path, each in self.generators().items()},
+            "generators": {path: state_of_generator(each) for path, each in self.generators().items()},
             "counters": {
                 path: value
                 for path, value in self._counts().items()
@@ -95,12 +96,6 @@ class LoaderState:
             if type(getattr(owner, "__dict__", {}).get("epoch")) is int:
                 slots[f"{path}.epoch"] = (owner, "epoch")
         return slots
-
-
-def generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def set_generator_state(generator: Any, state: Any) -> None:

@@ -91,6 +91,10 @@ class Averaged(Classification):
         self._zero_division = float(zero_division)
         super().__init__(output_transform, is_multilabel=is_multilabel, device=device, **options)
 
+    @property
+    def fills_undefined(self) -> bool:
+        return not math.isnan(self._zero_division)
+
     def _ignored_class(self, classes: int) -> int | None:
         """`ignore_index` may be one of the classes, such as the background. That class then has no value."""
         is_class = classes > 1 and 0 <= self._ignore_index < classes and not self._is_multilabel

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from samerun.data.spec import DataSpec, describe_loader, for_training
 from samerun.data.streams import why_replayed
 from samerun.engine.events import Events
 from samerun.engine.state import State
+from samerun.metrics.counting import Precision, Recall
 from samerun.parallel.peers import Peers
 from samerun.training import settings
 from samerun.training.executor import Executor
@@ -28,6 +29,7 @@ from samerun.training.learning_rates import LearningRates
 from samerun.training.optimizers import Optimizers
 from samerun.training.options import Plan
 from samerun.training.state import Progress
+from samerun.training.watch import Watch
 
 logger = logging.getLogger(__name__)
 
@@ -147,6 +149,20 @@ def starting(live: CheckpointState, checkpoint: Checkpoint | None) -> Iterator[N
             "let the handler act only if trainer.state.iteration is 0.",
             listing(changed),
             state.iteration,
+        )
+
+
+def warn_of_old_best(progress: Progress, best: Watch | None, metrics: Mapping[str, Any]) -> None:
+    """samerun 0.1.0 left undefined classes out of an average, so its best score may be out of reach now."""
+    if best is None or progress.best_step is None or "samerun" in progress.conditions:
+        return
+    watched = (metric for name, metric in metrics.items() if f"/{name}/" in f"/{best.name}/")
+    if any(isinstance(each, Precision | Recall) and each.fills_undefined for one in watched for each in one.sources()):
+        logger.warning(
+            "The best %s so far, %.4g, is from samerun 0.1.0, which left undefined classes out where they now count "
+            "as 0. If that evaluation had any, give the metric zero_division=math.nan to keep the scores comparable.",
+            best.name,
+            progress.best_value,
         )
 
 

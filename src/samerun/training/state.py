@@ -29,8 +29,6 @@ class Results(dict[str, Any]):
 
 
 class TrainerState(State):
-    OWN_NAMES = frozenset({*vars(State()), "_progress", "global_batch", "counts", "stepped"})  # the rest are the user's
-
     def __init__(self, progress: "Progress") -> None:
         self._progress = progress
         self.global_batch: GlobalBatch | None = None
@@ -38,6 +36,9 @@ class TrainerState(State):
         self.stepped: list[str] = []  # the names of the optimizers that stepped in it
         super().__init__()
         self.metrics = Results()
+
+    def own_names(self) -> set[str]:
+        return super().own_names() | {"_progress", "global_batch", "counts", "stepped"}
 
     def planned_steps(self) -> int | None:
         return self._progress.total_steps

@@ -382,6 +382,7 @@ class Trainer(Engine):
             how = "was ended early" if progress.terminated else "is already finished"
             logger.info("This run %s at step %d. There is nothing to train.", how, state.iteration)
         else:
+            resume.warn_of_old_best(progress, self._best, self._metrics)
             resume.announce(executor, self._train_data, progress, checkpoint, start)
         self._recorder.open(has_work=not progress.finished)
         try:

@@ -33,10 +33,14 @@ _STEERS_THE_RUN = {"terminate", "param_groups"}
 
 
 def register_stateful_handlers(engine: Engine, saved_already: list[Any]) -> None:
-    """Save each object with a `state_dict` that an event handler is, belongs to, is given or names."""
+    """Save each object with a `state_dict` that a handler, or one of an evaluator, is, belongs to or names."""
     known = [*saved_already, *engine.attached_metrics.values(), *engine.attached_metrics.sources()]
-    known += [part.handler if isinstance(part, _Found) else part for part in engine.parts.values()]
-    for each in (each for handler in engine.event_handlers() for each in _objects_of(handler)):
+    known += [part.handler if isinstance(part, FoundHandler) else part for part in engine.parts.values()]
+    found = [each for handler in engine.event_handlers() for each in _objects_of(handler)]
+    evaluators = [each for each in found if isinstance(each, Engine) and each is not engine]
+    known += [each for other in evaluators for each in (*other.attached_metrics.values(), *other.parts.values())]
+    found += [each for other in evaluators for handler in other.event_handlers() for each in _objects_of(handler)]
+    for each in found:
         has_state = all(
             inspect.isroutine(getattr(type(each), name, None)) for name in ("state_dict", "load_state_dict")
         )
@@ -45,10 +49,10 @@ def register_stateful_handlers(engine: Engine, saved_already: list[Any]) -> None
         )
         if has_state and not is_saved_otherwise and not any(each is other for other in known):
             known.append(each)
-            engine.parts.add_handler(_Found(each), kind=type(each))
+            engine.parts.add_handler(FoundHandler(each), kind=type(each))
 
 
-class _Found:
+class FoundHandler:
     """The user did not ask for it to be saved, so state that cannot be is a warning and no error."""
 
     def __init__(self, handler: Any) -> None:
@@ -86,7 +90,7 @@ class UnsavedState:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """From when the handlers of STARTED have run, since every start runs those."""
-        stateful = (part.handler if isinstance(part, _Found) else part for part in self._engine.parts.values())
+        stateful = (part.handler if isinstance(part, FoundHandler) else part for part in self._engine.parts.values())
         held = [*self._saved, *(each for each in stateful if hasattr(each, "state_dict"))]
         self._saved = list(
             hidden.reachable({str(at): each for at, each in enumerate(held)}, through_code=False).values()
