@@ -68,6 +68,7 @@ def test_it_trains_as_the_same_trainer_in_a_script_does_also_through_a_kill(monk
     assert evaluated["loss"] == toys.curve("whole", "valid/loss")[-1]
 
 
+@pytest.mark.long
 def test_check_passes_it():
     assert {each["outcome"] for each in succeed("check", *KEYS, "--json").json().values()} == {"passed"}
 

@@ -167,7 +167,12 @@ def assert_just_these_fail(found, expected):
     assert not Path("mine").exists()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+# The long test below has all of them.
+LIKE_ANOTHER = {"a sum under noise and BatchNorm", "a teacher that is not registered", "a handler attached by hand"}
+LIKE_ANOTHER |= {"a curriculum", "an activation by epoch", "initialising at the start", "ready batches", "pruning"}
+
+
+@pytest.mark.parametrize("fault", [each for each in FAULTS if each not in LIKE_ANOTHER])
 def test_it_fails_just_the_promises_that_a_fault_breaks_and_names_the_cause(fault):
     build, expected = FAULTS[fault]
     assert_just_these_fail(dict(verdicts(build, 6, only_forks=True)), expected)

@@ -121,7 +121,7 @@ def test_each_example_resumes_to_the_same_bits_with_dropout(name, layout):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in NAMES[::2] else pytest.param(name, marks=pytest.mark.long) for name in NAMES]
+    "name", [name if name == "gan" else pytest.param(name, marks=pytest.mark.long) for name in NAMES]
 )
 def test_check_passes_each_example(name):
     verdicts = sr.check(lambda: build(name, 0.1, runtime=sr.Runtime(device="cpu")), steps=4)

@@ -248,6 +248,7 @@ def test_optimizers_resume_exactly_with_tied_unused_and_outside_parameters(name)
     make(None).model.load_state_dict(toys.weights("cut"), strict=True)
 
 
+@pytest.mark.long
 def test_compiling_and_wrappers_can_change_between_starts_and_key_names_do_not(caplog):
     def make(run_dir, how):
         model = toys.plain_net()

@@ -25,7 +25,7 @@ _MOST_BYTES_IN_MEMORY = 1 << 24
 
 
 class History:
-    """The open file. Each line is written at once, so that a resume can compare itself with all that a kill left."""
+    """The file stays open, so that it can be written again if it is deleted, and no line goes to another run's."""
 
     def __init__(self, path: Path, length: int, step: int) -> None:
         """Truncates it to the `length` lines that the checkpoint of `step` counts on."""
@@ -45,9 +45,9 @@ class History:
         """Those that truncating has taken off."""
         return map(_parse, self._removed)
 
-    def append(self, line: Line) -> None:
+    def append(self, lines: list[Line]) -> None:
         try:
-            self._size += self._file.write(_encode(line) + b"\n")
+            self._size += self._file.write(b"\n".join([*map(_encode, lines), b""]))
             self._file.flush()
         except OSError:
             with writing(self.path):

@@ -17,6 +17,9 @@ from samerun.tracking.history import History, Line, read_lines
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 1.0
+# So many lines after each flush go straight to the history, for a resume to compare itself with after a kill. Only
+# tiny steps make more in a second, and a system call would slow those by 2%.
+_WRITTEN_AT_ONCE = 64
 
 
 class Sink(Protocol):
@@ -37,7 +40,7 @@ class Journal:
         self.trackers = Trackers(trackers)
         self.length = length
         self._folder = folder
-        self._pending: list[Line] = []  # for the trackers
+        self._pending: list[Line] = []
         self._written_at = time.monotonic()
         if folder is None:
             self.length = 0
@@ -55,8 +58,8 @@ class Journal:
                 self._backfill(tracker, folder, held)
 
     def write(self, line: Line) -> None:
-        if self._folder is not None:
-            self.history.append(samples.stored(self._folder, line))
+        if self._folder is not None and len(self._pending) < _WRITTEN_AT_ONCE:
+            self.history.append([samples.stored(self._folder, line)])
         self._pending.append(line)
         self.length += 1
         if time.monotonic() - self._written_at >= _SECONDS_BETWEEN_WRITES:
@@ -65,7 +68,8 @@ class Journal:
     def flush(self) -> None:
         lines, self._pending, self._written_at = self._pending, [], time.monotonic()
         if self._folder is not None:
-            self.history.keep_in_place()  # first, since it raises if the folder is no longer this run's
+            self.history.append([samples.stored(self._folder, line) for line in lines[_WRITTEN_AT_ONCE:]])
+            self.history.keep_in_place()  # before the trackers, since it raises if the folder is no longer this run's
         self.trackers.write(lines)
         if self._folder is None:  # with no checkpoints, no line is ever repeated
             self.trackers.saved(self.length)
