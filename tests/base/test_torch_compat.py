@@ -83,6 +83,18 @@ def test_every_collective_passes_the_hook_and_only_within_the_block():
         assert (sorted(set(seen)), seen.count((6, 2)), total) == ([(at, 2) for at in range(7)], 1, [4, 4])
 
 
+def test_a_modules_hooks_and_a_loaders_own_iterator_are_found():
+    module = nn.Linear(1, 1)
+    kinds = ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
+    for kind, hook in zip(kinds, [min, max, sum, len], strict=True):
+        getattr(module, f"register_{kind}")(hook)
+    module.bias.register_hook(abs)
+    assert torch_compat.hooks_of(module) == [min, max, sum, len, abs]
+    overridden = [{}, {"__iter__": iter}, {"_get_iterator": iter}]
+    loaders = [type("Mine", (torch.utils.data.DataLoader,), each)([0]) for each in overridden]
+    assert list(map(torch_compat.has_own_iterator, loaders)) == [False, True, True]
+
+
 def test_the_vectors_of_both_spectral_norms_are_found():
     spectral = [norm(nn.Linear(2, 2)) for norm in (nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm)]
     model = nn.Sequential(*spectral, nn.BatchNorm1d(2))

@@ -131,6 +131,7 @@ FAULTS = {
         {"gradients": "never reached spare.weight, spare.bias"},
     ),
     "a contrastive loss": (zoo.contrastive, of_splitting("see the whole batch, make the step an sr.BatchLoss")),
+    "a contrastive loss under noise": (functools.partial(zoo.contrastive, noise=0.1), of_splitting("sr.BatchLoss")),
     "BatchNorm": (zoo.batch_norm, of_splitting("BatchNorm (middle) sees only the micro-batch")),
     "BatchNorm in fixed micro-batches": (
         functools.partial(zoo.batch_norm, micro=4),
@@ -145,7 +146,7 @@ FAULTS = {
     "a stopper": (zoo.stopper_without_state_dict, {"resumable": "Impatient.seen has another value"}),
     "a new layer": (zoo.growing, {"resumable": "The model has changed at step 2"}),
     "time-first batches": (zoo.time_first, of_splitting("they look time-first")),
-    "a carried hidden state": (zoo.carried_hidden_state, of_splitting("model.hidden") | {"evaluation": "model.hidden"}),
+    "a carried hidden state": (zoo.carried_hidden_state, of_splitting("hidden") | {"evaluation": "model.hidden"}),
     "a running centre": (
         zoo.non_persistent_buffer,
         of_splitting("model.middle.centre"),
@@ -168,7 +169,12 @@ def assert_just_these_fail(found, expected):
 
 
 # The long test below has all of them.
-LIKE_ANOTHER = {"a sum under noise and BatchNorm", "a teacher that is not registered", "a handler attached by hand"}
+LIKE_ANOTHER = {
+    "a contrastive loss",
+    "a sum under noise and BatchNorm",
+    "a teacher that is not registered",
+    "a handler attached by hand",
+}
 LIKE_ANOTHER |= {"a curriculum", "an activation by epoch", "initialising at the start", "ready batches", "pruning"}
 
 
@@ -213,7 +219,9 @@ def test_state_in_a_closure_is_found_and_noise_in_the_step_is_told_from_a_wrong_
 
         def step(model, batch):
             seen["calls"] += model.training
-            return F.cross_entropy(model(batch[0] + torch.randn_like(batch[0]) / seen["calls"]), batch[1])
+            return F.cross_entropy(
+                model(batch[0] + torch.randn_like(batch[0]) / seen["calls"] * np.random.rand()), batch[1]
+            )
 
         return toys.trainer(model=toys.plain_net(), step_fn=step), toys.points(40)
 

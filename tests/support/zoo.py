@@ -1,8 +1,10 @@
 """Programs as people port them. Each takes the options of `toys.trainer`, and returns what `check` needs."""
 
 import argparse
+import collections
 import copy
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -56,11 +58,26 @@ def smoothing_by_epoch(**options):
     return on(Events.EPOCH_COMPLETED, change, loss_fn=loss_fn, **options)
 
 
-def activation_by_epoch(**options):
+def activation_by_epoch(events=Events.EPOCH_STARTED, **options):
     def change(trainer):
-        trainer.model.activation = torch.tanh if trainer.state.epoch == 1 else torch.sin
+        trainer.model.activation = torch.tanh if trainer.state.epoch <= 1 else torch.sin
 
-    return on(Events.EPOCH_STARTED, change, **options)
+    return on(events, change, **options)
+
+
+def attributes_of_every_kind(**options):
+    def step(model, batch):
+        scale = model._gain + subject.gain + float(model.bank.sum()) + len(subject.state.seen["epochs"])
+        return F.cross_entropy(model(batch[0]) * scale / 9, batch[1])
+
+    def change(trainer):
+        trainer.model._gain = trainer.gain = 1 / trainer.state.epoch
+        trainer.model.bank[1234] += 1
+        vars(trainer.state).setdefault("seen", collections.defaultdict(list))["epochs"].append(trainer.state.epoch)
+
+    subject, *data = on(Events.EPOCH_STARTED, change, step_fn=step, **options)
+    subject.model.bank = np.zeros(5000)
+    return subject, *data
 
 
 def weight_in_a_closure(events=Events.EPOCH_STARTED, **options):
@@ -120,9 +137,9 @@ def attached_by_hand(**options):
 def scheduler_in_a_handler(**options):
     model = net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+    schedulers = {"all": [torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)]}
     subject = toys.trainer(model=model, optimizer=optimizer, **options)
-    subject.add_event_handler(Events.ITERATION_COMPLETED, lambda: scheduler.step())
+    subject.add_event_handler(Events.ITERATION_COMPLETED, lambda: [each.step() for each in schedulers["all"]])
     return subject, TRAIN, VALID
 
 
@@ -242,9 +259,9 @@ def batch_norm(kind=nn.BatchNorm1d, **options):
     return toys.trainer(model=net(lambda: kind(8)), **options), TRAIN, VALID
 
 
-def contrastive(**options):
+def contrastive(noise=0, **options):
     def step(model, batch):
-        features = model(batch[0])
+        features = model(batch[0] + noise * torch.randn_like(batch[0]) if noise else batch[0])
         return F.cross_entropy(features @ features.T, torch.arange(len(features)))
 
     return toys.trainer(model=net(), step_fn=step, **options), TRAIN, VALID

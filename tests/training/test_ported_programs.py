@@ -1,5 +1,6 @@
 """A ported program gives the run that it meant, or is told why not."""
 
+import collections
 import functools
 import logging
 import shutil
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
 import toys
 import zoo
+from accelerate.data_loader import prepare_data_loader
 from ranks import Ranks, on_ranks, runtime
 from torch import nn
 from torch.nn.utils import prune
@@ -25,6 +28,9 @@ EXACT = [
     zoo.dropout_by_epoch,
     zoo.smoothing_by_epoch,
     functools.partial(zoo.weight_in_a_closure, Events.STARTED | Events.EPOCH_STARTED),
+    functools.partial(zoo.activation_by_epoch, Events.STARTED | Events.EPOCH_STARTED),
+    functools.partial(zoo.weight_in_a_closure, Events.ITERATION_STARTED),
+    zoo.attributes_of_every_kind,
     zoo.attached_by_hand,
     zoo.scheduler_in_a_handler,
     zoo.initialised_at_the_start,
@@ -193,6 +199,99 @@ def test_caches_helpers_and_shared_tensors_survive_evaluations_and_resumes_with_
     assert "WARNING" not in Path("run/train.log").read_text()
 
 
+class Keyed(nn.Module):
+    """Its table is valid for as long as its key says so."""
+
+    def __init__(self, key):
+        super().__init__()
+        self.make_key, self.key = key, None
+        self.register_buffer("table", torch.zeros(1, 1), persistent=False)
+
+    def forward(self, x):
+        if self.key != self.make_key(x):
+            self.key, self.table = self.make_key(x), torch.linspace(1, 2, len(x))[:, None]
+        return x * self.table
+
+
+class Hooking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.is_hooked, self.inner = False, nn.Linear(8, 8)
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.is_hooked = bool(self.inner.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01)))
+        return self.inner(x)
+
+
+class Tallying(nn.Module):
+    counts = None
+
+    def forward(self, x):
+        self.counts = self.counts or collections.defaultdict(int)
+        self.counts[len(self.counts) % 9] += self.training
+        self.attention = torch.rand(1100, 1000)
+        return x * (1 + sum(self.counts.values()) / 100)
+
+
+class InitialisedByData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.is_initialised, self.shift = False, nn.Parameter(torch.zeros(8))
+
+    def forward(self, x):
+        if self.training and not self.is_initialised:
+            self.is_initialised, self.shift.data = True, -x.detach().mean(0)
+        self.posterior = torch.distributions.Normal(x, 1)
+        return x + self.shift
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: Keyed(len),
+        lambda: Keyed(lambda x: x.shape),
+        Hooking,
+        Tallying,
+        InitialisedByData,
+        lambda: torch.jit.trace(nn.Linear(8, 8), torch.ones(8)),
+    ],
+    ids=[
+        "a length as key",
+        "a shape as key",
+        "a hook behind a flag",
+        "a tally beside a large activation",
+        "initialised by data",
+        "traced",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_a_forward_pass_sets_up_is_neither_undone_by_evaluating_nor_restored_by_halves(middle, caplog):
+    def program(**options):
+        return toys.trainer(model=zoo.net(middle), **options), zoo.TRAIN, toys.points(8, seed=1)
+
+    for run, step in (("whole", 99), ("run", 7), ("run", 99)):
+        fit(program, step, run_dir=run, evaluate_first=True)
+    toys.assert_same_run("run", "whole")
+    assert (warnings_in(caplog), sum(map(len, toys.contents(toys.checkpoint("run", 15)).values())) < 50_000) == (
+        [],
+        True,
+    )
+
+
+def test_a_flag_that_a_library_sets_beside_a_function_is_not_restored_without_it(caplog):
+    def program(**options):
+        sr.seed(0)
+        model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_head=1, n_embd=4, vocab_size=9, use_cache=False))
+        subject = toys.trainer(model=model, step_fn=lambda model, x: model(input_ids=x, labels=x).loss, **options)
+        subject.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: model.gradient_checkpointing_enable())
+        return subject, torch.randint(9, (24, 5))
+
+    fit(program, 5, run_dir="run")
+    assert caplog.text.count("_gradient_checkpointing_func (a partial), which a checkpoint cannot hold") == 1
+    assert fit(program, run_dir="run").state.status == "finished"
+
+
 def reads_a_subset(**options):
     data = Subset(TensorDataset(*zoo.TRAIN), list(range(24)))
     subject, *_ = zoo.on(Events.EPOCH_COMPLETED, lambda: setattr(data, "indices", list(range(16, 40))), **options)
@@ -230,7 +329,34 @@ def with_a_global_in_forward(**options):
     return subject, zoo.TRAIN
 
 
+def with_a_new_hook(**options):
+    hook = lambda trainer: trainer.model.first.register_forward_hook(lambda module, x, y: y * 2)  # noqa: E731
+    return zoo.on(Events.EPOCH_STARTED(once=2), hook, **options)
+
+
+def with_a_loss_in_a_closure(**options):
+    criterion = nn.CrossEntropyLoss()
+    change = lambda trainer: setattr(criterion, "label_smoothing", trainer.state.epoch / 10)  # noqa: E731
+    step = lambda model, batch: criterion(model(batch[0]), batch[1])  # noqa: E731
+    subject, *data = zoo.on(Events.EPOCH_STARTED, change, step_fn=step, **options)
+    subject.add_event_handler(Events.STARTED | Events.EPOCH_STARTED, print)  # which excuses no other handler
+    return subject, *data
+
+
+def with_a_state_carried_over_samples(**options):
+    def step(model, batch):
+        outputs, hidden = model.rnn(batch[0], model.hidden)
+        model.hidden = hidden.detach()
+        return model.out(outputs).square().mean()
+
+    return toys.trainer(model=zoo.Tagger(True), step_fn=step, micro=4, **options), (torch.randn(16, 5, 4),)
+
+
 TOLD = [
+    (with_a_new_hook, "changed the hooks of model.first"),
+    (with_a_loss_in_a_closure, "has changed criterion (used by <lambda>).label_smoothing"),
+    (functools.partial(zoo.weight_in_a_closure, Events.ITERATION_COMPLETED(every=6)), "has changed beta"),
+    (with_a_state_carried_over_samples, "rnn starts each micro-batch from the hidden state of other samples"),
     (with_a_global_in_forward, "has changed SETTINGS (used by forward)['temperature']"),
     (zoo.activation_by_epoch, "changed model.activation (a builtin_function_or_method), which a checkpoint cannot"),
     (with_generator_in_the_model, "changed model.noise (a Generator)"),
@@ -246,8 +372,8 @@ TOLD = [
     ),
     (functools.partial(zoo.time_first, micro=4), "look time-first: rnn takes the second dimension for the samples"),
     (functools.partial(zoo.time_first, (8, 4), micro=4), "look time-first"),
-    (functools.partial(zoo.carried_hidden_state, micro=4), "model.hidden[0] keeps a row for each sample"),
-    (functools.partial(zoo.batch_norm, micro=4), "BatchNorm (model.middle) normalises each micro-batch of 4 by itself"),
+    (functools.partial(zoo.carried_hidden_state, micro=4), "rnn starts each micro-batch from the hidden state"),
+    (functools.partial(zoo.batch_norm, micro=4), "BatchNorm (middle) normalises each micro-batch of 4 by itself"),
 ]
 
 
@@ -365,12 +491,33 @@ def test_a_loaders_own_loop_trains_and_evaluates_as_a_plain_loop_over_it_does():
     assert (state.iteration, state.metrics["loss"]) == (18, pytest.approx(F.cross_entropy(model(x), y).item()))
 
 
-def test_a_loaders_own_loop_is_refused_with_another_batch_size_or_a_share_of_the_data():
+def test_a_loaders_own_loop_that_cannot_make_the_batches_is_told_once(caplog):
     data = TensorDataset(*zoo.TRAIN)
-    with pytest.raises(sr.ConfigError, match="Negating makes the batches in its own __iter__"):
-        toys.trainer().fit(zoo.Negating(data, batch_size=4))
-    with pytest.raises(sr.ConfigError, match="its DistributedSampler gives each rank other samples"):
-        toys.trainer().fit(zoo.Negating(data, batch_size=8, sampler=DistributedSampler(data, num_replicas=2, rank=0)))
+    share = zoo.Negating(data, batch_size=8, sampler=DistributedSampler(data, num_replicas=2, rank=0))
+    for loader in (zoo.Negating(data), share, share):
+        assert toys.trainer().fit(loader).iteration == 15
+    first, second = warnings_in(caplog)
+    assert first.startswith("Negating.__iter__ is not called") and "the trainer's batches of 8" in first  # noqa: PT018
+    assert "its DistributedSampler gives each rank other samples" in second
+
+
+def test_loaders_from_accelerate_and_with_persistent_workers_resume_to_the_same_bits():
+    def program(make, **options):
+        return toys.trainer(model=zoo.net(), **options), make()
+
+    makers = [
+        lambda: prepare_data_loader(DataLoader(toys.Noisy(40), 8, shuffle=True), num_processes=1, process_index=0),
+        lambda: zoo.Negating(Jittered(), batch_size=8, shuffle=True, num_workers=1, persistent_workers=True),
+    ]
+    for number, make in enumerate(makers):
+        for run, step in (("whole", 99), ("run", 7), ("run", 99)):
+            fit(functools.partial(program, make), step, run_dir=f"{run}{number}")
+        toys.assert_same_run(f"run{number}", f"whole{number}")
+
+
+class Jittered(zoo.Scaled):
+    def __getitem__(self, index):
+        return zoo.TRAIN[0][index] + torch.rand(4), zoo.TRAIN[1][index]
 
 
 def test_a_run_that_began_without_the_loaders_own_loop_finishes_so_and_is_told(caplog):
@@ -396,7 +543,7 @@ def test_sync_batch_norm_trains_on_one_cpu_process_and_is_refused_on_two():
     synced, plain = (fit(zoo.batch_norm, kind=kind) for kind in (nn.SyncBatchNorm, nn.BatchNorm1d))
     toys.assert_identical(synced.model.state_dict(), plain.model.state_dict())
     for outcome in shown_on_two(zoo.batch_norm, kind=nn.SyncBatchNorm):
-        assert "SyncBatchNorm (model.middle) works across processes only on GPUs" in outcome.err
+        assert "SyncBatchNorm (middle) works across processes only on GPUs" in outcome.err
 
 
 @pytest.mark.parametrize("sizes", [{"train": 41}, {"train": 1}, {"train": 40, "valid": 24}], ids=str)
@@ -405,6 +552,46 @@ def test_a_collective_in_a_step_beside_an_idle_rank_is_an_error_and_no_hang(size
     assert [each.code for each in outcomes] == [1, 1]
     assert f"The step calls all_gather in {zoo.__file__}, line" in outcomes[0].err
     assert "sr.BatchLoss" in outcomes[0].err
+
+
+class Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x
+
+    @staticmethod
+    def backward(context, gradient):
+        torch.distributed.all_reduce(gradient.sum())
+        return gradient
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (Gathered.apply, f"The step calls all_reduce in {__file__}"),
+        (
+            lambda x: x + functional.all_reduce(x.detach().sum(), "sum", torch.distributed.group.WORLD),
+            "a collective, but",
+        ),
+    ],
+    ids=["in the backward pass", "functional"],
+)
+def test_other_kinds_of_collective_beside_an_idle_rank_do_not_hang_either(call, words):
+    def program(**options):
+        step = lambda model, batch: F.cross_entropy(call(model(batch[0])), batch[1])  # noqa: E731
+        return toys.trainer(model=zoo.net(), step_fn=step, **options), toys.points(9)
+
+    outcomes = shown_on_two(program)
+    assert ([each.code for each in outcomes], words in "".join(each.err for each in outcomes)) == ([1, 1], True)
+
+
+def test_a_handlers_state_that_differs_between_the_ranks_is_told():
+    def program(**options):
+        subject, handler = toys.trainer("run", zoo.net(), **options), zoo.Decay()
+        subject.add_event_handler(Events.ITERATION_COMPLETED, lambda: setattr(handler, "calls", sr.rank()))
+        return subject, zoo.TRAIN
+
+    assert shown_on_two(program)[0].err.count("The state of Decay differs between the ranks") == 1
 
 
 @pytest.mark.parametrize(("train", "warnings"), [(40, 0), (43, 1)])

@@ -4,8 +4,10 @@ import argparse
 import functools
 import hashlib
 import inspect
+import itertools
 import random
 import sys
+import time
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +18,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from samerun.base import nested, torch_compat
+from samerun.base import nested
 from samerun.base.modules import is_users
 
 GENERATOR = "generator "
@@ -24,7 +26,8 @@ SCALARS = (int, float, str, bytes, np.generic, type(None))
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
-_DEEPEST, _MOST_ITEMS = 6, 32
+_DEEPEST, _MOST_KEYS, _MOST_ITEMS = 6, 256, 32
+_FEW_ITEMS = 8  # of a longer list or dict, which is data and holds no settings
 
 
 def reachable(roots: Mapping[str, Any], but: Iterable[Any] = (), *, through_code: bool = True) -> dict[str, Any]:
@@ -56,6 +59,8 @@ def digests(values: Mapping[str, Any], most: int = 1 << 16) -> dict[str, str]:
             found[path] = digest_of(value, most)
         elif isinstance(value, list | dict | set):
             found[f"len({path})"] = str(len(value))
+        elif callable(value):  # so that swapping a loss or a transform for another shows
+            found[path] = (value if inspect.isfunction(value) or inspect.isbuiltin(value) else type(value)).__name__
     return found
 
 
@@ -78,7 +83,15 @@ def fingerprint(tree: Any) -> str:
     """Far quicker than a digest of every value. The sums notice a change that the spread passes over."""
     parts = (part for part in map(_dense, nested.leaves(tree)) if part is not None and part.numel() > 1024)
     sums = [(part.view(torch.uint8) if part.element_size() == 1 else part).sum() for part in parts]
-    return digest_of([tree, sums], most=1024)
+    arrays = (each for each in nested.leaves(tree) if type(each) is np.ndarray and each.dtype.kind in "biufc")
+    return digest_of([tree, sums, [each.sum() for each in arrays]], most=1024)
+
+
+def is_a_time(value: Any) -> bool:
+    """Whether it is what one of Python's clocks has shown in the last minute."""
+    return isinstance(value, float) and any(
+        0 <= clock() - value < 60 < value for clock in (time.time, time.perf_counter)
+    )
 
 
 def state_of_generator(value: Any) -> Any:
@@ -122,8 +135,9 @@ def _dense(leaf: Any) -> torch.Tensor | None:
 
 def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, list | tuple | dict):
-        pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        return [(f"{path}[{key!r}]", item) for _, (key, item) in zip(range(_MOST_ITEMS), pairs, strict=False)]
+        pairs, most = (value.items(), _MOST_KEYS) if isinstance(value, dict) else (enumerate(value), _MOST_ITEMS)
+        most = most if len(value) <= most else _FEW_ITEMS
+        return [(f"{path}[{key!r}]", item) for key, item in itertools.islice(pairs, most)]
     if isinstance(value, functools.partial):
         given: dict[Any, Any] = {**dict(enumerate(value.args)), **value.keywords}
         return [(path, value.func), *((f"{path}({key})", each) for key, each in given.items())]
@@ -139,6 +153,8 @@ def _parts(path: str, value: Any) -> list[tuple[str, Any]]:
     own = dict(vars(value))
     if isinstance(value, nn.Module):
         own = {name: each for name, each in own.items() if name == "training" or name not in OF_EVERY_MODULE}
-        own |= torch_compat.parameter_table(value) | torch_compat.buffer_table(value) | dict(value.named_children())
+        own.update(
+            [*value.named_parameters(recurse=False), *value.named_buffers(recurse=False), *value.named_children()]
+        )
     methods = [(f"{path}.{each.__name__}", each) for each in users_methods(type(value))]
     return [(f"{path}.{name}", each) for name, each in own.items()] + methods

@@ -10,6 +10,7 @@ from torch import nn
 
 from samerun.base import torch_compat
 
+_KEYS = (bool, int, float, str, type(None))
 _NOT_USERS = {"samerun", *sys.stdlib_module_names}
 _WRAPPER_NAMES = (torch_compat.COMPILED_MODULE, torch_compat.CHECKPOINTED_MODULE)
 
@@ -56,9 +57,10 @@ def is_state(module: nn.Module, buffer: str) -> bool:
     return torch_compat.is_persistent(module, buffer) or is_unsaved_state(module, buffer)
 
 
-def numbers_of(module: Any) -> dict[str, float]:
-    """Its plain attributes that are numbers, among which a cache keeps the length that it was made for."""
-    return {name: each for name, each in vars(module).items() if type(each) in (int, float)}
+def cache_key(module: nn.Module) -> str:
+    """Its plain numbers, flags and shapes. If they change together with a buffer, that is a cache of them."""
+    values = ((name, each if isinstance(each, tuple) else (each,)) for name, each in vars(module).items())
+    return repr([(name, each) for name, each in values if name != "training" and all(type(v) in _KEYS for v in each)])
 
 
 def modules_with_unsaved_state(model: nn.Module) -> dict[nn.Module, list[str]]:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.data import DataLoader
 
 # Tensors
 
@@ -55,7 +56,8 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+    """That of a TorchScript module is no dict, so it gets a copy, whose tensors can still be changed in place."""
+    return module._buffers if isinstance(module._buffers, dict) else dict(module._buffers.items())
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
@@ -64,6 +66,13 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
 
 def has_forward_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """On its forward and backward passes, and on the gradients of its own parameters."""
+    tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
+    tables += [each._backward_hooks or {} for each in module.parameters(recurse=False)]
+    return [hook for table in tables for hook in table.values()]
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -115,6 +124,13 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
 
 
 # Data loaders
+
+
+def has_own_iterator(loader: DataLoader[Any]) -> bool:
+    """accelerate's loaders claim to be a `DataLoader` and are no subclass, so they lack the private method."""
+    return any(
+        getattr(type(loader), name, None) is not getattr(DataLoader, name) for name in ("__iter__", "_get_iterator")
+    )
 
 
 def shut_down_workers(iterator: Any) -> list[Any]:

@@ -99,7 +99,7 @@ class CheckpointState:
         ]
         schedulers = [each and each.state_dict() for each in self.schedulers.values()]
         return {
-            "the model": fingerprint([weights.model_state(self.model), frozen_parts(self.model)["parameters"]]),
+            "the model": fingerprint([weights.model_state(self.model), frozen_parts(self.model)]),
             "the optimizer": fingerprint([by_optimizer, schedulers]),
             **{name: fingerprint(state) for name, state in self.engine.parts.state_dict().items()},
         }

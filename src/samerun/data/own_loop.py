@@ -1,13 +1,18 @@
 """Data with a loop of its own, such as a sampler or a loader with its own `__iter__`: starting a pass of it."""
 
+import logging
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from samerun.base import seeds
-from samerun.base.errors import ConfigError
+from samerun.base import seeds, torch_compat
+
+logger = logging.getLogger(__name__)
+
+_told: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
 
 class OwnLoop:
@@ -16,15 +21,32 @@ class OwnLoop:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.loader = loader
         self._sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        for layer in layers_of(self._sampler):
-            if getattr(layer, "num_replicas", getattr(layer, "num_processes", 1)) > 1:
-                raise ConfigError(
-                    f"{type(loader).__name__} has its own __iter__, and its {type(layer).__name__} gives each rank "
-                    "other samples. The Trainer splits each batch itself, so use shuffle=True in the sampler's place."
-                )
+
+    @classmethod
+    def of(cls, loader: DataLoader[Any], batch_size: int | None) -> "OwnLoop | None":
+        """`None` for a loader that has no loop of its own, or whose loop cannot make the run's batches."""
+        if not torch_compat.has_own_iterator(loader):
+            return None
+        own_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        layers = layers_of(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        if share := [each for each in layers if getattr(each, "num_replicas", getattr(each, "num_processes", 1)) > 1]:
+            problem = f"its {type(share[0]).__name__} gives each rank other samples. Use shuffle=True instead"
+        elif batch_size not in (None, own_size):
+            problem = f"it does not make the trainer's batches of {batch_size}. Give the size to the loader alone"
+        else:
+            return cls(loader)
+        if loader not in _told:
+            _told.add(loader)
+            name = type(loader).__name__
+            logger.warning("%s.__iter__ is not called, and its dataset is read directly, since %s.", name, problem)
+        return None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        try:
+            yield from self.loader
+        finally:
+            if self.loader.persistent_workers:  # their generators would carry on into the next pass
+                torch_compat.drop_persistent_iterator(self.loader)
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -98,11 +98,11 @@ class DataSpec:
         return self.max_batches and max(self.max_batches - skipped // (self.batch_size or 1), 0)
 
 
-def describe(data: Any) -> DataSpec:
+def describe(data: Any, batch_size: int | None = None) -> DataSpec:
     if isinstance(data, DataSpec):
         return data
-    if isinstance(data, DataLoader) and type(data).__iter__ is not DataLoader.__iter__:
-        return DataSpec(OwnLoop(data), is_stream=True, items_are_batches=True, collate_fn=_unchanged)
+    if isinstance(data, DataLoader) and (loop := OwnLoop.of(data, batch_size)) is not None:
+        return DataSpec(loop, is_stream=True, items_are_batches=True, collate_fn=_unchanged)
     if isinstance(data, DataLoader):
         return describe_loader(data)
     if isinstance(data, str | bytes | os.PathLike) or hasattr(data, "iloc") or not _is_readable(data):
@@ -118,13 +118,8 @@ def describe(data: Any) -> DataSpec:
 
 
 def for_training(data: Any, batch_size: int | None) -> DataSpec:
-    spec = describe(data)
+    spec = describe(data, batch_size)
     if spec.makes_own_batches:
-        if isinstance(spec.dataset, OwnLoop) and batch_size not in (None, spec.dataset.loader.batch_size):
-            raise ConfigError(
-                f"The trainer has batch_size={batch_size}, but {type(spec.dataset.loader).__name__} makes the batches "
-                "in its own __iter__. Give the batch size to the loader alone."
-            )
         if batch_size is not None and not isinstance(spec.dataset, OwnLoop):
             raise ConfigError(
                 f"The trainer has batch_size={batch_size}, but the DataLoader makes its own batches (it has a "

@@ -5,7 +5,7 @@ import math
 from samerun.base.errors import listing
 from samerun.base.hidden import GENERATOR
 from samerun.diagnostics.trial import Record, StepRecord
-from samerun.training.split_checks import READY_BATCHES
+from samerun.training.split_checks import SPLIT
 
 # Rounding is a few times the precision of the weights. A ReLU that flips by it moves a gradient by far more.
 _LOSS_ROUNDINGS, _GRADIENT_ROUNDINGS, _COARSEST = 1e3, 2e4, 0.1
@@ -95,13 +95,13 @@ def of_splitting(whole: Record, split: Record) -> str | None:
     summed = " It is a sum over the samples, and is taken for a mean. Return the mean." * is_a_sum(whole, split)
     if summed or whole.batch_norms:
         return where + summed + f" {batch_norm(whole)}" * bool(whole.batch_norms)
-    if told := next((each for each in split.warnings if each.startswith(READY_BATCHES)), None):
+    if told := next((each for each in split.warnings if each.startswith(SPLIT)), None):
         return f"{where} {told}"
     last = max(whole.steps.keys() & split.steps.keys())
     attributes = [path for path in _changed(whole.steps[last], split.steps[last]) if path.startswith("model.")]
     if state := [*_unequal_buffers(whole, split), *attributes]:
         where += f" Each forward pass changes {listing(state, most=3)}, which the next micro-batch may read."
-    where += f" {READY_BATCHES}, which must be the samples, with no state kept between them." * whole.has_ready_batches
+    where += f" {SPLIT}, which must be the samples, with no state kept between them." * whole.has_ready_batches
     parts = _parts(split.steps[step], name or "")
     value = whole.steps[step].losses[name] if name and len(whole.steps[step].parts) == 1 else math.nan
     if parts and min(parts) <= value <= max(parts):

@@ -105,7 +105,7 @@ class _Trials:
         if self.usual.largest_batch == 1:
             return Verdict("skipped", _ONE_SAMPLE)
         smaller = max(self._size * 2 // 5, min(2, self._size - 1), 1)  # uneven parts show more
-        return self._of_splitting(self._run_at_rest(), self._run_at_rest(micro_batch_size=smaller + (self._size == 1)))
+        return self._of_splitting(smaller + (self._size == 1))
 
     def processes(self) -> Verdict:
         """As the user would run it: unless the micro-batch is fixed, two processes halve the batch."""
@@ -119,7 +119,7 @@ class _Trials:
         verdict = _judged(causes.of_sharing, alone, shared)
         if verdict.outcome == "failed" or is_fixed:
             return verdict
-        verdict = self._of_splitting(self._run_at_rest(), self._run_at_rest(micro_batch_size=size))
+        verdict = self._of_splitting(size)
         return Verdict(verdict.outcome, verdict.reason and f"Two processes split the batch. {verdict.reason}")
 
     def evaluation(self) -> Verdict:
@@ -147,12 +147,16 @@ class _Trials:
             "unused layer. If that is meant, set requires_grad to False.",
         )
 
-    def _of_splitting(self, whole: Record, split: Record) -> Verdict:
+    def _of_splitting(self, size: int) -> Verdict:
+        whole, split = self._run_at_rest(), self._run_at_rest(micro_batch_size=size)
         if split.error and self.usual.batch_norms:  # it cannot train on a single sample
             return Verdict("failed", causes.batch_norm(self.usual))
         verdict = _judged(causes.of_splitting, whole, split)
         is_unclear = whole.step_draws and not (whole.batch_norms or split.error or causes.is_a_sum(whole, split))
         if verdict.outcome == "failed" and is_unclear:
+            whole, split = (self._run_at_rest(micro_batch_size=each, has_noise=False) for each in (None, size))
+            if not (whole.step_draws or whole.error or split.error) and (reason := causes.of_splitting(whole, split)):
+                return Verdict("failed", reason)
             return Verdict(
                 "skipped",
                 "The step draws random numbers other than dropout's, and does so for each micro-batch. "

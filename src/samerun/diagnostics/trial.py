@@ -51,6 +51,7 @@ class Trial:
     evaluates: bool = False  # after every update
     is_at_rest: bool = False  # in full precision, and at a learning rate of 0, so that the weights stay the same
     has_dropout: bool = True
+    has_noise: bool = True  # from torch's rand and randn in the step
 
 
 @dataclass
@@ -129,7 +130,7 @@ class Work:
         little = next(iter(sets.values()), None) or dataclasses.replace(describe(train), max_batches=1)
         train = _with_short_epochs(trainer, train, trial.steps)
         _Observer(record, trial, little).attach(trainer)
-        with nullcontext() if trial.has_dropout else _WithoutDropout(trainer.model):
+        with nullcontext() if trial.has_dropout else _WithoutDropout(trainer.model, trial.has_noise):
             trainer.fit(train, sets.get("") or sets or None)
 
 
@@ -152,7 +153,7 @@ def _redirect(trainer: Trainer, trial: Trial, folder: Path) -> None:
 
 def _with_short_epochs(trainer: Trainer, train: Any, steps: int) -> DataSpec:
     """Three epochs in all, if the run has as many, so that what happens between them is tried too."""
-    plan, spec = trainer._plan, describe(train)
+    plan, spec = trainer._plan, describe(train, trainer._plan.batch_size)
     length = max(steps // 3, -(-steps // (plan.epochs or steps)))
     if spec.is_stream or plan.epoch_length is not None:  # a stream cannot start its next pass early
         trainer._plan = dataclasses.replace(plan, epoch_length=min(length, plan.epoch_length or length))
@@ -178,7 +179,7 @@ class _Observer(Handler):
         self._handlers = handlers | by_name(trainer.event_handlers())
         self._is_updating, self._run = False, trainer._executor.run
         vars(trainer._executor)["run"] = self._watched_run
-        record.start, record.can_evaluate = _digests(model), step.can_evaluate
+        record.can_evaluate = step.can_evaluate
         record.rounding = max(
             (torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point()), default=0
         )
@@ -192,6 +193,7 @@ class _Observer(Handler):
         self._record.fixes_micro_batch = trainer.runtime.fixed_micro_batch_size is not None
 
     def before_update(self, trainer: Trainer) -> None:
+        self._record.start = self._record.start or _digests(trainer.model)
         saved = trainer.model.state_dict(keep_vars=True).values()
         self._hidden, self._parts, self._is_updating = hidden.digests(hidden.reachable(self._roots, saved)), [], True
         self._gradients: dict[str, torch.Tensor] = {}
@@ -252,8 +254,9 @@ class _Observer(Handler):
 class _WithoutDropout(TorchFunctionMode):
     """Dropout draws for each micro-batch, so it would hide whether anything else depends on the split."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, has_noise: bool) -> None:
         super().__init__()
+        self._has_noise = has_noise
         for module in model.modules():
             if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
                 module.dropout = 0.0
@@ -266,6 +269,9 @@ class _WithoutDropout(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name.rstrip("_123d").endswith("dropout") and args:
             return args[0]
+        if not self._has_noise and name in ("rand", "rand_like", "randn", "randn_like"):
+            with seeds.preserved():
+                return function(*args, **kwargs).fill_(0.4)
         if name == "scaled_dot_product_attention":
             args, kwargs = (
                 (args, kwargs | {"dropout_p": 0.0}) if len(args) < 5 else ((*args[:4], 0.0, *args[5:]), kwargs)

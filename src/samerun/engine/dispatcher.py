@@ -92,7 +92,8 @@ class Dispatcher:
             self._counted_in[event] = attribute
             vars(self.state).setdefault(attribute, 0)
 
-    def fire_event(self, event: Hashable, *event_args: Any) -> None:
+    def fire_event(self, event: Hashable, *event_args: Any, through: Callable[[Any, Any], None] | None = None) -> None:
+        """`through(handler, call)` makes each call, in order to watch it."""
         self._require_known(event)
         self.last_event_name = event
         if attribute := self._counted_in.get(event):
@@ -102,7 +103,10 @@ class Dispatcher:
         for each in self._subscriptions[event]:
             if each.event_filter is None or each.event_filter(self, count):
                 leading = (self, *event_args) if each.takes_engine else event_args
-                each.handler(*leading, *each.args, **each.kwargs)
+                if through is None:
+                    each.handler(*leading, *each.args, **each.kwargs)
+                else:
+                    through(each.handler, functools.partial(each.handler, *leading, *each.args, **each.kwargs))
 
     def _subscribe(
         self, event: Hashable, phase: Phase, handler: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

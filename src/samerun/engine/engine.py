@@ -56,6 +56,7 @@ class Engine(Dispatcher):
         self._skipped: Events | None = None
         self._has_compared_metrics = False
         self._head_start = 0  # the iterations of the next epoch that a loaded iteration has put behind it
+        self._own_names = {*vars(self), "run_dir"}
 
     @property
     def state_dict_user_keys(self) -> list[str]:
@@ -66,6 +67,10 @@ class Engine(Dispatcher):
     def has_replaced_data(self) -> bool:
         """Whether it reads other data than `run` was given."""
         return self._data_was_set or self.state.dataloader is not self._data
+
+    def own_names(self) -> set[str]:
+        """Any other attribute is the user's."""
+        return self._own_names | {name for name in vars(self) if name.startswith("_")}
 
     def register(self, name: str, obj: Any) -> None:
         """Save `obj` in every checkpoint and restore it on resume, by `state_dict` and `load_state_dict`."""

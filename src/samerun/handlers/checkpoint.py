@@ -10,6 +10,7 @@ from samerun.base import seeds
 from samerun.base.durations import Cadence, Duration
 from samerun.base.errors import ConfigError, ResumeError, listing, require_count
 from samerun.base.hidden import state_of_generator
+from samerun.checkpoint.attributes import WATCHED_STEPS
 from samerun.checkpoint.background import Background
 from samerun.checkpoint.codec import Snapshot, is_saveable
 from samerun.checkpoint.finding import store_of
@@ -103,14 +104,14 @@ class Checkpoint:
         self._watching.close()
         self._save_and_wait(engine)
 
-        def watch_first_step() -> None:  # which makes the caches and helpers that every start makes for itself
-            first.remove()
-            self._watching.enter_context(self._script.attributes.repeated_on_resume())
-            self._watching.enter_context(
-                engine.add_phase(Events.ITERATION_COMPLETED, Phase.RESTORE, self._watching.close)
+        first = engine.state.iteration
+        for event, handler in (
+            (Events.ITERATION_STARTED, lambda: self._watching.enter_context(self._script.attributes.watching_a_step())),
+            (Events.ITERATION_COMPLETED, lambda: self._watching.close()),
+        ):
+            engine.scope.enter_context(
+                engine.add_phase(event(after=first, before=first + WATCHED_STEPS + 1), Phase.RESTORE, handler)
             )
-
-        first = engine.scope.enter_context(engine.add_phase(Events.ITERATION_STARTED, Phase.RESTORE, watch_first_step))
 
     def _restore(self, engine: Engine, checkpoint: Saved) -> None:
         state, counters = engine.state, checkpoint.section("engine")

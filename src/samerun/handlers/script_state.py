@@ -17,7 +17,7 @@ from samerun.checkpoint.attributes import Attributes
 from samerun.checkpoint.format import Checkpoint
 from samerun.engine.engine import Engine
 from samerun.parallel.layout import Layout
-from samerun.training.unsaved import FoundHandler, register_stateful_handlers
+from samerun.training.found_handlers import FoundHandler, register_stateful_handlers
 from samerun.training.weight_checks import non_finite_parameters
 
 logger = logging.getLogger(__name__)
@@ -27,12 +27,14 @@ class ScriptState:
     """Made at each start, before anything is loaded."""
 
     def __init__(self, engine: Engine, objects: Mapping[str, Any]) -> None:
-        register_stateful_handlers(engine, list(objects.values()))
         self._engine, self._objects = engine, objects
         self._modules = {name: each for name, each in objects.items() if isinstance(each, nn.Module)}
+        register_stateful_handlers(engine, self._modules.values(), objects.values())
         devices = (parameter.device for each in self._modules.values() for parameter in each.parameters())
         layout = Layout(next(devices, torch.device("cpu")))
-        self.attributes = Attributes({**self._modules, "state": engine.state}, layout, keeps_copies=False)
+        self.attributes = Attributes(
+            {**self._modules, "engine": engine, "state": engine.state}, layout, keeps_copies=False
+        )
 
     def sections(self) -> dict[str, Any]:
         objects = {name: _state_of(each) for name, each in self._objects.items()}
@@ -55,9 +57,11 @@ class ScriptState:
     def starting(self, checkpoint: Checkpoint | None) -> Iterator[None]:
         """Around the handlers of STARTED. An unbroken run calls them once, so a resume puts back what they change."""
         before = self._fingerprints() if checkpoint else {}
-        with self.attributes.repeated_on_resume(keeps_numbers=True):
+        with self.attributes.watching_a_start():
             yield
-        register_stateful_handlers(self._engine, list(self._objects.values()))  # those that they have attached
+        register_stateful_handlers(
+            self._engine, self._modules.values(), self._objects.values()
+        )  # any that they attached
         if checkpoint is None:
             return
         after = self._fingerprints()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from inspect import getattr_static
 
 from torch import nn
 
@@ -43,7 +44,7 @@ def _blocks_in(module: nn.Module, path: str, classes: set[str] | None) -> Iterat
         if classes is not None:
             is_block = type(child).__name__ in classes
         else:
-            is_layer = isinstance(module, _STACKS) and type(child).forward is not nn.Module.forward
+            is_layer = isinstance(module, _STACKS) and getattr_static(type(child), "forward") is not nn.Module.forward
             is_block = is_layer and (kinds[type(child)] > 1 or not any(map(_is_deep_stack, child.modules())))
         yield from [(path + name, child)] if is_block else _blocks_in(child, f"{path}{name}.", classes)
 

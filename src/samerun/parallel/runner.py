@@ -5,6 +5,7 @@ The loss terms are weighted by their share already, so gradients are summed over
 
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samerun.base import torch_compat
-from samerun.base.modules import buffer_slots, can_change, modules_with_unsaved_state, numbers_of
+from samerun.base.modules import buffer_slots, cache_key, can_change, modules_with_unsaved_state
 from samerun.parallel import shards
 from samerun.parallel.checks import require_equal_gradients
 from samerun.parallel.layout import Layout
@@ -128,12 +129,12 @@ class DataParallel(Runner):
 
     def buffer_shapes(self) -> list[int]:
         """One for the persistent buffers, and one for each module with others."""
-        numbers = [(), *(tuple(numbers_of(module).values()) for module in self._unsaved)]
-        forms = ((own, *(each.shape for each in group)) for own, group in zip(numbers, self._groups(), strict=True))
+        keys = [0, *(zlib.crc32(cache_key(module).encode()) for module in self._unsaved)]
+        forms = ((own, *(each.shape for each in group)) for own, group in zip(keys, self._groups(), strict=True))
         return list(map(hash, forms))
 
     def share_buffers(self, shapes_by_rank: list[list[int]]) -> None:
-        """Non-persistent ones stay each rank's own if their shapes or their module's numbers differ, as caches do."""
+        """Non-persistent ones are caches, and stay each rank's own, if their shapes or their `cache_key` differ."""
         are_alike = [len(set(each)) == 1 for each in zip(*shapes_by_rank, strict=True)]
         if not are_alike[0]:
             shapes = {

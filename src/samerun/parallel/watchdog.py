@@ -62,6 +62,7 @@ class Watchdog:
         self._stopped = threading.Event()
         self._announced = threading.Lock()
         self._roll_calls = 0
+        self._forbidden: tuple[int, str] | None = None  # how many had been begun by then, and why no more may
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -80,6 +81,15 @@ class Watchdog:
         finally:
             self._stopped.set()
             thread.join(_GRACE)  # a process aborts if Python exits while a thread is in a call to the store
+
+    @contextmanager
+    def forbidding_collectives(self, reason: str) -> Iterator[None]:
+        """Within this, a collective would never be answered. So it ends the run at once, and not after the timeout."""
+        self._forbidden = self._collectives_begun()["all"], reason
+        try:
+            yield
+        finally:
+            self._forbidden = None
 
     def blame(self, error: BaseException) -> Alarm | None:
         """The alarm that names the real cause, if `error` only says that another rank is gone. Otherwise `None`."""
@@ -119,6 +129,9 @@ class Watchdog:
             if self._store.check(["alarm"]):
                 return Alarm(*json.loads(self._store.get("alarm")))
             self._answer_roll_call()
+            forbidden, now = self._forbidden, self._collectives_begun()
+            if forbidden is not None and now["all"] > forbidden[0] and forbidden is self._forbidden:
+                return self._post_alarm(Alarm(self._rank, forbidden[1], now, [self._rank]))
             if begun != (begun := self._collectives_begun()):
                 since = time.monotonic()
             elif time.monotonic() - since > self.timeout:

@@ -18,6 +18,7 @@ from samerun.parallel.compiling import compiled
 from samerun.parallel.devices import upload
 from samerun.parallel.layout import Layout
 from samerun.parallel.placement import Placement
+from samerun.parallel.runner import Loss
 from samerun.training.options import Runtime
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -93,10 +94,17 @@ class Executor:
 
     def run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch, call: int = 0) -> Any:
         """Each `call` of an update draws its own random numbers."""
-        if micro.imbalance is not None:
-            with self._collective_guard.on(micro.imbalance):
-                return self._run(step_fn, micro, call)
-        return self._run(step_fn, micro, call)
+        if micro.imbalance is None:
+            return self._run(step_fn, micro, call)
+        with self._collective_guard.in_forward(micro.imbalance):
+            return self._run(step_fn, micro, call)
+
+    def backward(self, loss: Loss, micro: MicroBatch | None) -> None:
+        if micro is None or micro.imbalance is None:
+            self.runner.backward(loss)
+            return
+        with self._collective_guard.in_backward(micro.imbalance):
+            self.runner.backward(loss)
 
     def _run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch, call: int) -> Any:
         device, precision = self.layout.device, self.precision

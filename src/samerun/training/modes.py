@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,11 +9,11 @@ from torch import nn
 from samerun.base import torch_compat
 from samerun.base.modules import (
     buffer_slots,
+    cache_key,
     can_change,
     is_pretrained,
     is_state,
     modules_with_unsaved_state,
-    numbers_of,
     unwrap,
 )
 from samerun.parallel import shards
@@ -96,14 +95,14 @@ class Buffers:
     def __init__(self, model: nn.Module, only: Callable[[nn.Module, str], bool] = is_state) -> None:
         self._slots = buffer_slots(model, only)
         self._may_be_caches = modules_with_unsaved_state(model) if only is is_state else {}
-        self._numbers: list[tuple[nn.Module, list[Any], dict[str, float]]] = []
+        self._keys: list[str] = []
         self._held: list[tuple[dict[str, torch.Tensor | None], str, torch.Tensor]] = []
         self._copies: list[torch.Tensor] = []
 
     def remember(self) -> None:
         if not self._slots:
             return
-        self._numbers = [(each, self._unsaved(each), numbers_of(each)) for each in self._may_be_caches]
+        self._keys = list(map(cache_key, self._may_be_caches))
         slots = ((buffers, name, buffers.get(name)) for buffers, name in self._slots)
         self._held = [(buffers, name, b) for buffers, name, b in slots if b is not None and can_change(b)]
         live = [buffer.detach() for _, _, buffer in self._held]
@@ -113,15 +112,16 @@ class Buffers:
             torch_compat.foreach_copy_(self._copies, live)
 
     def restore(self) -> None:
-        for module, before, numbers in self._numbers:  # a cache that was made anew goes back with its length
-            if any(old is not new for old, new in zip(before, self._unsaved(module), strict=True)):
-                vars(module).update(numbers)
+        keys = zip(self._may_be_caches.items(), self._keys, strict=False)
+        changed = (
+            (torch_compat.buffer_table(module), names) for (module, names), key in keys if cache_key(module) != key
+        )
+        caches = {(id(buffers), name) for buffers, names in changed for name in names}
         for (buffers, name, buffer), copy in zip(self._held, self._copies, strict=True):
+            if (id(buffers), name) in caches:  # it must stay what its module takes it for
+                continue
             buffers[name] = buffer  # a module may have put another tensor in its place
             if buffer.shape == copy.shape:
                 buffer.detach().copy_(copy)
             else:
                 buffer.data = copy.clone()
-
-    def _unsaved(self, module: nn.Module) -> list[Any]:
-        return [getattr(module, name, None) for name in self._may_be_caches[module]]

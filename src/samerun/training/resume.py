@@ -134,7 +134,7 @@ def starting(live: CheckpointState, checkpoint: Checkpoint | None) -> Iterator[N
     state = live.engine.state
     state.is_starting_again = checkpoint is not None or state.epoch > 0
     before = live.fingerprints() if state.is_starting_again and live.engine.is_watched(Events.STARTED) else {}
-    with live.attributes.repeated_on_resume(keeps_numbers=True):
+    with live.attributes.watching_a_start():
         yield
     state.is_starting_again, after = False, live.fingerprints() if before else {}
     changed = [name for name in before if before[name] != after.get(name)]
@@ -170,13 +170,13 @@ def as_first_read(train: DataSpec, batch_size: int | None, manager: CheckpointMa
     """samerun 0.1.0 ignored a loader's own `__iter__`. A run that began so must go on so, to find its place."""
     if not isinstance(train.dataset, OwnLoop) or manager is None:
         return train
-    plain = for_training(describe_loader(train.dataset.loader), batch_size)
+    plain = describe_loader(train.dataset.loader)
     newest = peers.from_first("the choice of a checkpoint", manager.newest)
     if newest is None or not newest.section("standing")["settings"]["data_order"].startswith(plain.order):
         return train
     name = type(train.dataset.loader).__name__
     logger.warning("This run began without calling %s.__iter__, and goes on so. A new run would call it.", name)
-    return plain
+    return for_training(plain, batch_size)
 
 
 def _choose(

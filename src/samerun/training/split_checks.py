@@ -1,7 +1,9 @@
 """Noticing a model or a batch for which splitting into micro-batches changes the update."""
 
+import functools
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,9 +19,12 @@ from samerun.parallel.peers import on_every_rank
 
 logger = logging.getLogger(__name__)
 
-READY_BATCHES = "The loader's batches are split along their first dimension"
+SPLIT = "The batches are split along their first dimension"
 
 _SEQUENCE_LAYERS = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+_STATE = re.compile(
+    r"hidden|state|mem|carry|\b[hc][x\d]?\b", re.IGNORECASE
+)  # other names are activations kept for a plot
 
 
 class SplitChecks:
@@ -29,7 +34,8 @@ class SplitChecks:
         self._model, self._layout = model, layout
         self._modules = {own_name(name) or "the model": module for name, module in model.named_modules()}
         self._norms = {name: each for name, each in self._modules.items() if torch_compat.is_batch_norm(each)}
-        self.has_unseen_batches = has_ready_batches
+        self._has_ready_batches = has_ready_batches
+        self.has_unseen_batches = has_ready_batches or any(isinstance(each, nn.RNNBase) for each in model.modules())
 
     def check_batch_norms(self, batch: GlobalBatch) -> None:
         """At every call, since a handler may take them out of eval mode."""
@@ -61,51 +67,78 @@ class SplitChecks:
 
     @contextmanager
     def watching(self, batch: GlobalBatch, step_fn: Any, may_hook: bool) -> Iterator[None]:
-        """Around the passes over the first batch that the loader has made and we have split."""
-        self.has_unseen_batches, signs = False, []
-        if not batch.micro_batches:
+        """Around the passes over the first batch that is split."""
+        self.has_unseen_batches, signs = False, list[str]()
+        with ExitStack() as watches:
+            for name, module in self._modules.items() if may_hook else ():
+                if isinstance(module, nn.RNNBase):
+                    watches.enter_context(module.register_forward_hook(_carry_hook(name, signs), with_kwargs=True))
+            if self._has_ready_batches and batch.micro_batches:
+                watches.enter_context(self._watching_ready_batch(batch, step_fn, may_hook, signs))
             yield
-            return
-        first = batch.micro_batches[0]
-        shapes = [tuple(each.shape) for each in nested.leaves(first.data) if getattr(each, "ndim", 0)]
-        widths = {shape[1] for shape in shapes if shape[0] == first.size and shape[1:]}
-        if odd := next(
-            (shape for shape in shapes if _has_samples_elsewhere(shape, first.size, batch.size, widths)), None
-        ):
-            signs.append(f"they look time-first: beside {batch.size} rows they have a tensor of shape {odd}")
-
-        def look_at_input(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-            if inputs and _gets_time_first(module, inputs[0], first.size, widths):
-                name = next(name for name, each in self._modules.items() if each is module)
-                signs.append(f"they look time-first: {name} takes the second dimension for the samples")
-
-        roots = {"model": self._model, "step_fn": step_fn}
-        before = hidden.reachable(roots, but=self._model.parameters())
-        digests = hidden.digests(before, most=1024)
-        with ExitStack() as hooks:
-            for module in self._modules.values() if may_hook else ():
-                if isinstance(module, _SEQUENCE_LAYERS):
-                    hooks.enter_context(module.register_forward_pre_hook(look_at_input))
-            yield
-        after = hidden.reachable(
-            roots, but=[*self._model.parameters(), *nested.leaves([each.data for each in batch.micro_batches])]
-        )
-        if kept := _changed_rows(after, digests, batch.micro_batches[-1].size):
-            signs.append(f"{kept} keeps a row for each sample, which the next micro-batch would take for its own")
         if signs:
             logger.warning(
                 "%s, and %s. Make the samples the first dimension and keep no state between batches, or train on one "
                 "process without micro_batch_size.",
-                READY_BATCHES,
+                SPLIT,
                 signs[0],
             )
-        else:
-            logger.info("%s, which must be the samples: %d into parts of %d.", READY_BATCHES, batch.size, first.size)
+        elif self._has_ready_batches:
+            logger.info("%s, which must be the samples: %d into parts of %d.", SPLIT, batch.size, batch.largest_part)
+
+    @contextmanager
+    def _watching_ready_batch(
+        self, batch: GlobalBatch, step_fn: Any, may_hook: bool, signs: list[str]
+    ) -> Iterator[None]:
+        """The loader has made it, so nothing says that its first dimension is the samples."""
+        first = batch.micro_batches[0]
+        tensors = [each for each in nested.leaves(first.data) if getattr(each, "ndim", 0)]
+        widths = {each.shape[1] for each in tensors if len(each) == first.size and each.ndim > 1}
+        if odd := [each for each in tensors if _has_samples_elsewhere(each, first.size, batch.size, widths)]:
+            signs.append(
+                f"they look time-first: beside {batch.size} rows they have a tensor of shape {tuple(odd[0].shape)}"
+            )
+
+        def look_at_input(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if inputs and _gets_time_first(module, inputs[0], first.size, widths):
+                signs.append(f"they look time-first: {name} takes the second dimension for the samples")
+
+        def state() -> dict[str, Any]:
+            found = hidden.reachable({"model": self._model, "step_fn": step_fn}, but=self._model.parameters())
+            return {path: each for path, each in found.items() if torch.is_tensor(each) and _STATE.search(path)}
+
+        before = hidden.digests(state(), most=1024)
+        with ExitStack() as hooks:
+            for name, module in self._modules.items() if may_hook else ():
+                if isinstance(module, _SEQUENCE_LAYERS):
+                    hooks.enter_context(module.register_forward_pre_hook(functools.partial(look_at_input, name)))
+            yield
+        rows = batch.micro_batches[-1].size
+        after = {path: each for path, each in state().items() if each.ndim > 1 and rows in each.shape[:2]}
+        for path, digest in hidden.digests(after, most=1024).items():
+            if digest != before.get(path):
+                signs.append(f"{path} keeps a row for each sample, which the next micro-batch would take for its own")
 
 
-def _has_samples_elsewhere(shape: tuple[int, ...], part: int, whole: int, widths: set[int]) -> bool:
+def _carry_hook(name: str, signs: list[str]) -> Callable[..., None]:
+    """Notices a recurrent layer that starts from the state in which it ended another micro-batch."""
+    last: list[Any] = []
+
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        given, micro_batch = next(nested.leaves(args[1] if args[1:] else kwargs.get("hx"))), torch.initial_seed()
+        if last and last[0] != micro_batch and given is not None and torch.equal(given, last[1]):
+            signs.append(f"{name} starts each micro-batch from the hidden state of other samples")
+        last[:] = micro_batch, next(nested.leaves(output[1])).detach()  # each micro-batch has a seed of its own
+
+    return hook
+
+
+def _has_samples_elsewhere(tensor: Any, part: int, whole: int, widths: set[int]) -> bool:
     """Of a tensor that was not cut: a label for each column or each cell, or inputs beside labels that come first."""
-    return shape[0] != part and (shape[1:2] == (whole,) or any(shape[0] in (each, each * whole) for each in widths))
+    fits = tensor.shape[1:2] == (whole,) or any(len(tensor) in (each, each * whole) for each in widths)
+    return (
+        len(tensor) != part and fits and (tensor.ndim > 1 or tensor.tolist() != list(range(len(tensor))))
+    )  # which are positions
 
 
 def _gets_time_first(module: nn.Module, given: Any, rows: int, widths: set[int]) -> bool:
@@ -118,14 +151,3 @@ def _gets_time_first(module: nn.Module, given: Any, rows: int, widths: set[int])
     samples, steps = given.shape[:2] if module.batch_first else given.shape[1::-1]
     is_square = samples == steps  # then only its layout shows whether the step has turned it
     return steps == rows and samples in widths and (not is_square or given.is_contiguous() != module.batch_first)
-
-
-def _changed_rows(values: Mapping[str, Any], before: Mapping[str, str], rows: int) -> str | None:
-    """The path of a tensor with a dimension of `rows` that the step has set. What it adds to a list is only a log."""
-    for path, value in values.items():
-        if isinstance(value, torch.Tensor) and value.ndim > 1 and rows in value.shape[:2]:
-            lists = (other for other in values if isinstance(values[other], list) and path.startswith(f"{other}["))
-            is_logged = any(before.get(f"len({other})", "") not in ("", str(len(values[other]))) for other in lists)
-            if not is_logged and hidden.digest_of(value, most=1024) != before.get(path):
-                return path
-    return None

@@ -31,7 +31,7 @@ from samerun.base.errors import (
 )
 from samerun.base.log_buffer import LogBuffer, Timers
 from samerun.base.signals import pausing_on_signals
-from samerun.checkpoint.attributes import Attributes
+from samerun.checkpoint.attributes import WATCHED_STEPS, Attributes
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.manager import CheckpointManager, Checkpoints
 from samerun.checkpoint.run_lock import owning_run_folder
@@ -55,6 +55,7 @@ from samerun.training.batch_loss import BatchLoss
 from samerun.training.custom_update import CustomUpdate
 from samerun.training.evaluation import Evaluator
 from samerun.training.executor import Executor
+from samerun.training.found_handlers import register_stateful_handlers
 from samerun.training.handler import Handler
 from samerun.training.lr_finder import LearningRateSweep, find_lr
 from samerun.training.optimizers import Optimizers
@@ -63,7 +64,7 @@ from samerun.training.recorder import Recorder
 from samerun.training.schedule import Schedule
 from samerun.training.state import Progress, TrainerState
 from samerun.training.steps import CountFn, StepFn, choose_step
-from samerun.training.unsaved import UnsavedState, register_stateful_handlers
+from samerun.training.unsaved import UnsavedState
 from samerun.training.update import Hooks, Outcome, Update
 from samerun.training.watch import Mode, Watch, Watched, plateau_watches
 from samerun.training.weight_checks import WeightChecks, find_frozen, warn_of_unsaved_buffers
@@ -167,6 +168,7 @@ class Trainer(Engine):
         # The class weights in one of torch's own losses are a setting, and no state.
         if isinstance(loss_fn, nn.Module) and loss_fn.state_dict() and denominator_of(loss_fn).count is None:
             self.register("loss_fn", loss_fn)
+        self._own_names |= vars(self).keys()
         for handler in handlers:
             checks.require_attachable(handler)
             handler.attach(self)
@@ -336,12 +338,12 @@ class Trainer(Engine):
             self._evaluation_weights,
             self._progress,
             self.optimizers.loss_scale,
-            Attributes({**modules, "state": self.state}, self._layout, keeps_copies=may_roll_back),
+            Attributes({**modules, "trainer": self, "state": self.state}, self._layout, keeps_copies=may_roll_back),
         )
         self._unsaved = None
         if self.run_dir is not None:
             saved = [*modules.values(), *self._frozen.values(), *self.optimizers.parameters()]
-            self._unsaved = UnsavedState(self, self.model, self._read_in_training() | {"train": train}, saved)
+            self._unsaved = UnsavedState(self._saved, self._read_in_training() | {"train": train}, saved)
         self._checkpoints = (
             None if self.run_dir is None else CheckpointManager(RunFolder(self.run_dir), options, self._saved)
         )
@@ -351,7 +353,7 @@ class Trainer(Engine):
 
     def _register_stateful_handlers(self) -> None:
         schedulers = (schedule.scheduler for schedule in self.optimizers.schedules.values())
-        register_stateful_handlers(self, [*schedulers, *self._metrics.values(), *self._metrics.sources()])
+        register_stateful_handlers(self, [self.model], [*schedulers, *self._metrics.values(), *self._metrics.sources()])
 
     def _read_in_training(self) -> dict[str, Any]:
         step, spec = self._step, self._train_data
@@ -428,8 +430,7 @@ class Trainer(Engine):
         self._register_stateful_handlers()  # again, for those that a handler of STARTED has attached
         if self._unsaved is not None:
             self.scope.enter_context(self._unsaved.watching())
-        # The first of each makes the caches and helpers that every start makes for itself.
-        self._is_first_update = self._is_first_evaluation = True
+        self._watched_until, self._is_first_evaluation = self.state.iteration + WATCHED_STEPS, True
         if (unclaimed := self.parts.unclaimed) and self._layout.is_first:  # which may have handlers that others lack
             logger.warning("The checkpoint has state for %s, which this run no longer has.", ", ".join(unclaimed))
             unclaimed.clear()
@@ -525,9 +526,8 @@ class Trainer(Engine):
         if batch is None:
             return
         try:
-            with self._saved.attributes.repeated_on_resume() if self._is_first_update else _NOTHING:
+            with self._saved.attributes.watching_a_step() if state.iteration < self._watched_until else _NOTHING:
                 outcome, line = self._run_update(batch, totals)
-            self._is_first_update = False
             progress.position, progress.mid_step = batch.after, True
             if self._handlers:
                 self._after_update(outcome, line)
@@ -664,7 +664,7 @@ class Trainer(Engine):
     def _evaluate(self) -> Line:
         state, progress, best, timers = self.state, self._progress, self._best, self.log_buffer.timers
         results: dict[str, Any] = {}
-        watching = self._saved.attributes.repeated_on_resume() if self._is_first_evaluation else _NOTHING
+        watching = self._saved.attributes.watching_a_step() if self._is_first_evaluation else _NOTHING
         self._is_first_evaluation = False
         with timers.on_host("evaluation"), watching:
             for prefix, spec in self.valid_data.items():

@@ -1,100 +1,62 @@
-"""State that the user's code keeps outside the model: saving what has a `state_dict`, and warning of the rest."""
+"""Warning of state that the user's code keeps where no checkpoint holds it."""
 
 import functools
 import inspect
 import logging
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook as on_new_module
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_parameter
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
 
-from samerun.base import hidden
+from samerun.base import hidden, nested
 from samerun.base.errors import listing
 from samerun.base.modules import is_users
 from samerun.checkpoint import weights
-from samerun.checkpoint.codec import is_saveable
-from samerun.engine.engine import Engine
+from samerun.checkpoint.state import CheckpointState
 from samerun.engine.events import Events
+from samerun.parallel.shards import is_sharded
+from samerun.training.found_handlers import FoundHandler, handlers_in
 
 logger = logging.getLogger(__name__)
 
 # A resume may skip these. They are rare enough to look at everything before and after their handlers.
 _WATCHED_EVENTS = (Events.EPOCH_STARTED, Events.EVALUATION_COMPLETED, Events.EPOCH_COMPLETED)
+_WATCHED_CALLS = 2
 
 # A plain loader, a TensorDataset or a Subset of one, where only the data as the user gave it leads there.
 _DESCRIPTION = re.compile(r"train(\.(dataset|sampler|batch_sampler))*\.(tensors|indices|batch_size|drop_last)\b")
 _STEERS_THE_RUN = {"terminate", "param_groups"}
 
 
-def register_stateful_handlers(engine: Engine, saved_already: list[Any]) -> None:
-    """Save each object with a `state_dict` that a handler, or one of an evaluator, is, belongs to or names."""
-    known = [*saved_already, *engine.attached_metrics.values(), *engine.attached_metrics.sources()]
-    known += [part.handler if isinstance(part, FoundHandler) else part for part in engine.parts.values()]
-    found = [each for handler in engine.event_handlers() for each in _objects_of(handler)]
-    evaluators = [each for each in found if isinstance(each, Engine) and each is not engine]
-    known += [each for other in evaluators for each in (*other.attached_metrics.values(), *other.parts.values())]
-    found += [each for other in evaluators for handler in other.event_handlers() for each in _objects_of(handler)]
-    for each in found:
-        has_state = all(
-            inspect.isroutine(getattr(type(each), name, None)) for name in ("state_dict", "load_state_dict")
-        )
-        is_saved_otherwise = isinstance(
-            each, nn.Module | Optimizer | Dataset | DataLoader | Engine | type(engine.state)
-        )
-        if has_state and not is_saved_otherwise and not any(each is other for other in known):
-            known.append(each)
-            engine.parts.add_handler(FoundHandler(each), kind=type(each))
-
-
-class FoundHandler:
-    """The user did not ask for it to be saved, so state that cannot be is a warning and no error."""
-
-    def __init__(self, handler: Any) -> None:
-        self.handler, self._has_warned = handler, False
-
-    def state_dict(self) -> Any:
-        if is_saveable(state := self.handler.state_dict()):
-            return state
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The state_dict of %s, which a handler uses, is not saved, so a resumed run may differ. Let it return "
-                "only tensors, arrays, numbers, texts, and lists and dicts of those.",
-                type(self.handler).__name__,
-            )
-        return None
-
-    def load_state_dict(self, saved: Any) -> None:
-        if saved is not None:
-            self.handler.load_state_dict(saved)
-
-
 class UnsavedState:
     """Warns once of each change that a resume would lose."""
 
-    def __init__(self, engine: Engine, model: nn.Module, read_in_training: dict[str, Any], saved: list[Any]) -> None:
+    def __init__(self, live: CheckpointState, read_in_training: dict[str, Any], saved: list[Any]) -> None:
         """`read_in_training` are the step, the dataset and so on. `saved` is what checkpoints hold, beside `parts`."""
-        self._engine, self._model, self._read_in_training, self._saved = engine, model, read_in_training, saved
-        self._outline = weights.outline(model)
+        self._engine, self._model, self._attributes, self._peers = (
+            live.engine,
+            live.model,
+            live.attributes,
+            live.layout.peers,
+        )
+        self._read_in_training, self._saved = read_in_training, saved
+        self._outline = weights.outline(live.model)
         self._may_have_changed_shape = True
         self._last_digests: dict[str, str] = {}
         self._outside: dict[str, tuple[nn.Module, str]] = {}  # the modules that no checkpoint holds
+        self._calls: Counter[int] = Counter()
         self._told: set[str] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """From when the handlers of STARTED have run, since every start runs those."""
-        stateful = (part.handler if isinstance(part, FoundHandler) else part for part in self._engine.parts.values())
-        held = [*self._saved, *(each for each in stateful if hasattr(each, "state_dict"))]
-        self._saved = list(
-            hidden.reachable({str(at): each for at, each in enumerate(held)}, through_code=False).values()
-        )
+        held = {str(at): each for at, each in enumerate([*self._saved, *handlers_in(self._engine)])}
+        self._saved = list(hidden.reachable(held, through_code=False).values())
         self._saved_ids = set(map(id, self._saved))
         kinds = dict.fromkeys(map(type, self._model.modules()))  # whose methods may read globals
         self._read_in_training = (
@@ -115,17 +77,27 @@ class UnsavedState:
     def fire(self, event: Events) -> None:
         """Fire the event, and see what its handlers change."""
         if event in _WATCHED_EVENTS:
-            self._fire_and_compare(event)
+            self._compare_around(event, lambda: self._engine.fire_event(event, through=self._call))
+            self._may_have_changed_shape = True
         else:
-            self._engine.fire_event(event)
+            self._engine.fire_event(
+                event, through=self._call_after_step if event is Events.ITERATION_COMPLETED else None
+            )
         if self._may_have_changed_shape and self._engine.state.status == "running":
             self._check_shape()
 
-    def _fire_and_compare(self, event: Events) -> None:
+    def _call_after_step(self, handler: Any, call: Callable[[], Any]) -> None:
+        """Only a handler's first calls are watched, since looking takes longer than a small step."""
+        self._calls[id(handler)] += 1
+        if self._calls[id(handler)] > _WATCHED_CALLS:
+            call()
+        else:
+            self._compare_around(Events.ITERATION_COMPLETED, lambda: self._call(handler, call))
+
+    def _compare_around(self, event: Events, work: Callable[[], None]) -> None:
         before = self._digests()
-        self._engine.fire_event(event)
+        work()
         earlier, self._last_digests = self._last_digests, (after := self._digests())
-        self._may_have_changed_shape = True
         differing = [path for path in {**before, **after} if before.get(path) != after.get(path)]
         if news := self._news(path for path in differing if _DESCRIPTION.match(path)):
             logger.warning(
@@ -134,10 +106,6 @@ class UnsavedState:
                 event.name,
                 listing(news, most=4),
             )
-        if any(
-            self._engine.has_event_handler(each.func, Events.STARTED) for each in self._engine.event_handlers(event)
-        ):
-            return  # a resume runs it too
         # What the steps change too is a running total, which the handler only resets.
         changed = [path for path, digest in before.items() if earlier.get(path) == digest != after.get(path, digest)]
         if news := self._news(path for path in changed if not path.startswith("len(")):
@@ -147,6 +115,16 @@ class UnsavedState:
                 event.name,
                 listing(news, most=4),
             )
+
+    def _call(self, handler: Any, call: Callable[[], Any]) -> None:
+        """What a handler sets that is one of STARTED too, a resume sets again."""
+        if not self._engine.has_event_handler(handler, Events.STARTED):
+            call()
+            return
+        before = self._digests()
+        with self._attributes.watching_a_start():
+            call()
+        self._told.update(path for path, digest in self._digests().items() if before.get(path) != digest)
 
     def _check_shape(self) -> None:
         self._may_have_changed_shape, before, now = False, self._outline, weights.outline(self._model)
@@ -166,7 +144,9 @@ class UnsavedState:
             )
 
     def check_before_saving(self) -> None:
+        """All ranks call this together."""
         self._check_shape()
+        self._compare_ranks()
         changed = [path for path, (module, before) in self._outside.items() if self._fingerprint(module) != before]
         outermost = (path for path in changed if not path.startswith(tuple(f"{other}." for other in changed)))
         if news := self._news(outermost):
@@ -176,11 +156,32 @@ class UnsavedState:
                 listing(news, most=4),
             )
 
+    def _compare_ranks(self) -> None:
+        if self._peers.size == 1:
+            return
+        found = {name: part.state_dict() for name, part in self._engine.parts.items() if isinstance(part, FoundHandler)}
+        whole = {name: each for name, each in found.items() if not any(map(is_sharded, nested.leaves(each)))}
+        first, *others = self._peers.gather(
+            "the handlers' state", {name: hidden.fingerprint(whole[name]) for name in whole}
+        )
+        if news := self._news(
+            name for name in first if any(each.get(name, first[name]) != first[name] for each in others)
+        ):
+            logger.warning(
+                "The state of %s differs between the ranks, and a resume gives all of them rank 0's. Let it follow "
+                "what all ranks share, such as trainer.state.output or what trainer.gather returns.",
+                listing(name.removeprefix("handlers/") for name in news),
+            )
+
     def _digests(self) -> dict[str, str]:
         """Of what training reads, and of what is kept by handlers that can stop it or set its learning rate."""
-        handlers = self._engine.event_handlers(*_WATCHED_EVENTS)
+        handlers = self._engine.event_handlers(*_WATCHED_EVENTS, Events.ITERATION_COMPLETED)
         roots = {**self._read_in_training, **by_name(filter(_steers_the_run, handlers))} if handlers else {}
-        found = hidden.reachable(roots, but=[*self._saved, *(module for module, _ in self._outside.values())])
+        outside = (each for module, _ in self._outside.values() for each in (*module.parameters(), *module.buffers()))
+        found = hidden.reachable(roots, but=[*self._saved, *outside])
+        found = {
+            path: each for path, each in found.items() if not (hidden.is_a_time(each) or path.endswith(".training"))
+        }
         # The trainer calls set_epoch itself.
         numbered = {path for path, each in found.items() if hasattr(type(each), "set_epoch")}
         kept = {path: each for path, each in found.items() if re.sub(r"\.\w*epoch\w*$", "", path) not in numbered}
@@ -194,16 +195,6 @@ class UnsavedState:
         news = [path for path in paths if path not in self._told]
         self._told.update(news)
         return news
-
-
-def _objects_of(handler: Any) -> list[Any]:
-    if isinstance(handler, functools.partial):
-        return [*_objects_of(handler.func), *handler.args, *handler.keywords.values()]
-    if inspect.isfunction(handler):
-        return list(hidden.variables_of(inspect.unwrap(handler)).values()) if is_users(handler) else []
-    owner = getattr(handler, "__self__", handler)
-    is_plain = is_users(type(owner)) and not hasattr(owner, "state_dict")
-    return [owner, *(getattr(owner, "__dict__", {}).values() if is_plain else ())]
 
 
 def _steers_the_run(handler: functools.partial[Any]) -> bool:

@@ -125,7 +125,7 @@ class Update:
         # A step that is skipped restores the first, and a call that is repeated the second.
         self._buffers_before_step = self._buffers_before_call = modes.Buffers(executor.modules)
         self._power_iterations = modes.Buffers(executor.modules, only=torch_compat.is_power_iteration)
-        self._split_checks = SplitChecks(executor.modules, self._layout, batches.loader.spec.items_are_batches)
+        self._split_checks = SplitChecks(executor.model, self._layout, batches.loader.spec.items_are_batches)
         self._counted: GlobalBatch | None = None
         self._pending_counts: Counts = {}
         self._has_compared_passes = False
@@ -287,7 +287,7 @@ class Update:
             with self._spans["forward"]:
                 loss = self._runner.forward(work, is_last=reduces and number + 1 == accumulation_steps)
             with self._spans["backward"]:
-                self._runner.backward(loss)
+                self._executor.backward(loss, batch.micro_batches[number] if number < len(own) else None)
             if accumulation_steps > 1 or self._may_write_gradients:
                 gradients.keep_apart(self._parameters)
 
