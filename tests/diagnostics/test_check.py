@@ -175,7 +175,7 @@ LIKE_ANOTHER = {
     "a teacher that is not registered",
     "a handler attached by hand",
 }
-LIKE_ANOTHER |= {"a curriculum", "an activation by epoch", "initialising at the start", "ready batches", "pruning"}
+LIKE_ANOTHER |= {"a curriculum", "initialising at the start", "ready batches", "pruning"}
 
 
 @pytest.mark.parametrize("fault", [each for each in FAULTS if each not in LIKE_ANOTHER])

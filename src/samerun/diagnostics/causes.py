@@ -54,7 +54,8 @@ def of_resuming(whole: Record, paused: Record, resumed: Record) -> str | None:
         return None
     cause = _hidden_cause(whole.steps[first], resumed.steps[first])
     if cause and _USE_OURS not in cause:
-        cause += " No state_dict holds it. Make it a buffer, or give its owner a state_dict and trainer.register() it."
+        usual = "No state_dict holds it. Make it a buffer, or give its owner a state_dict and trainer.register() it."
+        cause += f" {told or usual}"
     unknown = "Something changes in training that no state_dict holds, or the data has a generator of its own."
     return f"The run was resumed at step {first}. {where} {cause or told or unknown}"
 
