@@ -78,7 +78,7 @@ def test_batches_are_pinned_and_an_update_waits_for_the_gpu_once(workers):
 
     runtime = sr.Runtime(device="cuda", micro_batch_size=4)
     trainer = toys.trainer(step_fn=step, count_fn=count, runtime=runtime, max_grad_norm=0.01, steps=9)
-    with waits_between(trainer, 2, 8) as waits:
+    with waits_between(trainer, 3, 9) as waits:
         trainer.fit(torch.utils.data.DataLoader(toys.Noisy(80), num_workers=workers, pin_memory=True))
     assert len(waits) == 6, waits
 
