@@ -279,10 +279,10 @@ def test_fresh_is_refused_and_changes_nothing_if_the_bucket_denies_deletes(bucke
 def test_a_bucket_that_denies_deletes_warns_once_of_pruning_and_still_gets_checkpoints_and_exports(bucket):
     bucket.deny_deletes()
     fit(make("whole", None, keep=1))
-    # Paused at its first checkpoint, it has nothing to prune, however fast the uploads are.
-    assert "does not let" not in fit(toys.paused_at(make("old", bucket.url, keep=1), 3))
+    # Both checkpoints so far are kept, so there is nothing to prune, however fast the uploads are.
+    assert "does not let" not in fit(toys.paused_at(make("old", bucket.url, keep=2), 5))
     assert fit(make("old", bucket.url, keep=1)).count("does not let samerun delete") == 1
-    assert {3, 15} <= set(bucket.steps())
+    assert {5, 15} <= set(bucket.steps())
     for name in ("best/manifest.json", "best/model.safetensors", "model/model.safetensors"):
         assert bucket.read(name) == Path("old", name).read_bytes()
     assert "There is nothing to train" in fit(make("new", bucket.url, keep=1))
