@@ -15,6 +15,7 @@ from samerun.modeling import attention, loss, row_parts
 from samerun.recipes.dialogue.config import Model
 from samerun.recipes.dialogue.step import Step
 from samerun.recipes.language import packing, pretrained, routes
+from samerun.recipes.language.config import LanguageModel
 from samerun.recipes.language.packing import Example, Packer
 
 TOKENS = st.lists(st.integers(0, 99), min_size=1, max_size=9)
@@ -142,7 +143,7 @@ def test_a_kernel_that_lines_its_queries_up_otherwise_is_not_used(kernel_on_cpu)
 
 def joined():
     talkers.saved_bert(), talkers.saved("GPT2", initializer_range=0.2)
-    model = pretrained.join_encoder_decoder("bert", "base")[0].eval()
+    model = pretrained.join_encoder_decoder(LanguageModel(name="bert"), "base")[0].eval()
     pretrained.resize_embeddings(model, range(17, 100))
     return model
 

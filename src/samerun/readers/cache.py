@@ -18,6 +18,7 @@ import numpy as np
 from samerun.base.errors import DataError
 from samerun.base.files import writing
 from samerun.checkpoint import sealed
+from samerun.readers import changes
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +41,21 @@ class CacheEntry:
     def of(cls, kind: str, key: Any, write: Callable[[Path], dict[str, Any]]) -> "CacheEntry":
         """`key` is everything that decides the content, where a `Path` stands for the file's hash.
 
-        On a cache miss, `write` fills a folder and returns the metadata to store with it.
+        On a cache miss, `write` fills a folder and returns the metadata to store with it. The changes that it
+        notes are stored too, and noted again at every use.
         """
+
+        def write_with_changes(folder: Path) -> dict[str, Any]:
+            with changes.recording() as noted:
+                metadata = write(folder)
+            return metadata | {"changes": noted}
+
+        entry = cls._found_or_made(kind, key, write_with_changes)
+        changes.note_again(entry.metadata.get("changes", ()))
+        return entry
+
+    @classmethod
+    def _found_or_made(cls, kind: str, key: Any, write: Callable[[Path], dict[str, Any]]) -> "CacheEntry":
         root = os.environ.get("SAMERUN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samerun")
         digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=sealed.sha256).encode()).hexdigest()[:32]
         folder = Path(root).expanduser() / kind / digest

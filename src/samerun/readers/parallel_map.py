@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from samerun.base.errors import SamerunError
 from samerun.base.iterables import chunks
+from samerun.readers import changes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,9 +29,10 @@ def map_in_order(function: Callable[[T], R], items: Iterable[T], workers: int, a
             )
         )
     for results in loader:
-        for result in results:
+        for result, noted in results:
             if isinstance(result, SamerunError):
                 raise result
+            changes.note_again(noted)
             yield result
 
 
@@ -39,7 +41,9 @@ class _Applier:
         self._function = function
 
     def __getitem__(self, item: Any) -> Any:
-        try:
-            return self._function(item)
-        except SamerunError as error:  # raised in a worker, it would get a traceback added to its message
-            return error
+        with changes.recording() as noted:
+            try:
+                result = self._function(item)
+            except SamerunError as error:  # raised in a worker, it would get a traceback added to its message
+                result = error
+        return result, noted

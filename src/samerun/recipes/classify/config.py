@@ -40,6 +40,8 @@ class Data(Switches):
     """The encoding of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
     text: str | None = None
     """The column of texts to learn from."""
+    text_pair: str | None = None
+    """A second column of texts, such as the hypothesis to a premise."""
     max_length: Count | None = None
     """Tokens kept of each text; null is 512, or the model's limit if that is lower."""
     image: str | None = None

@@ -69,7 +69,9 @@ def _training_rows(config: ClassifyConfig) -> tuple[Rows, list[str]]:
         if data.target not in ([], [rows.DIGIT]):
             raise ConfigError(f"data.target is {listing(data.target)!r}, but no table was given. Add data.train=FILE.")
         return rows.digits(data), [rows.DIGIT]
-    whole = rows.read(data.train, data, [*data.target, *filter(None, (data.text, data.image))], data.target)
+    whole = rows.read(
+        data.train, data, [*data.target, *filter(None, (data.text, data.text_pair, data.image))], data.target
+    )
     if whole.table.lists_files:
         if len(data.target) > 1:
             raise ConfigError("A folder gives each image one label. For several, name a table of files and labels.")

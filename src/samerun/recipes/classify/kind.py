@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from samerun import Handler
+from samerun import Handler, Parts
 
 from .config import ClassifyConfig
 from .rows import Rows
@@ -42,6 +42,10 @@ class InputKind(Handler, ABC):
 
     @abstractmethod
     def logits(self, model: Any, x: Any) -> torch.Tensor: ...
+
+    def completed(self, parts: Parts, *, is_training: bool) -> Parts:
+        """The recipe's parts, with whatever this kind adds to them."""
+        return parts
 
     def summary(self) -> dict[str, Any]:
         return {name: value for name, value in self.features.items() if value is not None}

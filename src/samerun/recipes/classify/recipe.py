@@ -24,6 +24,7 @@ def build(config: ClassifyConfig, preprocessing: Preprocessing | None = None) ->
         render_fn=classifier.render,
         _classifier=classifier,
     )
+    parts = classifier.kind.completed(parts, is_training=preprocessing is None)
     if train is None or valid is None:
         parts["valid"] = lambda: classifier.dataset(classifier.validation_rows())
         return parts

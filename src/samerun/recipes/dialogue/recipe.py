@@ -69,9 +69,9 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
 def _model_and_encoder(config: DialogueConfig, tags_speakers: bool) -> tuple[Any, Encoder, range]:
     options = config.model
     if options.decoder is None:
-        model, tokenizers = pretrained.load(options.name, options.dtype)
+        model, tokenizers = pretrained.load(options)
     else:
-        model, tokenizers = pretrained.join_encoder_decoder(options.name, options.decoder)
+        model, tokenizers = pretrained.join_encoder_decoder(options, options.decoder)
     added = template.prepare(tokenizers.prompt, config.data.date, config.data.max_speakers if tags_speakers else 0)
     max_length = hub.max_length_for(model, config.data.max_length, pretrained.DEFAULT_MAX_LENGTH)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None

@@ -13,6 +13,7 @@ import torch
 from samerun import ConfigError, Handler, suggestion
 from samerun.modeling import hub
 from samerun.modeling.hub import loading, quiet_transformers
+from samerun.recipes.language.config import LanguageModel
 
 DECODER_TOKENIZER = "decoder_tokenizer"
 DEFAULT_MAX_LENGTH = 1024
@@ -31,7 +32,8 @@ class Tokenizers(Handler):
             self.reply.save_pretrained(folder / DECODER_TOKENIZER)
 
 
-def load(name: str, dtype: str) -> tuple[Any, Tokenizers]:
+def load(options: LanguageModel) -> tuple[Any, Tokenizers]:
+    name, dtype = options.name, options.dtype
     model, prompt, own = model_of(name, dtype), tokenizer("model.name", name), Path(name, DECODER_TOKENIZER)
     return model, Tokenizers(prompt, tokenizer("model.name", str(own)) if own.is_dir() else prompt)
 
@@ -50,8 +52,9 @@ def model_of(name: str, dtype: str) -> Any:
         )
 
 
-def join_encoder_decoder(encoder_name: str, decoder_name: str) -> tuple[Any, Tokenizers]:
+def join_encoder_decoder(options: LanguageModel, decoder_name: str) -> tuple[Any, Tokenizers]:
     """An encoder-decoder of two pretrained halves, with new cross-attention between them."""
+    encoder_name = options.name
     with loading("model.name", encoder_name):
         encoder = hub.load_model("AutoModel", encoder_name)
     if encoder.config.is_encoder_decoder:
