@@ -60,11 +60,14 @@ class Lora(Section):
     alpha: float | None = Field(default=None, gt=0)
     """Adapters are scaled by alpha / rank; null is twice the rank."""
     targets: Names = Field(default=[])
-    """The layers that get an adapter, such as [q_proj, v_proj]; [] is the recipe's choice."""
+    """The layers that get an adapter, such as [q_proj, v_proj] or all-linear; [] is the recipe's choice."""
+    # Left out at 0, since the name of an older run's folder is a hash of this section without it.
+    dropout: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda dropout: not dropout)
+    """On the input of each adapter, in training."""
 
     @model_validator(mode="after")
     def _require_rank(self) -> Self:
-        if self.rank is None and (self.alpha or self.targets):
+        if self.rank is None and (self.alpha or self.targets or self.dropout):
             raise ValueError("LoRA is off without a rank. Add one, as in model.lora.rank=8.")
         return self
 

@@ -49,8 +49,11 @@ def _keep_hub_kernels_out() -> None:
 
 
 @contextmanager
-def loading(key: str, name: str) -> Iterator[None]:
+def loading(key: str, name: str, revision: str | None = None) -> Iterator[None]:
+    """Explains a failure to load `name`, which the config has under `key`, at `model.revision`."""
     import_optional("transformers")
+    if revision is not None and Path(name).exists():  # the libraries would ignore it
+        raise ConfigError(f"model.revision is for a model on the hub, and {key} is the local {name}. Leave it out.")
     if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         raise ConfigError(
             f"{key} is {name}, which holds only adapters. Merge them with samerun export and name that folder, or "
@@ -62,14 +65,14 @@ def loading(key: str, name: str) -> Iterator[None]:
     except ConfigError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
-        problem = _access_problem(error, name) or (
+        problem = _access_problem(error, name, revision) or (
             f"{str(error).splitlines()[0].rstrip('.')}. Name a model on the Hugging Face hub, or a folder that "
             "save_pretrained wrote, with safetensors weights."
         )
         raise ConfigError(f"Cannot load {key}={name}: {problem}") from None
 
 
-def _access_problem(error: BaseException | None, name: str) -> str | None:
+def _access_problem(error: BaseException | None, name: str, revision: str | None) -> str | None:
     """The cause and the fix, if the hub has denied access. transformers reports some denials as connection errors."""
     from huggingface_hub import constants, errors
 
@@ -77,6 +80,8 @@ def _access_problem(error: BaseException | None, name: str) -> str | None:
         error = error.__cause__ or error.__context__
     if error is None:
         return None
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"it has no branch, tag or commit {revision}. Take model.revision from {constants.ENDPOINT}/{name}."
     log_in = "log in with `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.GatedRepoError):
         return f"the repository is gated. Ask for access at {constants.ENDPOINT}/{name}, and {log_in}."
@@ -94,19 +99,21 @@ def _access_problem(error: BaseException | None, name: str) -> str | None:
     return None
 
 
-def config_of(name: str) -> Any:
-    return import_optional("transformers").AutoConfig.from_pretrained(name, trust_remote_code=False)
+def config_of(name: str, revision: str | None = None) -> Any:
+    return import_optional("transformers").AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
-def load_model(auto_class: str, name: str, dtype: str = "float32", **options: Any) -> Any:
+def load_model(auto_class: str, name: str, dtype: str = "float32", revision: str | None = None, **options: Any) -> Any:
     """`from_pretrained` of that class of transformers. It runs neither remote code nor a pickle."""
     load = getattr(import_optional("transformers"), auto_class).from_pretrained
-    return load(name, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=False, **options)
+    options |= {"use_safetensors": True, "trust_remote_code": False}
+    return load(name, dtype=getattr(torch, dtype), revision=revision, **options)
 
 
-def tokenizer(key: str, name: str) -> Any:
-    with loading(key, name):
-        found = import_optional("transformers").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def tokenizer(key: str, name: str, revision: str | None = None) -> Any:
+    with loading(key, name, revision):
+        load = import_optional("transformers").AutoTokenizer.from_pretrained
+        found = load(name, revision=revision, trust_remote_code=False)
     if len(found) <= len(found.added_tokens_decoder):  # a folder without one loads as an empty tokenizer
         raise ConfigError(f"{key} is {name}, which has no tokenizer. Save one there with save_pretrained.")
     return found

@@ -13,6 +13,8 @@ from samerun.config.schema import Lora
 from samerun.modeling.hub import import_optional
 from samerun.training.handler import Handler
 
+ALL_LINEAR = "all-linear"  # peft's name for every linear layer but the output layer
+
 _KEY = "frozen_weights"
 
 
@@ -48,13 +50,18 @@ def add_lora(model: Any, options: Lora, default_targets: Any, **more: Any) -> An
     """Freezes the model and adds adapters in place, so that it keeps its class. Returns peft's config."""
     peft = import_optional("peft")
     layers = [name for name, module in model.named_modules() if _is_matrix(module)]
-    for target in options.targets:  # peft ignores a target that matches nothing, if another one matches
+    targets = ALL_LINEAR if options.targets == [ALL_LINEAR] else options.targets or default_targets
+    # peft ignores a target that matches nothing, if another one matches.
+    for target in () if targets == ALL_LINEAR else options.targets:
+        if target == ALL_LINEAR:
+            raise ConfigError(f"model.lora.targets has {ALL_LINEAR} beside other names. Give it alone, or only names.")
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             kinds = listing(dict.fromkeys(name.rpartition(".")[2] for name in layers), most=20)
             raise ConfigError(f"model.lora.targets names {target}, and the model has no such layer. It has: {kinds}.")
     alpha = options.alpha or 2 * (options.rank or 0)
-    targets = options.targets or default_targets
-    config = peft.LoraConfig(r=options.rank, lora_alpha=alpha, target_modules=targets, **more)
+    config = peft.LoraConfig(
+        r=options.rank, lora_alpha=alpha, lora_dropout=options.dropout, target_modules=targets, **more
+    )
     with warnings.catch_warnings(action="ignore"):  # such as the one about GPT-2's transposed layers
         peft.inject_adapter_in_model(config, model)
     for parameter in model.parameters():
