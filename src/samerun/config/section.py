@@ -19,6 +19,7 @@ from pydantic.fields import FieldInfo
 
 from samerun.base.durations import Duration
 from samerun.base.errors import ConfigError
+from samerun.readers.datasets import is_on_hub, parts_of
 
 
 class Section(BaseModel):
@@ -101,10 +102,12 @@ def keys_read(section: UntypedSection) -> set[str]:
 
 
 def _find_file(path: Path, info: ValidationInfo) -> Path:
-    """Looks in the working directory, then beside the config. The result is absolute, to work from anywhere."""
+    """Looks in the working directory, then beside the config. A local path becomes absolute, to work from anywhere."""
     path = path.expanduser()
     beside_config = (info.context or {}).get("folder", Path()) / path
-    return (beside_config if beside_config.exists() and not path.exists() else path).absolute()
+    if parts_of(beside_config)[0].exists() and not parts_of(path)[0].exists():
+        return beside_config.absolute()
+    return path if is_on_hub(path) else path.absolute()
 
 
 def _find_model(name: str, info: ValidationInfo) -> str:
