@@ -16,7 +16,9 @@ from torch.utils import data as tud
 from torch.utils.data import DataLoader
 
 import samerun as sr
+from samerun.data import loader
 from samerun.data.batches import Position
+from samerun.data.columns import Columns
 from samerun.data.loader import BatchLoader
 from samerun.data.spec import describe, for_training
 from samerun.parallel.layout import Layout
@@ -332,3 +334,34 @@ def test_reading_ahead_changes_no_bit_and_keeps_an_error_for_the_step_that_has_i
     subject, breaks_after = toys.trainer("ahead"), 1000
     subject.fit(source(True), toys.Noisy(5))
     toys.assert_same_run("ahead", "plain")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_hinted"),
+    [
+        ({"sample": 1, "step": 1}, True),
+        ({"sample": 1, "step": 5}, False),
+        ({"sample": 0.001}, False),
+        ({"first sample": 60, "step": 1}, False),
+        ({"count": 5, "step": 1}, False),
+        ({"slice": 5, "step": 1}, False),
+    ],
+)
+def test_the_hint_about_waiting_for_data_appears_only_where_its_advice_helps(seconds, is_hinted, monkeypatch, caplog):
+    spent, take = [1e-3], Columns.take
+    monkeypatch.setattr(loader, "perf_counter", lambda: sum(spent))
+
+    def taking(name, result):
+        spent.append(seconds.get(name, 0))
+        return result
+
+    class Slow(Numbers):
+        def __getitem__(self, index):
+            return taking("sample" if self.read else "first sample", super().__getitem__(index))
+
+    monkeypatch.setattr(Columns, "take", lambda *arguments: taking("slice", take(*arguments)))
+    trainer = toys.stepping(lambda _: taking("step", 0), batch_size=4, count_fn=lambda batch: taking("count", 4))
+    with caplog.at_level("INFO", "samerun"):
+        trainer.fit(torch.arange(20) if "slice" in seconds else Slow(20))
+    assert "Finished at step 15" in caplog.text
+    assert ("Waiting for data" in caplog.text) == is_hinted

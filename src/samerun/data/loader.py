@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import logging
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 from torch.utils.data import Dataset, default_convert
@@ -16,11 +18,15 @@ from samerun.data import sampling, streams
 from samerun.data.batches import GlobalBatch, MicroBatch, Order, Position
 from samerun.data.collate import collate
 from samerun.data.columns import Columns
-from samerun.data.own_loop import announce_epoch
+from samerun.data.own_loop import OwnLoop, announce_epoch
 from samerun.data.rows import count as count_rows
 from samerun.data.spec import DataSpec
 from samerun.data.workers import Workers
 from samerun.parallel.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+_WAIT_WORTH_A_HINT = 2.0  # seconds
 
 
 @dataclass
@@ -223,21 +229,45 @@ class BatchIterator:
         self.loader = loader
         self._batches = loader.batches(position, first_step)
         self._ahead: GlobalBatch | Exception | None = None
+        self._first_arrived: float | None = None
+        self._waited = 0.0
 
     def next(self) -> GlobalBatch:
         ahead, self._ahead = self._ahead, None
         if isinstance(ahead, Exception):
             raise ahead
-        return self.loader.split_again(ahead or next(self._batches))  # workers may have split it to an older size
+        return self.loader.split_again(ahead or self._fetch())  # workers may have split it to an older size
 
     def read_ahead(self, timers: Timers) -> None:
         """An error is kept until that batch is asked for."""
         if self.loader.spec.may_read_ahead and self._ahead is None:
             try:
                 with timers.on_host("data"):
-                    self._ahead = next(self._batches)
+                    self._ahead = self._fetch()
             except Exception as error:
                 self._ahead = error
 
     def close(self) -> None:
         self._batches.close()
+
+    def hint_if_slow(self) -> None:
+        """Only where the advice can help: tensors in memory are sliced, which no worker does faster."""
+        spec, workers = self.loader.spec, self.loader.spec.loader_options.get("num_workers")
+        if self._first_arrived is None or self._waited < _WAIT_WORTH_A_HINT or isinstance(spec.dataset, Columns):
+            return
+        if (share := self._waited / (perf_counter() - self._first_arrived)) < 0.5:
+            return
+        advice = "Prepare the samples once, and keep them as tensors."
+        if not (workers and spec.is_stream) and not isinstance(spec.dataset, OwnLoop):  # a stream gets one worker
+            advice += f" Or try {'more ' * bool(workers)}workers: DataLoader(num_workers=...), or runtime.workers."
+        logger.info("Waiting for data took %.1f s, which is %.0f%% of the time. %s", self._waited, 100 * share, advice)
+
+    def _fetch(self) -> GlobalBatch:
+        """The first batch is not timed. It waits for what is done once: shuffling, starting workers, seeking."""
+        asked = perf_counter()
+        batch = next(self._batches)
+        if self._first_arrived is None:
+            self._first_arrived = perf_counter()
+        else:
+            self._waited += perf_counter() - asked
+        return batch

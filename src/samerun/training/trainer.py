@@ -505,6 +505,7 @@ class Trainer(Engine):
                     progress.epoch_losses = {}
                     self.attached_metrics.reset(running_too=False)
                     self._announce(Events.EPOCH_STARTED)
+        self._update.batches.hint_if_slow()
         self._agrees_to_stop()
         progress.terminated |= self._agreed.terminates
         if self._agreed.pauses:
