@@ -6,8 +6,10 @@ import json
 import math
 from pathlib import Path
 
+import datasets
 import pytest
 import talkers
+import tokenizers
 import torch
 import toys
 import transformers
@@ -17,8 +19,10 @@ from processes import refuse, succeed
 from torch.utils.flop_counter import FlopCounterMode
 
 import samerun as sr
-from samerun.readers import documents
+from samerun.config.loading import load_config
+from samerun.readers import changes, documents
 from samerun.recipes.lm.corpus import Mixture
+from samerun.recipes.lm.recipe import build
 from samerun.recipes.lm.speed import data_sheet_peak, flops_per_token
 
 TEXTS = [f"say {colour} {thing} again please" for colour in talkers.COLOURS for thing in talkers.THINGS]
@@ -72,6 +76,72 @@ def test_a_long_text_gives_the_same_tokens_in_pieces_and_however_it_was_saved(mo
     for path in ("folder", "win*.txt"):
         (found,) = targets(built(model, f"data.train={path}", "data.valid_fraction=0").train.dataset)
         assert found == talkers.tokenizer()(f"{text}</s>", add_special_tokens=False).input_ids
+
+
+def tokens_and_notes(*words):
+    with changes.recording() as noted:
+        parts = build(load_config("lm", [*words, "data.valid_fraction=0"])[1])
+    return targets(parts["train"].dataset), {each["what"]: (each["count"], each["first"]) for each in noted}
+
+
+def test_all_that_is_left_out_or_changed_is_counted_with_its_first_place_at_every_start(tmp_path):
+    rows = [{"text": "say red"}, {"text": " \n"}, {"text": "a</s>b</s>c\r\n", "id": 1}, {"text": ""}]
+    rows += [{"text": "say", "prompt": "say blue", "completion": "blue"}, {"train": [], "valid": [{"text": "cat"}]}]
+    Path("folder").mkdir()
+    Path("folder/a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("folder/empty.txt").touch(), Path("folder/notes.docx").touch(), Path("folder/tool.py").touch()
+    file, words = tmp_path / "folder/a.jsonl", (talkers.saved(), "data.train=folder")
+    unread = "records with fields that are not read (completion, id, prompt; conversations are for the dialogue recipe)"
+    for _ in range(2):
+        assert tokens_and_notes(*words)[1] == {
+            "files left out, since they are not named as text or records": (2, str(file.with_name("notes.docx"))),
+            "documents skipped, since they are blank": (3, f"{file}, line 2"),
+            "documents whose Windows line endings or broken characters were replaced": (1, f"{file}, line 3"),
+            "end tokens spelled out in a text, which end the document there": (2, f"{file}, line 3"),
+            "records of a file's own validation split, which are read like the rest": (1, f"{file}, record 1 of valid"),
+            unread: (2, f"{file}, line 3"),
+        }
+
+
+def test_text_that_the_tokenizer_does_not_know_is_counted(tmp_path):
+    known = {word: number for number, word in enumerate(["?", "$", "say", *map(str, range(300))])}
+    model, words = talkers.saved(), tokenizers.Tokenizer(tokenizers.models.WordLevel(known, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="?", eos_token="$").save_pretrained("few")
+    found = tokens_and_notes(model, "model.pretrained=false", "model.tokenizer=few", records(["say", "say red cat"]))
+    assert found[1] == {"pieces of text that the tokenizer does not know": (2, f"{tmp_path}/texts.jsonl, line 2")}
+
+
+def test_the_same_records_give_the_same_tokens_and_counts_in_json_lines_parquet_and_a_data_set():
+    rows = [{"text": "  say\r\nré\u2028d\n", "id": 1}, {"text": ""}, {"id": 3}, {"text": '\ufeff# {"a": 1}'}]
+    Path("rows.jsonl").write_text("\n".join(json.dumps(row, ensure_ascii=False) for row in rows))
+    table = datasets.Dataset.from_list(rows)
+    table.to_parquet("rows.parquet"), table.save_to_disk("rows")
+    words = talkers.saved(), "data.on_error=skip"
+    found = [tokens_and_notes(*words, f"data.train={name}") for name in ("rows.jsonl", "rows.parquet", "rows")]
+    for tokens, notes in found:
+        assert talkers.tokenizer().decode(tokens[0]) == '  say\nré\u2028d\n</s>\ufeff# {"a": 1}</s>'
+        assert [count for count, _ in notes.values()] == [1] * len(found[0][1])
+
+
+def test_a_data_set_gives_each_key_its_split_and_the_run_follows_the_content():
+    model, words = talkers.saved(), ["data.train=sets", "data.valid=sets"]
+
+    def experiment(last):
+        texts = {"train": ["say red"], "validation": [last]}
+        splits = {name: datasets.Dataset.from_dict({"text": each}) for name, each in texts.items()}
+        datasets.DatasetDict(splits).save_to_disk("sets")
+        return built(model, *words)
+
+    first, other, again = map(experiment, ["say blue", "say green", "say blue"])
+    texts = [talkers.tokenizer().decode(targets(data.dataset)[0]) for data in (first.train, first.valid)]
+    assert texts == ["say red</s>", "say blue</s>"]
+    assert first.folder().path == again.folder().path != other.folder().path
+
+
+def test_prompts_with_completions_are_sent_to_the_dialogue_recipe():
+    Path("pairs.jsonl").write_text('{"prompt": "say red", "completion": "red"}')
+    assert "for the dialogue recipe" in refuse("train", "lm", talkers.saved(), "data.train=pairs.jsonl")
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 9)), min_size=1, max_size=4), st.integers(0, 99))

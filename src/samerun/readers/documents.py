@@ -1,7 +1,6 @@
 """Reading documents from text files or records, a chunk at a time."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,38 +8,37 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samerun.base.errors import DataError, listing, suggestion
-from samerun.readers import records, text
+from samerun.readers import changes, records, text
 from samerun.readers.paths import files_in, matches_of
 from samerun.readers.records import BadRecord, BadRecordPolicy
-
-logger = logging.getLogger(__name__)
 
 # A tokenizer needs a few hundred times the memory of its text.
 CHUNK_LENGTH = 1 << 16
 _END_OF_A_WORD = re.compile(r"(?<=\w)\s")
 _RECORD_SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet"}
 _TEXT_SUFFIXES = {".txt", ".md", ".rst", ".text"}
+_CONVERSATION_KEYS = {"messages", "conversations", "completion", "instruction", "chosen"}
 
 
 class Chunk(NamedTuple):
     text: str
     ends_document: bool
+    location: str
 
 
 def files_of(given: Path) -> list[Path]:
-    files, others = [], []
+    files: list[Path] = []
+    others: list[Path] = []
     for path in matches_of(given):
         for file in files_in(path) if path.is_dir() else [path]:
-            is_wanted = file == path or _suffixes(file) & (_TEXT_SUFFIXES | _RECORD_SUFFIXES)
-            files += [file] if is_wanted else []
-            others += [] if is_wanted else [file.name]
+            (files if file == path or _suffixes(file) & (_TEXT_SUFFIXES | _RECORD_SUFFIXES) else others).append(file)
     if not files:
         raise DataError(
-            f"{given} has no .txt, .md, .jsonl or .parquet file. It has: {listing(others) or 'nothing'}. "
-            "Name other files by a glob, as in 'src/**/*.py'."
+            f"{given} has no .txt, .md, .jsonl or .parquet file. It has: "
+            f"{listing(file.name for file in others) or 'nothing'}. Name other files by a glob, as in 'src/**/*.py'."
         )
-    if others:
-        logger.info("Left out of %s, since they are not named as text: %s.", given, listing(others))
+    for file in others:
+        changes.note("files left out, since they are not named as text or records", str(file))
     return files
 
 
@@ -60,19 +58,32 @@ def container_of(path: Path, stated_format: str | None, encoding: str | None) ->
 def chunks(path: Path, container: str, field: str, encoding: str | None, rejects: BadRecordPolicy) -> Iterator[Chunk]:
     """A text file is one document, and so is the `field` of each record."""
     if container == "text":
-        yield from _split_long(f"{line}\n" for line in text.lines(path, encoding))
+        yield from _split_long((f"{line}\n" for line in text.lines(path, encoding)), str(path))
         return
+    unread, first, count = dict[str, None](), "", 0
     for record in records.from_file(path, container, encoding):
         if isinstance(record, BadRecord):
             rejects.add(record)
-        elif isinstance(content := _field(record.value, field), str):
-            yield from _split_long([text.sanitised(content)])
-        else:
-            rejects.add(BadRecord(record.location, _problem(record.value, field)))
+            continue
+        given = record.value if isinstance(record.value, dict) else {field: record.value}
+        # Parquet has a null where JSON leaves a key out.
+        others = {name: None for name, value in given.items() if value is not None and name != field}
+        if not isinstance(content := given.get(field), str):
+            rejects.add(BadRecord(record.location, _problem(field, given, others)))
+            continue
+        if others:
+            unread, first, count = unread | others, first or record.location, count + 1
+        if record.is_held_out:
+            changes.note("records of a file's own validation split, which are read like the rest", record.location)
+        if (clean := text.sanitised(content)) != content:
+            changes.note("documents whose Windows line endings or broken characters were replaced", record.location)
+        yield from _split_long([clean], record.location)
+    hint = "; conversations are for the dialogue recipe" * (not _CONVERSATION_KEYS.isdisjoint(unread))
+    changes.note(f"records with fields that are not read ({listing(sorted(unread))}{hint})", first, count)
 
 
-def _split_long(parts: Iterable[str]) -> Iterator[Chunk]:
-    """Splits after a word where possible, as a tokenizer would. A blank document yields nothing."""
+def _split_long(parts: Iterable[str], location: str) -> Iterator[Chunk]:
+    """Splits after a word where possible, as a tokenizer would."""
     buffer, is_blank = "", True
     for part in parts:
         buffer, start = buffer + part, 0
@@ -80,23 +91,21 @@ def _split_long(parts: Iterable[str]) -> Iterator[Chunk]:
         while len(buffer) - start > 2 * CHUNK_LENGTH and not is_blank:
             found = _END_OF_A_WORD.search(buffer, start + CHUNK_LENGTH, start + 2 * CHUNK_LENGTH)
             end = found.start() if found else start + CHUNK_LENGTH
-            yield Chunk(buffer[start:end], False)
+            yield Chunk(buffer[start:end], False, location)
             start = end
         buffer = buffer[start:]
-    if not is_blank:
-        yield Chunk(buffer, True)
+    if is_blank:
+        changes.note("documents skipped, since they are blank", location)
+    else:
+        yield Chunk(buffer, True, location)
 
 
-def _field(record: Any, name: str) -> Any:
-    return record.get(name) if isinstance(record, dict) else record
-
-
-def _problem(record: Any, name: str) -> str:
-    if not isinstance(record, dict) or name in record:
-        return f"its {name} is not text"
-    if "messages" in record or "conversations" in record:
-        return "it is a conversation, which is for the dialogue recipe"
-    return f"it has no {name!r}. {suggestion(name, record)} Name the right key in data.field"
+def _problem(field: str, record: dict[str, Any], others: dict[str, None]) -> str:
+    if record.get(field) is None and not _CONVERSATION_KEYS.isdisjoint(others):
+        return f"it has no {field!r} and is a conversation, which is for the dialogue recipe"
+    if field in record:
+        return f"its {field} is not text"
+    return f"it has no {field!r}. {suggestion(field, record)} Name the right key in data.field"
 
 
 def _suffixes(path: Path) -> set[str]:

@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from samerun import DataError, rng
-from samerun.readers import documents
+from samerun.readers import changes, datasets, documents, progress
 from samerun.readers.cache import CacheEntry
 from samerun.readers.parallel_map import map_in_order
 from samerun.readers.records import BadRecordPolicy
@@ -21,9 +20,7 @@ from samerun.recipes.language.pretrained import identity_of
 
 from .config import Data
 
-logger = logging.getLogger(__name__)
-
-_VERSION = 1  # bump it when the same input gives different tokens
+_VERSION = 2  # bump it when the same input gives other tokens or other notes
 
 
 @dataclass(frozen=True)
@@ -35,25 +32,25 @@ class Span:
     stop: int
 
 
-def tokenised(given: Path, options: Data, tokenizer: Any, workers: int) -> Span:
+def tokenised(given: Path, split: str, options: Data, tokenizer: Any, workers: int) -> Span:
     """The cached tokens of all documents under `given`, each followed by the end token."""
-    files = documents.files_of(given)
+    files = documents.files_of(datasets.resolved(given, split))
     containers = [documents.container_of(file, options.format, options.encoding) for file in files]
 
     def write(folder: Path) -> dict[str, int]:
-        logger.info("Tokenising %s.", given.name)
         rejects, count = BadRecordPolicy(options.on_error), 0
         read = functools.partial(documents.chunks, field=options.field, encoding=options.encoding, rejects=rejects)
         chunks = itertools.chain.from_iterable(map(read, files, containers))
-        with (folder / "tokens").open("wb") as out:
+        with (folder / "tokens").open("wb") as out, progress.doing(f"Tokenising {given.name}", "tokens") as activity:
             for tokens, ends in map_in_order(functools.partial(_encoded, tokenizer), chunks, workers, at_once=32):
-                out.write(tokens)
+                activity.done += out.write(tokens) // 4
                 count += ends
         return {"skipped": rejects.count, "documents": count}
 
     contents = list(zip(containers, files, strict=True))
     reading = [options.field, options.encoding, options.on_error]
-    corpus = CacheEntry.of("tokens", ["lm", _VERSION, contents, reading, identity_of(tokenizer)], write)
+    with progress.doing(f"Reading {given.name}"):
+        corpus = CacheEntry.of("tokens", ["lm", _VERSION, contents, reading, identity_of(tokenizer)], write)
     if not corpus.metadata["documents"]:
         raise DataError(f"There is no text to learn in {given}. Check the file, and data.field.")
     return Span(corpus, 0, len(corpus.array("tokens", "<i4")))
@@ -109,4 +106,8 @@ class Mixture:
 
 def _encoded(tokenizer: Any, chunk: documents.Chunk) -> tuple[bytes, bool]:
     tokens = tokenizer(chunk.text, add_special_tokens=False, verbose=False).input_ids
-    return np.array(tokens + [tokenizer.eos_token_id] * chunk.ends_document, "<i4").tobytes(), chunk.ends_document
+    end, unknown = tokenizer.eos_token_id, tokenizer.unk_token_id
+    changes.note("end tokens spelled out in a text, which end the document there", chunk.location, tokens.count(end))
+    if unknown not in (None, end):
+        changes.note("pieces of text that the tokenizer does not know", chunk.location, tokens.count(unknown))
+    return np.array(tokens + [end] * chunk.ends_document, "<i4").tobytes(), chunk.ends_document

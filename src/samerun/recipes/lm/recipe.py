@@ -41,7 +41,8 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
     packer = routes.packer_for(model, length, config.runtime.compile and is_training)
 
     def read(paths: list[Path]) -> list[Span]:
-        return [corpus.tokenised(path, options, tokenizer, config.runtime.workers) for path in paths]
+        name = "train" if paths is options.train else "validation"
+        return [corpus.tokenised(path, name, options, tokenizer, config.runtime.workers) for path in paths]
 
     def loader(spans: list[Span], *, is_training: bool = False) -> DataLoader[Any] | None:
         windows: Any = Windows(spans, length, tokenizer)
