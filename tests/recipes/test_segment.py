@@ -81,6 +81,39 @@ def test_no_value_is_ignored_unasked_and_a_large_image_is_predicted_at_its_own_s
     assert [Image.open(f"out/{number}.png").size for number in range(10)] == [(19, 14 + n) for n in range(10)]
 
 
+def test_rotated_files_give_the_run_and_the_masks_that_upright_copies_do():
+    for orientation, stored in pictures.STORED.items():
+        pixels, inside = pictures.square("red", orientation, (12, 20))
+        for name, values in {
+            f"images/{orientation}.tif": pixels[..., 0],
+            f"masks/{orientation}.tif": inside * np.uint8(9),
+        }.items():
+            pictures.save(values, f"upright/{name}")
+            pictures.save(stored(values), f"rotated/{name}", exif=pictures.exif(orientation))
+    for folder in ("upright", "rotated"):
+        words = [*DATA[2:], f"data.train={folder}/images", f"data.masks={folder}/masks", "train.steps=4"]
+        succeed("train", "segment", *words, f"run_dir={folder}/run")
+        succeed("predict", f"{folder}/run", "--data", f"{folder}/images", "--out", f"{folder}/out")
+    toys.assert_identical(toys.weights("rotated/run"), toys.weights("upright/run"))
+    predicted = [[file.read_bytes() for file in sorted(Path(each, "out").iterdir())] for each in ("upright", "rotated")]
+    assert predicted[0] == predicted[1] != []
+
+
+def test_what_is_left_out_or_altered_is_noted():
+    for name, classes in write_pairs().items():
+        pictures.save(classes + np.float32(0.1 * (name == "1.png")), f"images/masks/{name[0]}.tif")
+    pictures.save(np.zeros((16, 19, 4), np.uint8), "images/masks/2.tif")
+    pictures.save(np.zeros((3, 3), np.uint8), "images/masks/spare.png")
+    Path("images/masks/legend.txt").touch()
+    assert pictures.noted("segment", *DATA, "data.masks=images/masks", "data.max_side=21", "data.valid_fraction=0") == [
+        "Files left out, since they are not images: 1 (images/masks/legend.txt)",
+        "Masks left out, since they have no readable image: 1 (images/masks/spare.png)",
+        "Masks whose fractions are rounded: 1 (images/masks/1.tif)",
+        "Masks whose transparent parts count as black: 1 (images/masks/2.tif)",
+        "Images shrunk to data.max_side=21: 2 (first: images/8.png)",
+    ]
+
+
 def test_it_is_the_same_run_however_it_is_run(monkeypatch):
     write_pairs()
     pictures.save(np.full((14, 19), 100, np.uint8), "masks/0.png")  # with nothing to learn

@@ -19,6 +19,19 @@ from samerun.recipes.segment.unet import ChebyshevConvolution, SphereUNet, Stenc
 EXAMPLE = Path(__file__).parents[2] / "examples" / "storms.yaml"
 
 
+def test_unread_arrays_missing_values_and_resampling_are_noted():
+    Path("maps").mkdir(), Path("maps/about.pdf").touch()
+    data = np.ones((3, 16, 32, 2))
+    data[0, :2, 0] = np.nan
+    np.savez("maps/a.npz", Data=data, labels=np.arange(3 * 16 * 32).reshape(3, 16, 32) % 2, weights=data)
+    assert pictures.noted("segment", "data.train=maps") == [
+        "Files left out, since they are not .npz: 1 (maps/about.pdf)",
+        "Files whose array 'weights' is not read: 1 (maps/a.npz)",
+        "NaN or infinite values read as their channel's mean: 4 (first: maps/a.npz)",
+        "Maps resampled to the 642 vertices of level 3: 3 (first: maps/a.npz)",
+    ]
+
+
 def laplacian_from_scipy(level):
     """Of the edges of the convex hull, which knows nothing of how the grid was made."""
     vertices = icosahedron.grid(level).vertices

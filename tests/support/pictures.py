@@ -1,5 +1,6 @@
 """Small made-up images, and a check that a recipe's run is the same however it is run."""
 
+import importlib
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,27 @@ import toys
 from PIL import Image
 from processes import succeed
 
+from samerun.config.loading import load_config
+from samerun.readers import changes
+
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (40, 40, 230)}
+# The pixels that a file with each EXIF orientation holds, to be shown as the given ones.
+STORED = {
+    1: np.asarray,
+    2: np.fliplr,
+    3: lambda pixels: np.rot90(pixels, 2),
+    4: np.flipud,
+    5: lambda pixels: pixels.swapaxes(0, 1),
+    6: np.rot90,
+    7: lambda pixels: np.rot90(pixels, 2).swapaxes(0, 1),
+    8: lambda pixels: np.rot90(pixels, -1),
+}
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
 
 
 def save(image, path, **options):
@@ -32,6 +53,13 @@ def class_folders(folder="photos", each=8, colours=COLOURS):
         for number in range(each):
             save(square(colour, 100 * at + number, (16 + number % 3, 16))[0], f"{folder}/{colour}/{colour}{number}.png")
     return f"data.train={folder}"
+
+
+def noted(recipe, *words):
+    """What the recipe says that it has changed in the data."""
+    with changes.recording() as found:
+        importlib.import_module(f"samerun.recipes.{recipe}").build(load_config(recipe, words)[1])
+    return [changes.describe(each).replace(f"{Path.cwd()}/", "") for each in found]
 
 
 def assert_same_however_it_is_run(words, monkeypatch, layouts=("shard=false", "shard=true")):

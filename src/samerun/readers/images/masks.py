@@ -1,23 +1,20 @@
-"""Mask files as numbers, and back. A value is a grey level, a palette index, or a colour as 0xRRGGBB."""
+"""Mask files as numbers. A value is a grey level, a palette index, or a colour as 0xRRGGBB."""
 
-import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 from PIL import Image
 
 from samerun.base.errors import DataError
 from samerun.checkpoint.sealed import sha256
+from samerun.readers import changes, progress
 from samerun.readers.cache import CacheEntry, file_stamp
-from samerun.readers.images.reading import BrokenImage, decoded
+from samerun.readers.images.reading import BrokenImage, decoded, deep_channels, is_deep
 from samerun.readers.parallel_map import map_in_order
 
-logger = logging.getLogger(__name__)
-
-_VERSION = 1
+_VERSION = 2
 _MAX_VALUES = 150  # in one mask; a blurred edge has nearly every grey level
 _GREY = 0x010101
 
@@ -37,14 +34,11 @@ class MaskInfo(TypedDict):
 
 
 def survey(paths: Sequence[Path], threshold: int | None, workers: int) -> list[MaskInfo]:
-    def write(folder: Path) -> dict[str, int]:
-        logger.info("Checking %d masks.", len(paths))
+    def write(folder: Path) -> dict[str, list[MaskInfo]]:
         found = map_in_order(_info_of, ((path, threshold) for path in paths), workers, at_once=32)
-        (folder / "facts").write_text(json.dumps(list(found)))
-        return {}
+        return {"masks": list(progress.counted(found, "Checking masks", "files", len(paths)))}
 
-    cached = CacheEntry.of("masks", [_VERSION, threshold, list(map(file_stamp, paths))], write)
-    return list(json.loads(cached.array("facts", np.uint8).tobytes()))
+    return list(CacheEntry.of("masks", [_VERSION, threshold, list(map(file_stamp, paths))], write).metadata["masks"])
 
 
 def format_of(surveyed: Sequence[MaskInfo], threshold: int | None) -> MaskFormat:
@@ -65,35 +59,11 @@ def values_in(info: MaskInfo, form: MaskFormat) -> list[int]:
 
 
 def read(path: Path, form: MaskFormat) -> np.ndarray:
-    image = decoded(path)
+    with changes.recording():  # the survey has noted them
+        image = decoded(path)
     if form["kind"] == "palette" and _uses_indices(_palette_of(image), form):
         return np.asarray(image, np.int64)
-    return _from_colours(_colours(image, form["threshold"]), _is_deep(image), form)
-
-
-def suffix_for(form: MaskFormat, classes: Sequence[int]) -> str:
-    """Never JPEG, which would change the values."""
-    return ".png" if form["kind"] == "colour" or (min(classes) >= 0 and max(classes) < 1 << 16) else ".tif"
-
-
-def write(values: np.ndarray, form: MaskFormat, classes: Sequence[int], path: Path) -> None:
-    if form["kind"] == "colour":
-        image = Image.fromarray(np.stack([values >> 16, values >> 8, values], axis=2).astype(np.uint8))
-    else:
-        kind = np.int32 if suffix_for(form, classes) == ".tif" else np.uint8 if max(classes) < 256 else np.uint16
-        image = Image.fromarray(values.astype(kind))
-    if form["kind"] == "palette":
-        image.putpalette(b"".join(form["palette"].get(str(at), 0).to_bytes(3) for at in range(256)))
-    image.save(path)
-
-
-def indices_by_colour(form: MaskFormat) -> dict[str, int]:
-    """A palette's index may also be named by its colour."""
-    return {f"#{colour:06x}": int(at) for at, colour in form["palette"].items()}
-
-
-def format_value(value: int, form: MaskFormat) -> str:
-    return f"#{value:06x}" if form["kind"] == "colour" else str(value)
+    return _from_colours(_colours(image, form["threshold"]), is_deep(image), form)
 
 
 def _uses_indices(palette: dict[str, int], form: MaskFormat) -> bool:
@@ -108,8 +78,8 @@ def _palette_of(image: Image.Image) -> dict[str, int]:
     return {str(at): int.from_bytes(table[3 * at : 3 * at + 3]) for at in used}
 
 
-def _from_colours(colours: np.ndarray, is_deep: bool, form: MaskFormat) -> np.ndarray:
-    if is_deep or form["kind"] == "colour":
+def _from_colours(colours: np.ndarray, has_levels: bool, form: MaskFormat) -> np.ndarray:
+    if has_levels or form["kind"] == "colour":
         return colours
     distinct, inverse = np.unique(colours, return_inverse=True)
     indices = {colour: int(at) for at, colour in form["palette"].items()}
@@ -117,13 +87,9 @@ def _from_colours(colours: np.ndarray, is_deep: bool, form: MaskFormat) -> np.nd
     return np.asarray(np.array(values)[inverse].reshape(colours.shape))
 
 
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
-
-
 def _colours(image: Image.Image, threshold: int | None) -> np.ndarray:
     """Fully transparent pixels are black, whatever colour an editor has left under them."""
-    if _is_deep(image):
+    if is_deep(image):
         values = np.rint(np.asarray(image)).astype(np.int64)
         return np.asarray(values if threshold is None else 255 * (values >= threshold))
     red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA"), np.int64), 2, 0)
@@ -137,15 +103,20 @@ def _info_of(request: tuple[Path, int | None]) -> MaskInfo:
     path, threshold = request
     try:
         image = decoded(path)
+        deep = None if is_deep(image) or threshold else deep_channels(path)
     except BrokenImage as error:
         raise DataError(f"A mask cannot be read: {error}. Replace it, or remove it with its image.") from None
-    colours: Any = _colours(image, threshold)
-    distinct = np.unique(colours).tolist()
+    distinct = np.unique(colours := _colours(image, threshold)).tolist()
     if len(distinct) > (2 if path.suffix.lower() in (".jpg", ".jpeg") else _MAX_VALUES):
         raise DataError(
             f"{path} has {len(distinct)} different values, and each would be a class. Was it blurred by resizing or by "
             "JPEG? Save masks as PNG, resized by the nearest pixel or, for two classes, set data.threshold=128."
         )
-    palette = _palette_of(image) if threshold is None else {}
-    size = [image.height, image.width]
-    return MaskInfo(size=size, colours=distinct, is_deep=_is_deep(image), palette=palette, digest=sha256(path)[:16])
+    if deep and len(np.unique(deep[0][deep[1][..., 0] == 1], axis=0)) > len(distinct):
+        raise DataError(f"{path} has classes that differ only in the low 8 bits of a colour. Save it as 16-bit grey.")
+    changes.note("masks whose 16-bit colours are read with 8 bits", str(path), deep is not None)
+    changes.note("masks whose fractions are rounded", str(path), image.mode == "F" and not np.all(colours == image))
+    is_clear = image.mode in ("RGBA", "LA") and image.getchannel("A").histogram()[0] > 0
+    changes.note("masks whose transparent parts count as black", str(path), is_clear)
+    palette, size = _palette_of(image) if threshold is None else {}, [image.height, image.width]
+    return MaskInfo(size=size, colours=distinct, is_deep=is_deep(image), palette=palette, digest=sha256(path)[:16])

@@ -1,17 +1,15 @@
 """Finding the mask, or the conditioning image, that belongs to each image."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from samerun.base.errors import DataError, listing
+from samerun.readers import changes
 from samerun.readers.images.reading import images_in, name_within
 
-logger = logging.getLogger(__name__)
-
-_TAG = re.compile(r"[_\-.](masks?|labels?|seg|segmentation|gt|control|cond)$", re.IGNORECASE)
+TAG = re.compile(r"[_\-.](masks?|labels?|seg|segmentation|gt|control|cond)$", re.IGNORECASE)
 
 
 def match_files(images: Sequence[Path], root: Path, folder: Path, what: str) -> list[Path]:
@@ -19,10 +17,11 @@ def match_files(images: Sequence[Path], root: Path, folder: Path, what: str) -> 
     exact: defaultdict[str, list[Path]] = defaultdict(list)
     untagged: defaultdict[str, list[Path]] = defaultdict(list)
     own = set(images)
-    candidates = [file for file in images_in(folder) if file not in own]
+    noted = [""] * folder.absolute().is_relative_to(root.absolute())  # the other files in `root` are, already
+    candidates = [file for file in images_in(folder, noted) if file not in own]
     for file in candidates:
         exact[_stem(folder, file)].append(file)
-        untagged[_TAG.sub("", _stem(folder, file))].append(file)
+        untagged[TAG.sub("", _stem(folder, file))].append(file)
     found = [exact.get(_stem(root, image)) or untagged.get(_stem(root, image), []) for image in images]
     if unmatched := [name_within(root, image) for image, files in zip(images, found, strict=True) if not files]:
         raise DataError(
@@ -32,12 +31,8 @@ def match_files(images: Sequence[Path], root: Path, folder: Path, what: str) -> 
     if ambiguous := next((files for files in found if len(files) > 1), None):
         raise DataError(f"{listing(ambiguous)} could each be the {what} of one image. Keep one.")
     if unused := sorted(set(candidates) - {files[0] for files in found}):
-        logger.warning("Left out of %s, since they have no image: %s.", folder, listing(f.name for f in unused))
+        changes.note(f"{what}s left out, since they have no readable image", str(unused[0]), len(unused))
     return [files[0] for files in found]
-
-
-def is_tagged(file: Path) -> bool:
-    return bool(_TAG.search(file.stem))
 
 
 def _stem(folder: Path, file: Path) -> str:

@@ -1,22 +1,26 @@
 """An image file as the pixels that a viewer shows, whatever its mode."""
 
-import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from samerun.base.errors import DataError, listing
+from samerun.readers import changes
 from samerun.readers.paths import files_in, missing
-
-logger = logging.getLogger(__name__)
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jfif")
 # Not every format that Pillow reads: for EPS it would run an external program.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+_MAPPED_MODES = ("L", "P", "RGBA", "CMYK", "I;16", "I;16B")
+_ON_WHITE = "images whose transparent parts are put on white"
+_LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
+_FRAMES = "files of which only the first frame or page is read"
 
 Size = tuple[int, int]  # height and width
 
@@ -30,17 +34,15 @@ def is_image(path: Path) -> bool:
 
 
 def images_in(folder: Path, expected_too: Sequence[str] = ()) -> list[Path]:
-    """Other files are logged, unless they end in one of `expected_too`. `folder` may also be a single image."""
+    """Other files are noted, unless they end in one of `expected_too`. `folder` may also be a single image."""
     if not folder.exists():
         raise missing(folder)
     files = files_in(folder) if folder.is_dir() else [folder]
-    others = [file.name for file in files if not is_image(file) and not file.name.endswith(tuple(expected_too))]
+    others = [file for file in files if not is_image(file) and not file.name.endswith(tuple(expected_too))]
     if not (found := list(filter(is_image, files))):
-        raise DataError(
-            f"There is no image in {folder}. It has: {listing(others) or 'nothing'}. Name a folder of images."
-        )
-    if others:
-        logger.info("Left out of %s, since they are not images: %s.", folder, listing(others))
+        has = listing(file.name for file in others) or "nothing"
+        raise DataError(f"There is no image in {folder}. It has: {has}. Name a folder of images.")
+    changes.note("files left out, since they are not images", str(next(iter(others), "")), len(others))
     return found
 
 
@@ -57,14 +59,14 @@ def name_within(folder: Path, file: Path) -> Path:
     return file.relative_to(folder) if folder.is_dir() else Path(file.name)
 
 
-def decoded(path: Path) -> Image.Image:
-    """Rotated as its EXIF data says, and in its original mode."""
-    Image.init()
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    """Given a path, Pillow would map an uncompressed TIFF into memory at its rotated size, which scrambles it."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # about damaged EXIF data, which does no harm
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # damaged EXIF data does no harm
             warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-                return ImageOps.exif_transpose(image)
+            yield file
+        return
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         problem = f"it has more than {Image.MAX_IMAGE_PIXELS:,} pixels"
     except UnidentifiedImageError:
@@ -74,25 +76,75 @@ def decoded(path: Path) -> Image.Image:
     raise BrokenImage(f"{path} ({problem})")
 
 
-def to_display_mode(image: Image.Image) -> Image.Image:
-    """In mode L or RGB, on white where it is transparent. With more than 8 bits, in mode F from 0 to 255."""
-    if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-        return Image.fromarray(values * np.float32(255 if image.mode == "F" else 1 / 257))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("L" if image.mode in ("1", "L") else "RGB")
+def decoded(path: Path) -> Image.Image:
+    """Rotated as its EXIF data says, and in its original mode. Pillow cuts colours to 8 bits."""
+    Image.init()
+    with _opened(path) as file:
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+        # The further frames of a camera's JPEG are previews and depth maps.
+        changes.note(_FRAMES, str(path), image.format != "MPO" and getattr(image, "is_animated", False))
+        is_sideways = [each[:2] for each in image.tile] == [("raw", (0, 0, *image.size[::-1]))]
+        image.info["was_scrambled"] = is_sideways and image.width != image.height and image.mode in _MAPPED_MODES
+        return ImageOps.exif_transpose(image)
+
+
+def deep_channels(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
+    """If it has several channels of over 8 bits: its grey or RGB times its alpha, and its alpha, from 0 to 1."""
+    import OpenImageIO as oiio
+
+    oiio.attribute("threads", 1)  # the loader's forked workers would not inherit a pool of threads
+    with _opened(path) as file:
+        image: Any = oiio.ImageBuf(str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}")  # only UTF-8
+        spec, kind = image.spec(), image.file_format_name
+        if image.geterror() or kind not in ("png", "tiff", "pnm") or spec.nchannels == 1 or spec.format.size() == 1:
+            return None
+        if spec.width * spec.height > (Image.MAX_IMAGE_PIXELS or np.inf):
+            raise Image.DecompressionBombError
+        if not image.read(force=True):
+            raise OSError(image.geterror().partition("\n")[0])
+        if kind == "png":  # OpenImageIO misses EXIF data that follows the pixels
+            image.orientation = Image.open(file).getexif().get(ExifTags.Base.Orientation, 1)
+        changes.note(_FRAMES, str(path), oiio.ImageInput.open(image.name).seek_subimage(1, 0))
+    values, at, shown = (
+        oiio.ImageBufAlgo.reorient(image).get_pixels(),
+        spec.alpha_channel,
+        3 if spec.nchannels > 2 else 1,
+    )
+    changes.note("images of which only grey or RGB is read", str(path), spec.nchannels > shown + (at >= 0))
+    return values[..., :shown], values[..., [at]] if at >= 0 else np.ones_like(values[..., :1])
+
+
+def displayed(path: Path) -> tuple[list[Any], bool]:
+    """One L or RGB image or, with over 8 bits, an F image per channel; and whether earlier versions misread it."""
+    if deep := deep_channels(path):
+        changes.note(_ON_WHITE, str(path), bool((deep[1] < 1).any()))
+        values = 255 * (deep[0] + (1 - deep[1]))
+    elif is_deep(image := decoded(path)):
+        values = np.asarray(image, np.float32)[..., None] * np.float32(255 if image.mode == "F" else 1 / 257)
+    else:
+        if (shown := image).has_transparency_data:
+            changes.note(_ON_WHITE, str(path), any((shown := image.convert("RGBA")).histogram()[768:-1]))
+            shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), shown)
+        return [shown.convert("L" if shown.mode in ("1", "L") else "RGB")], image.info["was_scrambled"]
+    changes.note("images whose NaN or infinite pixels are read as 0", str(path), not np.isfinite(values).all())
+    planes = np.moveaxis(np.nan_to_num(values, posinf=0, neginf=0), 2, 0)
+    return list(map(Image.fromarray, planes)), bool(deep or image.info["was_scrambled"])
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
 
 
 def load(path: Path, channels: int, size: Size | None = None, *, crop: bool = False) -> torch.Tensor:
     """A (channels, height, width) tensor from 0 to 1. It is stretched to `size`, or centre-cropped if `crop`."""
-    image = to_display_mode(decoded(path))
-    if channels == 1 and image.mode == "RGB":
-        image = image.convert("L")
-    if size is not None:
-        image = (ImageOps.fit if crop else Image.Image.resize)(image, size[::-1], Image.Resampling.BILINEAR)
-    pixels = torch.from_numpy(np.atleast_3d(np.array(image, np.float32)) / np.float32(255))
-    return pixels.permute(2, 0, 1).expand(channels, -1, -1)
+    with changes.recording():  # the scan has noted them
+        planes = [each.convert("L") if channels == 1 and each.mode == "RGB" else each for each in displayed(path)[0]]
+    resize = ImageOps.fit if crop else Image.Image.resize
+    planes = [resize(each, size[::-1], Image.Resampling.BILINEAR) if size else each for each in planes]
+    pixels = np.dstack(planes).astype(np.float32) / np.float32(255)
+    return (
+        torch.from_numpy(pixels @ _LUMA if len(planes) > channels else pixels).permute(2, 0, 1).expand(channels, -1, -1)
+    )
 
 
 def fit_within(size: Size, longest: int) -> Size:

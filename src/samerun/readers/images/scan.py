@@ -1,24 +1,22 @@
 """Decoding every image before training starts, to report broken ones and collect size and colour statistics."""
 
 import hashlib
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from samerun.base.errors import DataError, listing
 from samerun.checkpoint.sealed import sha256
+from samerun.readers import changes, progress
 from samerun.readers.cache import CacheEntry, file_stamp
-from samerun.readers.images.reading import BrokenImage, Size, decoded, to_display_mode
+from samerun.readers.images.reading import BrokenImage, Size, displayed
 from samerun.readers.parallel_map import map_in_order
 
-logger = logging.getLogger(__name__)
-
-_VERSION = 1
+_VERSION = 2
 _STATS = np.dtype([("size", "<i4", 2), ("is_colour", "?"), ("mean", "<f8", 3), ("square", "<f8", 3), ("digest", "S16")])
 _MAX_SHOWN = 10
 
@@ -33,12 +31,12 @@ class ImageScan:
         """The result is cached until a file changes."""
 
         def write(folder: Path) -> dict[str, int]:
-            logger.info("Checking %d images.", len(paths))
-            with (folder / "facts").open("wb") as out:
-                out.writelines(map_in_order(_stats_of, paths, workers, at_once=32))
+            found = map_in_order(_stats_of, paths, workers, at_once=32)
+            (folder / "facts").write_bytes(b"".join(progress.counted(found, "Checking images", "files", len(paths))))
             return {}
 
-        cached = CacheEntry.of("images", [_VERSION, list(map(file_stamp, paths))], write)
+        stamps = list(map(file_stamp, progress.counted(paths, "Looking for changed images", "files", len(paths))))
+        cached = CacheEntry.of("images", [_VERSION, stamps], write)
         return cls(np.array(list(map(str, paths))), np.array(cached.array("facts", _STATS)))
 
     def __len__(self) -> int:
@@ -50,14 +48,16 @@ class ImageScan:
     def readable_rows(self, on_error: str) -> list[int]:
         """A broken image is an error, unless `on_error` is "skip"."""
         is_readable = self.stats["size"].all(1)
-        if not is_readable.all():
-            broken = self.paths[~is_readable]
-            named = f"{len(broken)} of the {len(self)} images cannot be read: "
-            named += listing(map(_problem, broken[:_MAX_SHOWN])) + " and more" * (len(broken) > _MAX_SHOWN)
+        if problems := list(map(_problem, (broken := self.paths[~is_readable])[:_MAX_SHOWN])):
             if on_error == "stop" or not is_readable.any():
+                named = f"{len(broken)} of the {len(self)} images cannot be read: {listing(problems)}"
+                named += " and more" * (len(broken) > _MAX_SHOWN)
                 raise DataError(f"{named}. Replace or remove them, or skip them with data.on_error=skip.")
-            logger.warning("%s. They are skipped.", named)
+            changes.note("images skipped, since they cannot be read", problems[0], len(broken))
         return list(np.flatnonzero(is_readable).tolist())
+
+    def note(self, what: str, is_affected: np.ndarray) -> None:
+        changes.note(what, str(next(iter(self.paths[is_affected]), "")), int(is_affected.sum()))
 
     @property
     def channels(self) -> int:
@@ -82,20 +82,20 @@ def mean_and_std(mean: np.ndarray, mean_square: np.ndarray) -> dict[str, list[fl
 
 
 def _stats_of(path: Path) -> bytes:
-    stats: Any = np.zeros((), _STATS)
     with suppress(BrokenImage):
-        image = to_display_mode(decoded(path))
-        stride = max(1, max(image.size) // 256)
-        pixels = np.atleast_3d(np.asarray(image))
+        planes, was_misread = displayed(path)
+        pixels, stride = np.dstack(planes), max(1, max(planes[0].size) // 256)
         sampled = pixels[::stride, ::stride] / np.float64(255)
         is_colour = bool((pixels != pixels[..., :1]).any())
-        stats[()] = (image.size[::-1], is_colour, sampled.mean((0, 1)), (sampled**2).mean((0, 1)), sha256(path)[:16])
-    return bytes(stats.tobytes())
+        digest = "+" * was_misread + sha256(path)  # so that a run that learned the wrong pixels sees a change
+        stats = (pixels.shape[:2], is_colour, sampled.mean((0, 1)), (sampled**2).mean((0, 1)), digest[:16])
+        return np.array(stats, _STATS).tobytes()
+    return bytes(_STATS.itemsize)
 
 
 def _problem(path: str) -> str:
     try:
-        decoded(Path(path))
+        displayed(Path(path))
     except BrokenImage as error:
         return str(error)
     return path

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -16,7 +17,7 @@ from samerun import ConfigError, DataError, Trainer, rank, rng
 from samerun.config.schema import with_workers
 from samerun.modeling.augment import warp, warp_labels
 from samerun.readers.images import masks, reading
-from samerun.readers.images.pairs import is_tagged, match_files
+from samerun.readers.images.pairs import TAG, match_files
 from samerun.readers.images.scan import ImageScan
 from samerun.readers.paths import new_folder, output_names
 
@@ -59,8 +60,14 @@ class Plane(Domain):
     def channel_stats(found: LabelledData, rows: list[int]) -> dict[str, list[float]]:
         return dict(found.source[0].take(rows).channel_stats())
 
-    format_value = staticmethod(masks.format_value)
-    value_aliases = staticmethod(masks.indices_by_colour)
+    @staticmethod
+    def format_value(value: int, form: Any) -> str:
+        return f"#{value:06x}" if form["kind"] == "colour" else str(value)
+
+    @staticmethod
+    def value_aliases(form: Any) -> dict[str, int]:
+        """A palette's index may also be named by its colour."""
+        return {f"#{colour:06x}": int(at) for at, colour in form["palette"].items()}
 
     @staticmethod
     def name_of(found: LabelledData, row: int) -> str:
@@ -73,6 +80,7 @@ class Plane(Domain):
 
     def dataset(self, found: LabelledData, rows: list[int], *, is_training: bool) -> Any:
         images, paths = found.source
+        self._note_changes(images.take(rows))
         samples: Any = _Samples(self, images.paths[rows], paths[rows], is_training)
         collate = self._collate_crops if is_training else _collate_lists
         return DataLoader(samples, shuffle=is_training, collate_fn=collate)
@@ -92,7 +100,8 @@ class Plane(Domain):
         classes = self.fitted["classes"]
         surveyed = ImageScan.of(_without_masks(data, self.config.data.masks), self.config.runtime.workers)
         images = surveyed.take(surveyed.readable_rows(self.config.data.on_error))
-        suffix = masks.suffix_for(self.fitted["form"], classes)
+        self._note_changes(images)
+        suffix = _suffix_for(self.fitted["form"], classes)
         names = output_names([reading.name_within(data, Path(path)) for path in images.paths], suffix)
         with new_folder(out) as staging:
             for rows in np.split(np.arange(len(images)), range(_PREDICTED_AT_ONCE, len(images), _PREDICTED_AT_ONCE)):
@@ -102,7 +111,12 @@ class Plane(Domain):
                 for row, labels in zip(rows, predicted, strict=True) if rank() == 0 else ():
                     (path := staging / names[row]).parent.mkdir(parents=True, exist_ok=True)
                     values = np.array(classes)[labels.numpy()].reshape(images.stats["size"][row])
-                    masks.write(values, self.fitted["form"], classes, path)
+                    _write_mask(values, self.fitted["form"], classes, path)
+
+    def _note_changes(self, images: ImageScan) -> None:
+        longest, is_grey = self.config.data.max_side, len(self.fitted["mean"]) == 1
+        images.note(f"images shrunk to data.max_side={longest}", images.stats["size"].max(1) > longest)
+        images.note("colour images made grey, since the model takes one channel", images.stats["is_colour"] & is_grey)
 
     def _full_size_logits(self, model: Any, image: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
         logits: torch.Tensor = model(self.standardised(image[None]))
@@ -145,11 +159,27 @@ def _without_masks(root: Path, masks_at: Path | None) -> list[Path]:
     """Masks may be in a folder among the images, or beside them with a tag in their names."""
     root, files = root.absolute(), reading.images_in(root)
     if masks_at is not None and masks_at.is_relative_to(root):
-        is_mask = is_tagged if masks_at == root else lambda file: file.absolute().is_relative_to(masks_at)
-        files = [file for file in files if not is_mask(file)]
+        is_beside = masks_at == root
+        files = [f for f in files if not (TAG.search(f.stem) if is_beside else f.absolute().is_relative_to(masks_at))]
     if not files:
         raise DataError(f"All images in {root} are masks. Name the folder of the images themselves.")
     return files
+
+
+def _suffix_for(form: masks.MaskFormat, classes: Sequence[int]) -> str:
+    """Never JPEG, which would change the values."""
+    return ".png" if form["kind"] == "colour" or (min(classes) >= 0 and max(classes) < 1 << 16) else ".tif"
+
+
+def _write_mask(values: np.ndarray, form: masks.MaskFormat, classes: Sequence[int], path: Path) -> None:
+    if form["kind"] == "colour":
+        image = Image.fromarray(np.stack([values >> 16, values >> 8, values], axis=2).astype(np.uint8))
+    else:
+        kind = np.int32 if path.suffix == ".tif" else np.uint8 if max(classes) < 256 else np.uint16
+        image = Image.fromarray(values.astype(kind))
+    if form["kind"] == "palette":
+        image.putpalette(b"".join(form["palette"].get(str(at), 0).to_bytes(3) for at in range(256)))
+    image.save(path)
 
 
 def _cropped(image: torch.Tensor, labels: torch.Tensor, size: list[int]) -> dict[str, torch.Tensor]:

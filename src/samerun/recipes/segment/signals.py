@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from samerun import DataError, listing
+from samerun.readers import changes
 from samerun.readers.paths import files_in, missing
 
 from . import icosahedron
@@ -48,6 +49,10 @@ def read(path: Path, level: int | None, *, needs_labels: bool) -> Signals:
             f"{path} has the arrays {listing(arrays)}. It needs a signal called data, and its classes labels."
         )
     lat, lon = (_pick(arrays, names) for names in (_LATITUDES, _LONGITUDES))
+    read_ones = (inputs, _pick(arrays, _LABELS), lat, lon, arrays.get("vertices"))
+    for name in (name for name, array in arrays.items() if not any(array is each for each in read_ones)):
+        changes.note(f"files whose array {name!r} is not read", str(path))
+    changes.note("NaN or infinite values read as their channel's mean", str(path), int((~np.isfinite(inputs)).sum()))
     is_by_vertex = lat is not None and lon is not None and lat.shape == lon.shape and icosahedron.level_of(lat.size)
     if lat is not None and lon is not None and (np.ptp(lat) < 120 or np.ptp(lon) < 240):
         raise DataError(f"The lat and lon of {path} do not cover the globe. They must, and be in degrees.")
@@ -106,6 +111,9 @@ def _from_map(
         level = min(
             range(_MAX_LEVEL + 1), key=lambda each: abs(np.log(icosahedron.vertex_count(each) / height / width))
         )
+    changes.note(
+        f"maps resampled to the {icosahedron.vertex_count(level):,} vertices of level {level}", str(path), len(inputs)
+    )
     latitudes, longitudes = _coordinates(level)
     (rows, down), (columns, across) = _between(lat, latitudes, None), _between(lon, longitudes, 360)
     corners = ((down[a] * across[b])[:, None] * inputs[:, rows[a], columns[b]] for a in (0, 1) for b in (0, 1))
@@ -158,8 +166,7 @@ def _arrays(path: Path) -> dict[str, Array]:
     try:
         with np.load(path, allow_pickle=False) as file:
             known = (*_INPUTS, *_LABELS, *_LATITUDES, *_LONGITUDES, "vertices")
-            names = [name for name in file if name.lower() in known]
-            arrays = dict.fromkeys(file, np.empty(0)) | {name.lower(): file[name] for name in names}
+            arrays = {name.lower(): file[name] if name.lower() in known else np.empty(0) for name in file}
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(
             f"{path} is not a whole .npz file of plain arrays ({error}). Write it with numpy.savez."

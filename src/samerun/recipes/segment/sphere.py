@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from samerun import ConfigError, DataError, Trainer, rank
+from samerun.readers import changes, progress
 from samerun.readers.cache import CacheEntry, file_stamp
 from samerun.readers.images.reading import name_within
 from samerun.readers.images.scan import mean_and_std
-from samerun.readers.paths import new_folder
+from samerun.readers.paths import files_in, new_folder
 
 from . import icosahedron, signals, storms
 from .config import SegmentConfig
@@ -25,7 +26,7 @@ from .unet import SphereUNet
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _MAX_CLASSES = 1000
 _MAP_HEIGHT = 180
 
@@ -41,8 +42,9 @@ class Sphere(Domain):
             logger.info("No data is given, so these are generated storms, and not real weather.")
             cached = CacheEntry.of("signals", [_VERSION], functools.partial(_write, [("the storms", storms.generated)]))
         else:
-            readers = [(str(f), functools.partial(signals.read, f, level, needs_labels=True)) for f in _files(path)]
-            key = [_VERSION, level, list(map(file_stamp, _files(path)))]
+            files = _files(path)
+            readers = [(str(f), functools.partial(signals.read, f, level, needs_labels=True)) for f in files]
+            key = [_VERSION, level, list(map(file_stamp, files))]
             cached = CacheEntry.of("signals", key, functools.partial(_write, readers))
         metadata: Any = cached.metadata
         found = {"level": metadata["level"], "channels": metadata["channels"]}
@@ -54,7 +56,8 @@ class Sphere(Domain):
     @staticmethod
     def channel_stats(found: LabelledData, rows: list[int]) -> dict[str, list[float]]:
         totals = np.zeros((3, found.form["channels"]))
-        for sample in (_sample(found.source, row)[0].astype(np.float64) for row in rows):
+        for row in progress.counted(rows, "Measuring the channels", "samples", len(rows)):
+            sample = _sample(found.source, row)[0].astype(np.float64)
             is_known = np.isfinite(sample)
             totals += [np.where(is_known, sample**power, 0).sum(0) for power in range(3)]
         return mean_and_std(*totals[1:] / totals[0].clip(1))
@@ -113,13 +116,15 @@ class _Samples:
 def _files(path: Path) -> list[Path]:
     if not (files := signals.files_of(path)):
         raise DataError(f"There is no .npz file in {path}, and the spherical model reads no other kind.")
+    if others := sorted(set(files_in(path) if path.is_dir() else ()) - set(files)):
+        changes.note("files left out, since they are not .npz", str(others[0]), len(others))
     return files
 
 
-def _write(readers: Iterable[tuple[str, Any]], folder: Path) -> dict[str, Any]:
+def _write(readers: Sequence[tuple[str, Any]], folder: Path) -> dict[str, Any]:
     metadata: dict[str, Any] = {"samples": 0, "values": {}}
     with (folder / "inputs").open("wb") as inputs, (folder / "labels").open("wb") as labels:
-        for name, read in readers:
+        for name, read in progress.counted(readers, "Reading signals", "files", len(readers)):
             found: Signals = read()
             assert found.labels is not None
             shape = {"level": found.level, "channels": found.inputs.shape[2]}
