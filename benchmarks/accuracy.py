@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from samerun.config.loading import load_config
 from samerun.experiments.experiment import Experiment
 from samerun.experiments.trained import TrainedRun
+from samerun.recipes.classify.tabular import one_hot
 from samerun.tracking.folder import RunFolder
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -27,7 +28,8 @@ def accuracies(settings, seed):
         folder = RunFolder(scratch)
         experiment.fit(folder, resume_from=None, accept_changes=False, debug=False)
         ours = [TrainedRun(folder, [], which, None).evaluate()["accuracy"] for which in ("final", "best")]
-    train, valid = ((x, y[:, 0]) for x, y in (experiment.train, experiment.valid))
+    features = experiment.parts["preprocessing"]["features"]
+    train, valid = ((one_hot(x, features), y[:, 0]) for x, y in (experiment.train, experiment.valid))
     return [*ours, LogisticRegression(max_iter=1000).fit(*train).score(*valid)]
 
 

@@ -1,7 +1,12 @@
 """Tables as people save them read like the clean file, or fail with the cause."""
 
+import bz2
+import csv
 import gzip
+import hashlib
 import io
+import json
+import lzma
 import math
 from pathlib import Path
 
@@ -9,16 +14,22 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import samerun as sr
 from samerun.config.loading import load_config
+from samerun.readers import changes
+from samerun.readers import text as decoding
 from samerun.readers.splits import stratified_split
 from samerun.readers.tables.features import encode, fit_features
 from samerun.readers.tables.kinds import kind_of
+from samerun.readers.tables.numbers import parse, read_numbers
+from samerun.readers.tables.reading import read_table
 from samerun.readers.tables.table import Table
 from samerun.recipes.classify.recipe import build
+from samerun.recipes.classify.tabular import one_hot
 
 ROWS = [
     [
@@ -88,6 +99,13 @@ VARIANTS = {
     "old Mac line ends": text().replace("\n", "\r"),
     "separate accents": text().replace("é", "e\u0301"),
     "gzip": gzip.compress(text().encode()),
+    "bzip2": bz2.compress(text().encode()),
+    "xz": lzma.compress(text().encode()),
+    "a Markdown fence": f"```csv\n{text()}```\n",
+    "a comma in a name": GERMAN.replace("length", "length, in cm"),
+    "JSON Lines": frame().to_json(orient="records", lines=True),
+    "a JSON list": frame().to_json(orient="records", indent=2),
+    "JSON without the missing keys": "\n".join(row.dropna().to_json() for _, row in frame().iterrows()),
     "blank rows": "\n" + text().replace("\n", "\n \n", 3) + ",,,,\n\n",
     "title": "Drinks, by town\n\n" + text(),
     "padded title": "drink;;;;\nExported;today;;;\n" + GERMAN,
@@ -109,8 +127,11 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_variant_gives_the_clean_files_result(name):
-    assert load(VARIANTS[name]) == load(text())
+def test_a_variant_gives_the_clean_files_result(name, monkeypatch):
+    clean = load(text())
+    assert load(VARIANTS[name]) == clean
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 100)
+    assert load(VARIANTS[name]) == clean
 
 
 @pytest.mark.parametrize(
@@ -128,8 +149,10 @@ def test_a_variant_gives_the_clean_files_result(name):
         ("1,2\n3,4\n", "Add a first line of column names"),
         ("x;drink\n1,250;a\n2,500;b\n1,250;a\n2,500;b\n", "can mean 1250 or 1.25.*data.decimal"),
         (text().replace("Nîmes", "Москва").replace("é", "e").encode("cp1251"), "line 2.*data.encoding"),
-        (text().encode() + "41,1,1,é,é\n".encode("cp1252"), "neither all UTF-8"),
-        ('[{"drink": 1}]', "JSON"),
+        (text().encode() + "41,1,1,é,é\n".encode("cp1252"), "not a text file in utf-8: see line 42"),
+        ('{"drink": 1}\n[2]\n', "line 2: it is not an object"),
+        ("id,x,drink\n" + "a,1,0\nb,2,1\n" * 50 + "Total,150,50\n", "line 102, .* holds totals"),
+        ("<table><tr>", "XML or HTML"),
         (workbook()[:-99], "damaged workbook"),
         (VARIANTS["Parquet"][:-99], "damaged Parquet"),
         (VARIANTS["gzip"][:-9], "cut short"),
@@ -196,7 +219,8 @@ def test_encoding_uses_only_what_was_fitted():
         Table("t", {"n": ["1", "3", "", "(1)", "5"], "c": ["a", "b", "a", "a", "b"]}, [1] * 5), ["n", "c"], {}
     )
     new = Table("new", {"N": ["7", "NA"], "c": ["B", "unseen"], "other": ["", ""]}, [1, 2])
-    assert encode(new, fitted) == pytest.approx(np.array([[5 / math.sqrt(5), 0, 0, 1], [0, 1, 0, 0]]))
+    inputs = one_hot(torch.from_numpy(encode(new, fitted)), fitted).numpy()
+    assert inputs == pytest.approx(np.array([[5 / math.sqrt(5), 0, 0, 1], [0, 1, 0, 0]]))
 
 
 @given(
@@ -218,3 +242,102 @@ def test_a_label_that_is_also_the_targets_name_is_not_taken_for_the_header():
 def test_the_decimal_mark_of_training_settles_what_new_data_leaves_open():
     fitted = fit_features(Table("t", {"n": ["0,5", "5,5"]}, [1, 2], ","), ["n"], {})
     assert encode(Table("new", {"n": ["3,125"]}, [1], ","), fitted)[0, 0] == pytest.approx(0.05)
+
+
+CELLS = st.text('ab1 ,;"\n\\é\x7f😀', max_size=5).map(lambda cell: f"x{cell}x")
+
+
+@given(
+    rows=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=20),
+    separator=st.sampled_from(",;\t|"),
+    block=st.integers(1, 200),
+)
+def test_cells_and_their_lines_are_those_written_wherever_a_block_ends(rows, separator, block):
+    buffer, lines = io.StringIO(), []
+    writer = csv.writer(buffer, delimiter=separator, lineterminator="\n")
+    for row in [("one", "two"), *rows]:
+        lines.append(buffer.getvalue().count("\n") + 1)
+        writer.writerow(row)
+    Path("table").write_text(buffer.getvalue())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "BLOCK_BYTES", block)
+        table = read_table(Path("table"), ["two"])
+    assert (list(zip(*table.columns.values(), strict=True)), table.lines.tolist()) == (rows, lines[1:])
+    as_json = "".join(json.dumps([name, cells]) for name, cells in table.columns.items())
+    assert table.fingerprint() == hashlib.sha256(as_json.encode()).hexdigest()[:16]
+
+
+@given(st.lists(st.floats(allow_nan=False).map(repr) | st.text("-+.,e019 (", min_size=2, max_size=5), max_size=3))
+def test_a_column_of_numbers_reads_as_its_cells_do_one_by_one(cells):
+    cells = [cell for cell in cells if cell != "--"]
+    for decimal in ".,":
+        found = read_numbers(Table("t", {"n": [*cells, ""]}, [1] * (len(cells) + 1), ";", decimal), "n", "")
+        values = [None if is_word else value for value, is_word in zip(found.values, found.is_word, strict=True)]
+        assert values[:-1] == [parse(cell, decimal) for cell in cells]
+
+
+def test_the_separator_is_not_taken_from_the_texts_in_a_column():
+    Path("table").write_text("text\tlabel\n" + 'He said, "no", and left\tsad\n' * 9)
+    assert read_table(Path("table"), ["label"]).columns["text"] == ['He said, "no", and left'] * 9
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late_and_only_a_guess_is_noted(encoding, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 100)
+    Path("late").write_bytes(("plain\n" * 500 + "£3 a naïve café").encode(encoding))
+    with changes.recording() as noted:
+        assert list(decoding.lines(Path("late")))[499:] == ["plain", "£3 a naïve café"]
+    assert [each["first"] for each in noted] == ["late, line 501"] * (encoding == "cp1252")
+
+
+def test_the_content_overrules_a_files_name_and_a_byte_order_mark_the_stated_encoding():
+    Path("unpacked.gz").write_bytes("thé".encode("utf-8-sig"))
+    assert list(decoding.lines(Path("unpacked.gz"), "cp1251")) == ["thé"]
+
+
+@pytest.mark.parametrize("word", ["sum", "Total"])
+def test_a_last_row_that_starts_like_a_total_is_data(word):
+    Path("table").write_text(f"operation,cost,kind\nmean,1,a\nmax,2,b\n{word},3,a\n")
+    assert read_table(Path("table"), ["kind"]).columns["operation"] == ["mean", "max", word]
+
+
+def test_rows_that_only_resemble_a_title_a_header_or_a_fence_are_data():
+    Path("table").write_text("5,,,,1\n7,8,9,9,0\n0,1,2,3,4\n")
+    assert read_table(Path("table"), ["-1"], needs_header=False).columns["0"] == ["5", "7", "0"]
+    Path("table").write_text("text\n```python\ntext\n")
+    assert read_table(Path("table"), ["text"]).columns == {"text": ["```python", "text"]}
+
+
+def noted_for(content, *settings):
+    with changes.recording() as noted:
+        load(content, *settings)
+    return {each["what"]: (each["count"], each["first"].removeprefix(str(Path("table").absolute()))) for each in noted}
+
+
+def test_all_that_is_skipped_filled_in_or_merged_is_counted_once_with_its_first_place():
+    rows = [list(each) for each in ROWS]
+    rows[2][4], rows[3][3], rows[4][4], rows[5][2], rows[6][3], rows[8][4] = "", "nîmes", "Thé.", "9e9", "Nîmes ", "eau"
+    content = "Survey\n" + text(rows=[*rows[:20], [""] * 5, HEADER, *rows[20:]])
+    assert noted_for(content.encode("cp1252"), "data.valid_fraction=0", "model.class_weights=balanced") == {
+        "files read as Windows-1252, which is a guess (see data.encoding)": (1, ", line 3"),
+        "rows skipped, since they stand above the table": (1, ", line 1"),
+        "rows skipped, since all their cells are empty": (1, ", line 23"),
+        "rows skipped, since they repeat the header": (1, ", line 24"),
+        "cells trimmed of the white space around them": (1, ", line 9"),
+        "rows skipped, since they have no label": (1, ", line 5, column 'drink': ''"),
+        "classes with only one row, which may be a typo, a unit or a total": (1, ", line 11, column 'drink': 'eau'"),
+        "columns left out, namely row id (id-like)": (1, ""),
+        "missing numbers filled in with their column's mean": (6, ", line 3, column 'length': ''"),
+        "numbers clipped to 5 standard deviations": (1, ", line 8, column 'mass': '9e9'"),
+        "labels or categories merged with a more usual spelling": (2, ", line 7, column 'drink': 'Thé.'"),
+    }
+    assert noted_for(edited(4, 4, "Thé."))["labels or categories merged with a more usual spelling"][0] == 1
+    assert noted_for(workbook())["sheets that are not read"] == (1, ", Sheet")
+    assert noted_for("x,drink\n" + "1.5,a\n2,b\n" * 9) == {}
+
+
+def test_categories_beyond_the_most_common_are_counted():
+    content = "town,drink\n" + "".join(f"t{row // 2:03},{'ab'[row % 2]}\n" for row in range(410))
+    assert noted_for(content, "data.valid_fraction=0") == {
+        "categories encoded as none, since only 200 a column are kept": (10, ", line 402, column 'town': 't200'")
+    }

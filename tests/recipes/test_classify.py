@@ -5,13 +5,18 @@ import json
 from pathlib import Path
 from statistics import mean
 
+import datasets
 import pandas as pd
 import pytest
+import talkers
+import torch
 import toys
 from processes import command, refuse, succeed
 
 import samerun.cli.train
 import samerun.recipes.classify.recipe  # noqa: F401
+from samerun.readers import changes
+from samerun.recipes.classify import data, large_tables
 
 LABELS = ["007", "=cmd()", "-1", "thé, \x1b[31mvert"]
 
@@ -73,6 +78,58 @@ def test_mistakes_in_predicting_and_evaluating_are_named():
     write("new.csv", [["size", "no"], [1, "007"], [2, "new"]])
     assert "line 3, column 'no': 'new' is not among the classes" in refuse("evaluate", "run", "data.valid=new.csv")
     assert not Path("p.csv").exists()
+
+
+@pytest.mark.parametrize("in_training", ["absent", "ignored"])
+def test_predict_carries_over_ids_that_training_did_not_see(in_training):
+    table = pd.DataFrame({"ticket_id": range(30), "size": [1.5, 2, 9] * 10, "y": list("aab") * 10})
+    table.drop(columns=["ticket_id"] * (in_training == "absent")).to_csv("train.csv", index=False)
+    words = ["data.ignore=ticket_id"] * (in_training == "ignored")
+    succeed("train", "classify", "data.train=train.csv", "data.target=y", "train.steps=1", "run_dir=run", *words)
+    new = [["07", "x-1", 1.5, "a"], ["3", "y-9", 2, "a"], ["5", "z-4", 9, "b"]]
+    write("new.csv", [["ticket_id", "code", "size", "shop"], *new])
+    succeed("predict", "run", "--data", "new.csv", "--out", "p.csv")
+    found = pd.read_csv("p.csv", dtype=str)
+    assert list(found) == ["ticket_id", "code", "y", "probability_a", "probability_b"]
+    assert found[["ticket_id", "code"]].to_numpy().tolist() == [row[:2] for row in new]
+
+
+def test_a_datasets_folder_gives_its_splits_and_the_names_of_its_classes():
+    features = datasets.Features({"size": datasets.Value("float32"), "y": datasets.ClassLabel(names=["small", "big"])})
+    parts = {
+        split: datasets.Dataset.from_dict({"size": [0.5, 9] * count, "y": [0, 1] * count}, features)
+        for split, count in {"train": 20, "validation": 3, "test": 2}.items()
+    }
+    datasets.DatasetDict(parts).save_to_disk("set")
+    succeed("train", "classify", "data.train=set", "data.valid=set", "data.target=y", "run_dir=run")
+    summary = succeed("inspect", "run/config.yaml", "--json").json()
+    assert (summary["train"]["examples"], summary["valid"]["examples"]) == (40, 6)
+    for name, count in {"set": 2, "set:validation": 3}.items():
+        succeed("predict", "run", "--data", name, "--out", "p.csv")
+        assert pd.read_csv("p.csv")["y"].tolist() == ["small", "big"] * count
+
+
+def test_a_large_table_is_read_once_and_gives_what_it_would_without_the_cache(monkeypatch):
+    rows = [[i / 7 if i % 9 else "", "pqr"[i % 3], "ab"[i % 2] if i else ""] for i in range(50)]
+    write("train.csv", [["x", "kind", "y"], *rows])
+
+    def built(*words):
+        with changes.recording() as noted:
+            parts = talkers.experiment("data.train=train.csv", "data.target=y", *words, recipe="classify").parts
+        tensors = [torch.cat(parts[split], 1).tolist() for split in ("train", "valid") if parts[split]]
+        return tensors, noted, [parts[key] for key in ("fingerprint", "preprocessing", "summary")], parts["_describe"]
+
+    settings = ["train.seed=0", "train.seed=1", "data.valid=train.csv", "data.valid_fraction=0"]
+    settings += ["model.class_weights=balanced"]
+    expected = [built(each) for each in settings]
+    monkeypatch.setattr(large_tables, "SMALLEST_BYTES", 0)
+    assert [built(each)[:3] for each in settings] == [each[:3] for each in expected]
+    with monkeypatch.context() as patch:
+        patch.delattr(data, "prepare")
+        *found, describe = built()
+    assert (*found, describe(3)) == (*expected[0][:3], expected[0][3](3))
+    write("train.csv", [["x", "kind", "y"], *rows[::-1]])
+    assert built()[0] != found[0]
 
 
 def test_preprocessing_is_fitted_on_the_training_part_alone():

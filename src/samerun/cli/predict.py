@@ -37,7 +37,7 @@ def predict_command(runs: Runs, data: Path | None, out: Path, template: Path | N
             predictions = ensemble.predict(first.data_to_predict(data))
             require_writable_format(path)
             if template is None:
-                write_table(path, (chunk.columns() for chunk in predictions))
+                write_table(path, ensemble.with_ids(predictions))
             else:
                 write_table(path, SubmissionTemplate(template, ensemble.classes, id_column).filled(predictions))
         else:

@@ -1,15 +1,18 @@
 """Predictions of one `classify` run or the mean of several, computed a chunk of the data at a time."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from samerun.base.errors import ConfigError, listing
+from samerun.base.errors import ConfigError, DataError, listing
 from samerun.experiments.trained import TrainedRun
+from samerun.readers import changes
+from samerun.readers.tables.kinds import NAMED_AS_ID, kind_of
 from samerun.readers.tables.writing import Columns
 from samerun.recipes.classify.classifier import Classifier
 from samerun.recipes.classify.rows import FILE, Rows
@@ -33,7 +36,8 @@ class Predicted:
 
     def columns(self) -> Columns:
         """The ids, the likeliest labels, and the probability of every label."""
-        columns: dict[str, Any] = {name: cells for name, cells in self.rows.table.columns.items() if name in self.ids}
+        cells, gaps = self.rows.table.cells, [""] * len(self.rows)
+        columns: dict[str, Any] = {name: cells[name].to_pylist() if name in cells else gaps for name in self.ids}
         columns |= {target: self.labels(target) for target in self.classes}
         for target in self.classes:
             prefix = "probability_" + f"{target}_" * (len(self.classes) > 1)
@@ -58,16 +62,35 @@ class Ensemble:
 
     def predict(self, path: Path) -> Iterator[Predicted]:
         """The mean of the members' probabilities. A member gives 0 to a class that it never saw."""
-        for chunks in zip(*(member.chunks(path) for _, member in self._members), strict=True):
+        streams = [member.chunks(path) for _, member in self._members]
+        for chunks in zip(streams[0], *map(_without_notes, streams[1:]), strict=True):
             if len(set(map(len, chunks))) > 1:
                 raise ConfigError(
                     "Only some of these runs skip broken images. Remove those rows, or repair the images."
                 )
             totals = {target: np.zeros((len(chunks[0]), len(labels))) for target, labels in self.classes.items()}
             for (run, member), chunk in zip(self._members, chunks, strict=True):
-                for target, by_class in member.probabilities(member.logits(run.trainer, chunk)).items():
+                with nullcontext() if chunk is chunks[0] else changes.recording():
+                    logits = member.logits(run.trainer, chunk)
+                for target, by_class in member.probabilities(logits).items():
                     totals[target][:, list(map(self.classes[target].index, member.heads.classes[target]))] += by_class
             yield self._predicted(chunks[0], {target: each / len(chunks) for target, each in totals.items()})
+
+    def with_ids(self, predictions: Iterable[Predicted]) -> Iterator[Columns]:
+        """Carries over the ids that training saw, and any that the first chunk of the new data has."""
+        ids = None
+        for chunk in predictions:
+            ids = self._ids_in(chunk) if ids is None else ids
+            yield replace(chunk, ids=ids).columns()
+
+    def _ids_in(self, chunk: Predicted) -> list[str]:
+        table, member = chunk.rows.table, self._members[0][1]
+        ids, inputs = set(chunk.ids), set(map(table.find, member.kind.columns(member.fitted["features"])))
+        for name in table.cells.keys() - map(table.find, self.classes):
+            with suppress(DataError):  # its numbers are ambiguous, and the model does not read them
+                if NAMED_AS_ID.search(name) or (name not in inputs and kind_of(table, name) == "id-like"):
+                    ids.add(name)
+        return [name for name in table.cells if name in ids]
 
     def out_of_fold(self) -> tuple[dict[str, Any], list[Columns]]:
         """For the folds of one run: the metrics, and each row's prediction by the fold that held it out."""
@@ -79,14 +102,15 @@ class Ensemble:
                     f"Folds are scored on the rows that they held out. For data.valid, name one of them, such as "
                     f"{run.folder.path}, or use samerun predict."
                 )
-            rows = member.validation_rows()
-            logits = member.logits(run.trainer, rows)
-            output = member.heads.compute_loss(logits.float(), member.labels(rows))
+            with changes.recording():  # training has reported them
+                rows = member.validation_rows()
+                logits = member.logits(run.trainer, rows)
+                output = member.heads.compute_loss(logits.float(), member.labels(rows))
             for source in sources:
                 source.update(source.output_transform(output))  # type: ignore[misc]
             predicted = self._predicted(rows, member.probabilities(logits))
             truth = {f"true_{t}": rows.table.columns[rows.table.require(t, "holds the labels")] for t in self.classes}
-            lines = {} if rows.table.lists_files else {"line": rows.table.lines}
+            lines = {} if rows.table.lists_files else {"line": rows.table.lines.tolist()}
             chunks.append({**lines, "fold": [fold] * len(rows), **truth, **predicted.columns()})
         return {name: metric.compute() for name, metric in metrics.items()}, chunks
 
@@ -95,7 +119,18 @@ class Ensemble:
         wanted = [FILE] if rows.table.lists_files else list(fitted["ids"])
         if fitted["kind"] == "images":
             wanted += filter(None, [fitted["features"]["column"], rows.image_column()])
-        return Predicted(rows, list(filter(None, map(rows.table.find, wanted))), self.classes, probabilities)
+        found = set(map(rows.table.find, wanted))
+        return Predicted(rows, [name for name in rows.table.cells if name in found], self.classes, probabilities)
+
+
+def _without_notes(chunks: Iterator[Rows]) -> Iterator[Rows]:
+    """All members read the same file, and only the first says what was changed in it."""
+    while True:
+        with changes.recording():
+            chunk = next(chunks, None)
+        if chunk is None:
+            return
+        yield chunk
 
 
 def _union(target: str, known: list[str], more: list[str], run: Path) -> list[str]:

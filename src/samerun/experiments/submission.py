@@ -11,6 +11,7 @@ from typing import Any
 
 from samerun.base.errors import ConfigError, DataError, listing, suggestion
 from samerun.experiments.ensemble import Predicted
+from samerun.readers import changes
 from samerun.readers.tables.reading import read_chunks
 from samerun.readers.tables.table import Table, name_key
 from samerun.readers.tables.writing import Columns
@@ -24,7 +25,8 @@ class SubmissionTemplate:
         self._path = path
         self._classes = classes
         self._id_name = id_name
-        self._head = next(self._chunks())
+        with changes.recording():  # they are noted when it is filled
+            self._head = next(self._chunks())
         self._is_long = all(map(self._head.find, (_ROW_ID, _COMPONENT)))
         # For each column to fill: its target, and the class whose probability it holds, or None for the label.
         self._filled: dict[str, tuple[str, str | None]] = {}

@@ -1,100 +1,70 @@
 """The bytes and the text of a file, however it was compressed or encoded."""
 
-import bz2
 import codecs
-import gzip
 import io
-import logging
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from samerun.base.errors import DataError
+import chardet
+from xopen import xopen
+
+from samerun.base.errors import DataError, SamerunError
+from samerun.readers import changes
 from samerun.readers.paths import missing
 
-logger = logging.getLogger(__name__)
-
 LONGEST_LINE = 1 << 29
+BLOCK_BYTES = 1 << 20
 
-_BYTES_TO_SNIFF = 1 << 20
-_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY&SY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
-# UTF-32 first, because its little-endian byte order mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+# Given more to choose from, chardet takes a table with a few accents for Big5 or Cyrillic.
+_DETECTED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_FIX = "Save it as UTF-8 or, for a data file, name its encoding, as in data.encoding=cp1251."
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     """The file's bytes, decompressed."""
     try:
-        file = path.open("rb")
+        file: Any = path.open("rb")
     except FileNotFoundError:
         raise missing(path) from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Name a file that you can read.") from None
-    with file:
-        unpack = next((each for magic, each in _COMPRESSIONS.items() if re.match(magic, file.peek(10))), None)
-        try:
-            yield file if unpack is None else unpack(file)
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            how = "cannot be read to its end" if unpack is None else "is compressed, but cut short or damaged"
-            raise DataError(f"{path} {how} ({error}). Copy it again.") from None
+    file.raw.name = ""  # so that xopen goes by the content: a browser may unpack a download and keep its name
+    try:
+        with file, xopen(file, "rb", threads=0) as content:
+            yield content
+    except SamerunError:
+        raise
+    except Exception as error:  # each decompressor has a kind of its own
+        raise DataError(f"{path} is cut short or damaged ({error}). Copy it again.") from None
 
 
 def lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Streams lines without their endings. The encoding is detected from the first non-ASCII text."""
+    """Streams lines without their endings."""
+    return (line for block in blocks(path, encoding) for line in block[:-1].split("\n"))
+
+
+def blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Streams whole lines, many at a time. Each ends with a line feed."""
+    number, rest = 1, ""
     with opened(path) as file:
-        head = file.read(_BYTES_TO_SNIFF)
-        has_nulls = head.count(0) > 0
-        head += b"" if has_nulls else file.readline(_BYTES_TO_SNIFF * 64)  # so that no character is split
-        chosen = _encoding_of(head, encoding)
-        if not has_nulls or len(head) < _BYTES_TO_SNIFF:
-            decode(head, path, encoding)
-        file.seek(0)
-        is_undecided, is_cp1252 = encoding is None and head.isascii() and not has_nulls, False
-        decoded = io.TextIOWrapper(file, chosen, errors="surrogateescape")
-        for number, line in enumerate(iter(lambda: decoded.readline(LONGEST_LINE + 1), ""), 1):
-            if len(line) > LONGEST_LINE:
+        for piece in _decoded(file, path, encoding):
+            if len(rest) + len(piece.partition("\n")[0]) > LONGEST_LINE:
                 raise DataError(
                     f"{path}, line {number}, has over {LONGEST_LINE:,} characters. Save it with a record on each line."
                 )
-            if not line.isascii():
-                if is_undecided:
-                    is_undecided, is_cp1252 = False, _guess(line.encode("utf-8", "surrogateescape")) == "cp1252"
-                if is_cp1252:
-                    line = _decode_cp1252(line.encode("utf-8", "surrogateescape"), path, number)
-                if re.search("[\udc80-\udcff]", line):
-                    raise _undecodable(path, number, f"is not valid {chosen}")
-            yield line.rstrip("\n").lstrip("\ufeff")  # concatenated files have a byte order mark each
+            if end := piece.rfind("\n") + 1:
+                yield (rest + piece[:end]).lstrip("\ufeff").replace("\n\ufeff", "\n")  # files may be concatenated
+                number, rest = number + piece.count("\n"), ""
+            rest += piece[end:]
+    yield from [rest.lstrip("\ufeff") + "\n"] * bool(rest)
 
 
-def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
-    chosen = _encoding_of(content, encoding)
-    try:
-        text = content.decode(chosen)
-    except LookupError:
-        raise DataError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gbk.") from None
-    except UnicodeDecodeError as error:
-        raise _undecodable(path, content.count(b"\n", 0, error.start) + 1, f"is not valid {chosen}") from None
-    if re.search(r"[\x01-\x06\x0e-\x19]", text[:4096]):
-        raise DataError(f"{path} is not a text file. Save it as text, such as CSV for a table.")
-    if chosen == "cp1252" and encoding is None:
-        _decode_cp1252(content, path, 1)
-        logger.info("%s is not UTF-8, and is read as Windows-1252.", path.name)
-    return text
+def decode(content: bytes, path: Path) -> str:
+    return "".join(_decoded(io.BytesIO(content), path, None))
 
 
 def sanitised(text: str) -> str:
@@ -102,31 +72,26 @@ def sanitised(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n")
 
 
-def _decode_cp1252(content: bytes, path: Path, first_line: int) -> str:
-    # Windows-1252 text has isolated accents. A run of high bytes means another script, or UTF-8.
-    if run := re.search(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]", content):
-        line = first_line + content.count(b"\n", 0, run.start())
-        raise _undecodable(path, line, "is neither all UTF-8 nor all Windows-1252")
-    return content.decode("cp1252", "surrogateescape")
-
-
-def _encoding_of(content: bytes, stated: str | None) -> str:
-    return next((name for bom, name in _BYTE_ORDER_MARKS.items() if content.startswith(bom)), stated or _guess(content))
-
-
-def _guess(content: bytes) -> str:
-    head = content[:4096]
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+def _decoded(file: BinaryIO, path: Path, encoding: str | None) -> Iterator[str]:
+    """chardet is shown the first bytes that are not ASCII. A byte order mark overrules `encoding`."""
+    encoding = None if (piece := file.read(4)).startswith((codecs.BOM_UTF8, b"\xff\xfe", b"\xfe\xff")) else encoding
+    newlines, number, guessed_at = io.IncrementalNewlineDecoder(None, translate=True), 1, ""
     try:
-        content.decode("utf-8")
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
-
-
-def _undecodable(path: Path, line: int, problem: str) -> DataError:
-    return DataError(
-        f"{path} {problem}: see line {line}. Save it as UTF-8 or, for a data file, "
-        "name its encoding, as in data.encoding=cp1251."
-    )
+        decoder = codecs.getincrementaldecoder(encoding or "ascii")()
+        while piece := piece + file.read(min(BLOCK_BYTES, LONGEST_LINE)) + file.readline(min(256, LONGEST_LINE)):
+            if not encoding and (0 in piece or not piece.isascii()) and (odd := re.search(rb"[\0\x80-\xff]", piece)):
+                sample, line = piece[odd.start() & ~255 : odd.end() + 256], number + piece.count(b"\n", 0, odd.start())
+                encoding = chardet.detect(sample, include_encodings=_DETECTED)["encoding"] or "utf-8"
+                decoder = codecs.getincrementaldecoder(encoding)()
+                guessed_at = f"{path}, line {line}" * (encoding == "Windows-1252")
+            if guessed_at and (run := re.search(rb"[\x80-\xff]{4}", piece)):  # another script, and not accents
+                raise UnicodeDecodeError("cp1252", piece, *run.span(), "")
+            yield newlines.decode(decoder.decode(piece))
+            number, piece = number + piece.count(b"\n"), b""
+        yield newlines.decode(decoder.decode(b"", final=True), final=True)
+    except LookupError:
+        raise DataError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gbk.") from None
+    except UnicodeDecodeError as error:
+        line = number + error.object.count(b"\n", 0, error.start)
+        raise DataError(f"{path} is not a text file in {encoding}: see line {line}. {_FIX}") from None
+    changes.note("files read as Windows-1252, which is a guess (see data.encoding)", guessed_at, bool(guessed_at))

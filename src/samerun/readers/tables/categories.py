@@ -1,29 +1,34 @@
 """The distinct values of a column, with rare misspellings merged into the usual spelling."""
 
-import logging
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from samerun.readers.tables.numbers import parse
+import numpy as np
 
-logger = logging.getLogger(__name__)
+from samerun.readers.tables.numbers import are_absent, parse
+from samerun.readers.tables.table import Table
 
 # A spelling is a typo if the usual one is this many times as common. So "a" and "A" can both be labels.
 _TYPO_RATIO = 10
 
 
-def distinct_values(cells: Iterable[str], column: str) -> Counter[str]:
+def spellings(table: Table, column: str) -> tuple[list[str], np.ndarray]:
+    """`Table.distinct`, with "" for every missing value. A folder is a class even if it is called NA."""
+    distinct, indices = table.distinct(column)
+    is_absent = are_absent(distinct) & (not table.lists_files)
+    return ["" if absent else cell for cell, absent in zip(distinct.to_pylist(), is_absent, strict=True)], indices
+
+
+def distinct_values(table: Table, column: str) -> Counter[str]:
     """How often each value occurs, under its usual spelling, the most common first."""
-    usual: dict[str, str] = {}
-    counts: Counter[str] = Counter()
-    for cell, count in sorted(Counter(cells).items(), key=lambda pair: (-pair[1], pair[0])):
+    (cells, indices), usual, given, counts = spellings(table, column), dict[str, str](), Counter[str](), Counter[str]()
+    for cell, count in zip(cells, np.bincount(indices).tolist(), strict=True):
+        given[cell] += count
+    for cell, count in sorted(given.items(), key=lambda pair: (-pair[1], pair[0])):
         spelling = usual.setdefault(_normalised(cell), cell)
-        is_typo = spelling != cell and counts[spelling] >= _TYPO_RATIO * count
-        if is_typo:
-            logger.info("In column %r, %r is read as %r.", column, cell, spelling)
-        counts[spelling if is_typo else cell] += count
+        counts[spelling if counts[spelling] >= _TYPO_RATIO * count else cell] += count
     return counts
 
 
@@ -32,14 +37,16 @@ def in_order(values: Iterable[str]) -> list[str]:
     return sorted(values, key=lambda value: ((number := parse(value, ".")) is None, number or 0.0, value))
 
 
-def positions(cells: Sequence[str], values: Sequence[str]) -> list[int | None]:
-    """The index of each cell in `values`, matched exactly or else by its normalised spelling."""
-    exact = {value: position for position, value in enumerate(values)}
-    alike: dict[str, int | None] = {}
+def positions(table: Table, column: str, values: Sequence[str]) -> np.ndarray:
+    """Each row's index in `values`, matched exactly or else by its normalised spelling. -1 is none of them."""
+    exact, alike = {value: position for position, value in enumerate(values)}, dict[str, int]()
     for value, position in exact.items():
-        alike[_normalised(value)] = None if _normalised(value) in alike else position
-    found = {cell: exact.get(cell, alike.get(_normalised(cell))) for cell in set(cells)}
-    return [found[cell] for cell in cells]
+        alike[_normalised(value)] = -1 if _normalised(value) in alike else position
+    cells, indices = spellings(table, column)
+    found = np.array([exact.get(cell, alike.get(_normalised(cell), -1)) for cell in cells], np.int32)
+    is_respelled = (found >= 0) & np.array([cell not in exact for cell in cells], bool)
+    table.note("labels or categories merged with a more usual spelling", column, is_respelled[indices])
+    return np.asarray(found[indices])
 
 
 def _normalised(cell: str) -> str:

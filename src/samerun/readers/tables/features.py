@@ -1,18 +1,15 @@
 """Turning a table's columns into a matrix. What is fitted is plain data, and is saved with the model."""
 
-import logging
-import math
 from collections.abc import Collection
 from typing import TypedDict
 
 import numpy as np
 
-from samerun.base.errors import DataError, listing
+from samerun.base.errors import DataError
+from samerun.readers import progress
 from samerun.readers.tables import categories, numbers
-from samerun.readers.tables.kinds import Kind, kind_of, unit_of
+from samerun.readers.tables.kinds import Kind, kind_of
 from samerun.readers.tables.table import Table, name_key
-
-logger = logging.getLogger(__name__)
 
 # The rarest values of a column with more than this many are all encoded as "none of these".
 _MAX_CATEGORIES = 200
@@ -37,10 +34,11 @@ class Features(TypedDict):
 def fit_features(table: Table, columns: Collection[str], stated: dict[str, Kind]) -> Features:
     """`stated` has the column kinds that the user gave. The result does not depend on the order of the columns."""
     features = Features(numeric={}, categorical={}, left_out={})
-    for column in sorted(columns, key=lambda name: (name_key(name), name)):
+    ordered = sorted(columns, key=lambda name: (name_key(name), name))
+    for column in progress.counted(ordered, "Examining the table", "columns", len(ordered)):
         kind = stated.get(column) or kind_of(table, column)
         if kind == "numeric":
-            unit = unit_of(table, column)
+            unit = numbers.unit_of(table, column)
             values, decimal = _numbers(table, column, unit, None)
             known = values[~np.isnan(values)]
             mean, scale = (float(known.mean()), float(known.std())) if known.size else (0.0, 1.0)
@@ -48,54 +46,45 @@ def fit_features(table: Table, columns: Collection[str], stated: dict[str, Kind]
                 unit=unit, decimal=decimal, mean=mean, scale=scale or 1.0, flags_missing=known.size < values.size
             )
         elif kind == "categorical":
-            counts = categories.distinct_values(_blanked(table.columns[column]), column)
+            counts = categories.distinct_values(table, column)
             features["categorical"][column] = categories.in_order(dict(counts.most_common(_MAX_CATEGORIES)))
         else:
             features["left_out"][column] = kind
     return features
 
 
-def width_of(features: Features) -> int:
+def widths_of(features: Features) -> tuple[int, int]:
+    """How many inputs of the model are numbers, and how many are one-hot."""
     numeric = sum(1 + column["flags_missing"] for column in features["numeric"].values())
-    return numeric + sum(map(len, features["categorical"].values()))
+    return numeric, sum(map(len, features["categorical"].values()))
 
 
 def encode(table: Table, features: Features) -> np.ndarray:
-    """Numbers are standardised, and a missing one becomes the mean. Categories are one-hot."""
-    matrix, at = np.zeros((len(table), width_of(features)), dtype=np.float32), 0
+    """Standardised numbers, then for each category the index of its one-hot input: one past the last if it has none."""
+    (numeric, none), at, offset = widths_of(features), 0, 0
+    matrix = np.zeros((numeric + len(features["categorical"]), len(table)), dtype=np.float32)
     for name, fitted in features["numeric"].items():
-        values, _ = _numbers(table, table.require(name, "the model needs"), fitted["unit"], fitted["decimal"])
-        matrix[:, at] = np.nan_to_num((values - fitted["mean"]) / fitted["scale"]).clip(-_CLIP, _CLIP)
-        if fitted["flags_missing"]:
-            matrix[:, at + 1] = np.isnan(values)
+        column = table.require(name, "the model needs")
+        scaled = (_numbers(table, column, fitted["unit"], fitted["decimal"])[0] - fitted["mean"]) / fitted["scale"]
+        table.note("missing numbers filled in with their column's mean", column, is_missing := np.isnan(scaled))
+        table.note(f"numbers clipped to {_CLIP:g} standard deviations", column, np.abs(scaled) > _CLIP)
+        np.clip(scaled, -_CLIP, _CLIP, out=matrix[at], where=~is_missing)
+        matrix[at + 1 : at + 1 + fitted["flags_missing"]] = is_missing
         at += 1 + fitted["flags_missing"]
-    for name, known in features["categorical"].items():
-        cells = _blanked(table.columns[table.require(name, "the model needs")])
-        found = categories.positions(cells, known)
-        rows = [row for row, position in enumerate(found) if position is not None]
-        matrix[rows, [at + (found[row] or 0) for row in rows]] = 1
-        unknown = dict.fromkeys(cell for cell, position in zip(cells, found, strict=True) if cell and position is None)
-        if unknown and len(known) < _MAX_CATEGORIES:
-            logger.info(
-                "Column %r has values that training did not see: %s.", name, listing(map(repr, unknown), most=5)
-            )
-        at += len(known)
-    return matrix
-
-
-def _blanked(cells: list[str]) -> list[str]:
-    """Maps every spelling of a missing value to one category."""
-    absent = set(filter(numbers.is_absent, set(cells)))
-    return ["" if cell in absent else cell for cell in cells]
+    for row, (name, known) in enumerate(features["categorical"].items(), at):
+        found = categories.positions(table, column := table.require(name, "the model needs"), known)
+        why = "training did not see them" if len(known) < _MAX_CATEGORIES else f"only {len(known)} a column are kept"
+        table.note(f"categories encoded as none, since {why}", column, found < 0)
+        matrix[row], offset = np.where(found < 0, none, offset + found), offset + len(known)
+    return np.ascontiguousarray(matrix.T)
 
 
 def _numbers(table: Table, column: str, unit: str, usual: str | None) -> tuple[np.ndarray, str | None]:
-    values, decimal = numbers.read_numbers(table, column, unit, usual)
-    for cell, value in values.items():
-        if value is None or not abs(value) < 1e100:
-            what = "is not a number, in a column of numbers" if value is None else "is too large to learn from"
-            raise DataError(
-                f"{table.location(column, cell)}: {cell!r} {what}. Correct or empty the cell, or remove the line if "
-                f"it is not data. If the column holds categories, train with data.categorical={column}."
-            )
-    return np.array([values.get(cell, math.nan) for cell in table.columns[column]], dtype=np.float64), decimal
+    values, is_word, decimal = numbers.read_numbers(table, column, unit, usual)
+    for row in np.flatnonzero(is_word | (np.abs(values) >= 1e100))[:1].tolist():
+        what = "is not a number, in a column of numbers" if is_word[row] else "is too large to learn from"
+        raise DataError(
+            f"{table.location(column, row)}: {table.cells[column][row].as_py()!r} {what}. Correct or empty the cell, "
+            f"or remove the line if it holds units or totals. For categories, train with data.categorical={column}."
+        )
+    return values, decimal

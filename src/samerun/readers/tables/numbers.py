@@ -5,13 +5,19 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from samerun.base.errors import DataError
-from samerun.readers.tables.table import Table
+from samerun.readers.tables.table import Table, bytes_of
 
 _ABSENT = {"", "na", "n/a", "nan", "null", "?", "<na>"}
 _ABSENT |= {"#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}  # Excel's error values
-_ALSO_NO_NUMBER = {"none", "-", "--", "\u2013", "\u2014", ".", "n.a.", "missing", "unknown"}
+_NO_NUMBER = _ABSENT | {"none", "-", "--", "\u2013", "\u2014", ".", "n.a.", "missing", "unknown"}
 
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 _GROUPED = {
@@ -22,16 +28,19 @@ _GROUPED = {
     for mark, group in ((".", ","), (",", "."))
 }
 _WITH_UNIT = re.compile(r"([-+]?)([$€£¥]?) ?(.*?\d) ?([$€£¥%]?|(?:[^\W\d_]|°)[^\d\s]{0,7})")
+_NEVER_IN_A_NUMBER = r"[!-&*/:-@A-DGHJ-MO-SU-XZ-`a-dghj-mo-su-xz-~]"
 _CELLS_OF_EVIDENCE = 2000
 
 
-def is_absent(cell: str) -> bool:
-    """Whether the cell is a missing value, in a spelling that is not also used as a label."""
-    return cell.casefold() in _ABSENT
+class Numbers(NamedTuple):
+    values: np.ndarray  # for each row, NaN where it is missing or a word
+    is_word: np.ndarray
+    decimal: str | None  # the decimal mark, if any number has one
 
 
-def is_no_number(cell: str) -> bool:
-    return is_absent(cell) or cell.casefold() in _ALSO_NO_NUMBER
+def are_absent(cells: Any, spellings: set[str] = _ABSENT) -> np.ndarray:
+    """Which cells of an Arrow array are a missing value, in a spelling that is not also used as a label."""
+    return np.asarray(pc.is_in(pc.ascii_lower(cells), pa.array(spellings)))
 
 
 def is_number(cell: str) -> bool:
@@ -59,42 +68,60 @@ def split_unit(cell: str) -> tuple[str, str]:
     return match[1] + match[3], match[2] + match[4]
 
 
-def common_unit(cells: Iterable[str]) -> str:
-    """The unit that most of the cells carry, if there is one."""
-    units = Counter(split_unit(cell)[1] for cell in cells)
+def unit_of(table: Table, column: str) -> str:
+    """The unit that most of the column's first cells carry, if there is one."""
+    cells = table.cells[column][:1000].to_pylist()
+    units = Counter(split_unit(cell)[1] for cell in cells if cell.casefold() not in _NO_NUMBER)
     return units.most_common(1)[0][0] if units else ""
 
 
-def read_numbers(
-    table: Table, column: str, unit: str, usual: str | None = None
-) -> tuple[dict[str, float | None], str | None]:
-    """The value of each distinct non-blank cell (`None` if it is not a number), and the decimal mark if any has one.
+def read_numbers(table: Table, column: str, unit: str, usual: str | None = None) -> Numbers:
+    """`usual` is the decimal mark that the column had in training."""
+    cells = table.cells[column]
+    marks = {mark for content in map(bytes_of, cells.chunks) for mark in ".," if mark.encode() in content}
+    decimal = table.decimal or _decimal_mark(table, column, unit, usual, "," in marks)
+    if (key := (column, unit, decimal)) not in table.parsed and not unit and marks <= {decimal}:
+        with suppress(pa.ArrowInvalid):  # most columns have only plain numbers and gaps
+            plain = pc.replace_substring(cells, ",", ".") if "," in marks else cells
+            values = np.concatenate(list(map(_plain_numbers, plain.chunks)))
+            table.parsed[key] = Numbers(values, np.zeros(len(values), bool), decimal if marks else None)
+    if key not in table.parsed:
+        distinct, indices = table.distinct(column)
+        is_given, values = ~are_absent(distinct, _NO_NUMBER), np.full(len(distinct), np.nan)
+        may_parse = is_given & (bool(unit) | ~np.asarray(pc.match_substring_regex(distinct, _NEVER_IN_A_NUMBER)))
+        bare = [_strip_unit(unit, cell) for cell in distinct.filter(may_parse).to_pylist()]
+        values[may_parse] = [parse(text, decimal) for text in bare]
+        has_mark = any("." in text or "," in text for text in bare)
+        table.parsed[key] = Numbers(values[indices], (is_given & np.isnan(values))[indices], decimal * has_mark or None)
+    return Numbers(*table.parsed[key])
 
-    `usual` is the decimal mark that the column had in training.
-    """
-    cells = [cell for cell in dict.fromkeys(table.columns[column]) if not is_no_number(cell)]
-    bare = {cell: _strip_unit(unit, cell) if unit else cell for cell in cells}
-    decimal = table.decimal or _decimal_mark(table, column, bare, usual)
-    has_mark = any("." in text or "," in text for text in bare.values())
-    return {cell: parse(text, decimal) for cell, text in bare.items()}, decimal if has_mark else None
+
+def _plain_numbers(cells: Any) -> np.ndarray:
+    is_gap = np.asarray(pc.binary_length(cells)) == 0
+    if np.frombuffer(bytes_of(cells), np.uint8).max(initial=0) > ord("9"):
+        is_gap = are_absent(cells, _NO_NUMBER)
+    values = np.full(len(cells), np.nan)
+    values[~is_gap] = (cells.filter(~is_gap) if is_gap.any() else cells).cast(pa.float64())
+    return values
 
 
 def _strip_unit(unit: str, cell: str) -> str:
-    text, own = split_unit(cell)
+    text, own = split_unit(cell) if unit else (cell, "")
     return text if own == unit else cell
 
 
-def _decimal_mark(table: Table, column: str, bare: dict[str, str], usual: str | None) -> str:
+def _decimal_mark(table: Table, column: str, unit: str, usual: str | None, has_comma: bool) -> str:
     """Decided by the column's own numbers, else the whole table's, else training, else the file's separator."""
-    has_comma = any("," in text for text in bare.values())
     if not has_comma and table.separator in (None, ","):
         return "."
+    marked = table.cells[column].filter(pc.match_substring_regex(table.cells[column], "[.,]"))
+    bare = {cell: _strip_unit(unit, cell) for cell in marked[: 10 * _CELLS_OF_EVIDENCE].to_pylist()}
     if marks := _unambiguous_marks(bare.values()):
         return marks.most_common(1)[0][0]
     ambiguous = next((cell for cell, text in bare.items() if parse(text, ".") != parse(text, ",")), None)
     if ambiguous is None:
         return "."
-    marks = _unambiguous_marks(cell for cells in table.columns.values() for cell in cells[:_CELLS_OF_EVIDENCE])
+    marks = _unambiguous_marks(cell for each in table.cells.values() for cell in each[:_CELLS_OF_EVIDENCE].to_pylist())
     if len(marks) == 1:
         return next(iter(marks))
     if usual is not None:

@@ -1,35 +1,36 @@
-"""Reading a `Table` from a file as people save it: finds the header, and drops titles and totals."""
+"""Reading a `Table` from a file as people save it: finds the header, and skips the rows that hold no data."""
 
-import functools
+import csv
 import itertools
-import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from samerun.base.errors import DataError, listing
-from samerun.base.iterables import chunks as batched
-from samerun.readers import text
+from samerun.readers import changes, progress, text
+from samerun.readers.records import BadRecordPolicy
 from samerun.readers.tables import formats
-from samerun.readers.tables.formats import ROWS_TO_SNIFF, Row
-from samerun.readers.tables.numbers import is_absent, is_number, split_unit
-from samerun.readers.tables.table import Table, name_key
-
-logger = logging.getLogger(__name__)
+from samerun.readers.tables.formats import Block
+from samerun.readers.tables.numbers import is_number
+from samerun.readers.tables.table import Table, bytes_of, name_key
 
 CELLS_PER_CHUNK = 1 << 18
 
-_EDGES = re.compile(r"^[\s\x00\ufeff\u200b]+|[\s\x00\ufeff\u200b]+$")
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale?):?", re.IGNORECASE)
-_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_ROWS_TO_SNIFF = 100
+_SEPARATORS = "\t;,|"
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\0\ufeff\u200b"
 
 
-def read_table(
-    path: Path, expected: Collection[str], *, encoding: str | None = None, decimal: str | None = None
-) -> Table:
-    return Table.joined(list(read_chunks(path, expected, encoding=encoding, decimal=decimal)))
+def read_table(path: Path, expected: Collection[str], **options: Any) -> Table:
+    return Table.joined(list(read_chunks(path, expected, **options)))
 
 
 def read_chunks(
@@ -39,162 +40,154 @@ def read_chunks(
     encoding: str | None = None,
     decimal: str | None = None,
     needs_header: bool = True,
+    rejects: BadRecordPolicy | None = None,
 ) -> Iterator[Table]:
-    """`expected` has names that the header should contain, which tell it from a title and choose the sheet."""
+    """`expected` has names for the header, which tell it from a title. `rejects` gets the bad records of JSON."""
     wanted = {name_key(name) for name in expected if needs_header or not is_number(name)}
-    rows, separator, has_schema = _rows(path, wanted, encoding)
-    head = list(itertools.islice(rows, 2 * ROWS_TO_SNIFF))
-    start = _first_full_row(head)
-    has_header = needs_header or has_schema or not head or not _is_data(head[start][1], wanted)
-    if not has_header:
-        width = max(number for _, cells in head for number, cell in enumerate(cells, 1) if cell)
-        head = [(0, list(map(str, range(width)))), *head[start:]]
-    elif not has_schema:
-        head = _from_header_on(head, wanted, path)
-    header, body = (head[0][1], itertools.chain(head[1:], rows)) if head else ([], rows)
-    body = _without_totals((row for row in body if row[1] != header), path)  # concatenated files repeat their header
-    is_empty = True
-    for chunk in batched(body, max(ROWS_TO_SNIFF, CELLS_PER_CHUNK // max(len(header), 1))):
-        if separator is not None:
-            _require_even(header, chunk, separator, path)
-        if is_empty:
-            _refuse_units_row(chunk, path)
-        is_empty, columns = False, _columns(header, chunk, path)
-        yield Table(str(path), columns, [line for line, _ in chunk], separator, decimal, has_header, tuple(columns))
-    if is_empty:
-        raise DataError(f"{path} has {'a header but no rows' if head else 'nothing in it'}. Export the table again.")
+    blocks, separator = _blocks(path, wanted, encoding, rejects or BadRecordPolicy("stop"))
+    place, header, has_header = f"{path}, {'row' if separator is None else 'line'}", list[str](), True
+    with progress.doing(f"Reading {path.name}", "rows") as activity:
+        for raw in filter(lambda block: bytes_of(block.cells).strip() or header or block.names, blocks):
+            block, start = raw._replace(cells=_cleaned(raw.cells)), 0
+            if block.names is not None:
+                header = _cleaned(pa.array(block.names, pa.string())).to_pylist()
+            elif not header:
+                header, start, has_header = _header(block, wanted, needs_header, path, place)
+            if not any(header) or not len(block.lines):
+                continue
+            is_data = _data_rows(block, start, header, separator, place)
+            if raw.cells is not block.cells:
+                is_trimmed = _grid(pc.not_equal(raw.cells, pc.utf8_trim(raw.cells, _SPACES)), block).sum(0) * is_data
+                _note("cells trimmed of the white space around them", place, block, is_trimmed)
+            columns, rows = _columns(block, header, is_data, path), np.flatnonzero(is_data)
+            whole = Table(str(path), columns, block.lines, separator, decimal, has_header, tuple(columns))
+            size = max(_ROWS_TO_SNIFF, CELLS_PER_CHUNK // len(header))
+            for part in (rows[at : at + size] for at in range(0, len(rows), size)):
+                activity.done += len(part)
+                yield whole if len(part) == len(whole) else whole.take(part)
+    if not activity.done:
+        raise DataError(f"{path} has {'a header but no rows' if header else 'nothing in it'}. Export the table again.")
 
 
-def _rows(path: Path, wanted: set[str], encoding: str | None) -> tuple[Iterator[Row], str | None, bool]:
-    """The rows, their separator, and whether the format guarantees that the first row is the header."""
+def _blocks(path: Path, wanted: set[str], encoding: str | None, rejects: Any) -> tuple[Iterator[Block], str | None]:
+    """With the separator, for delimited text."""
     with text.opened(path) as file:
         magic = file.read(4)
-    if magic == _OLD_OFFICE:
+    if magic == b"\xd0\xcf\x11\xe0":
         raise DataError(f"{path} is an old or password-protected Excel file. Save it as plain xlsx or CSV.")
     if magic == b"PAR1":
-        return _cleaned(formats.parquet(path), None), None, True
+        return formats.parquet(path), None
     if magic == b"PK\x03\x04":
-        return iter(_choose_sheet(formats.sheets(path), wanted, path)), None, False
-    rows, separator = formats.delimited(text.lines(path, encoding), path, lambda head: _most_matches(head, wanted) > 0)
-    return _cleaned(rows, path), separator, False
+        sheets = {title: sheet for title, sheet in formats.sheets(path).items() if bytes_of(sheet.cells).strip()}
+        matches = {title: max(_matches(row, wanted) for row in _head(sheet)) for title, sheet in sheets.items()}
+        titles = sorted(sheets, key=lambda title: (-matches[title], -np.count_nonzero(sheets[title].widths)))
+        changes.note("sheets that are not read", f"{path}, {listing(titles[1:])}", len(titles[1:]))
+        return map(sheets.__getitem__, titles[:1]), None
+    blocks = text.blocks(path, encoding)
+    first = "".join(itertools.islice(blocks, 2)) or "\n"  # an unfinished last line is a block of its own
+    if re.match(r'(\s*(```|//|#).*\n)*\s*(\[\s*[{\[]|\{\s*")', first):
+        return formats.json_records(path, encoding, rejects), None
+    if re.match(r"\s*<[!?a-zA-Z][^,;\t\n]*>", first):
+        raise DataError(f"{path} holds XML or HTML. Save the table as CSV, JSON Lines, xlsx or Parquet.")
+    # Only the header is sniffed: among the cells of a column of text, every sniffer finds separators that are none.
+    head, sniffer, separator = first.split("\n", _ROWS_TO_SNIFF)[:-1], csv.Sniffer(), ","
+    line = head[_header_row([re.split(f"[{_SEPARATORS}]", each.replace('"', "")) for each in head], wanted)]
+    sniffer.preferred = sorted(_SEPARATORS, key=lambda each: -_matches(line.replace('"', "").split(each), wanted))
+    with suppress(csv.Error):  # there is one column
+        separator = sniffer.sniff(line[:2000].replace("'", ""), _SEPARATORS).delimiter
+    return formats.delimited(itertools.chain([first], blocks), separator, path), separator
 
 
-def _first_full_row(rows: list[Row]) -> int:
-    """The index of the first row that is full enough not to be a title."""
-    filled = [sum(map(bool, cells)) for _, cells in rows]
-    return next((at for at, count in enumerate(filled) if count > 0.6 * max(filled)), 0)
+def _cleaned(cells: Any) -> Any:
+    """Without stray spaces, and with accents composed."""
+    content = bytes_of(cells)
+    if content.isascii() and np.frombuffer(content, np.uint8).min(initial=33) > 32:
+        return cells
+    if content.isascii() or unicodedata.is_normalized("NFC", content.decode()):
+        return pc.utf8_trim(cells, _SPACES)
+    return pa.array(unicodedata.normalize("NFC", cell.strip(_SPACES)) for cell in cells.to_pylist())
 
 
-def _is_data(cells: list[str], wanted: set[str]) -> bool:
-    """Whether a row is data. A numeric row is still a header if it counts up from 0 or 1, or has a known name."""
-    numbers = list(filter(is_number, cells))
-    counts = any(numbers == [str(first + at) for at in range(len(numbers))] for first in (0, 1))
-    return 2 * len(numbers) > len(cells) and not counts and wanted.isdisjoint(map(name_key, cells))
-
-
-def _cleaned(rows: Iterable[Row], path: Path | None) -> Iterator[Row]:
-    """Without stray spaces, blank rows, or the fence around a table that was copied from Markdown.
-
-    If `path` is given, rows of empty cells between data rows cause a warning.
-    """
-
-    @functools.lru_cache(1 << 16)  # also makes equal cells share their memory
-    def clean(cell: str) -> str:
-        return cell if cell.isascii() and cell.isalnum() else unicodedata.normalize("NFC", _EDGES.sub("", cell))
-
-    gaps, empty, has_begun = list[int](), list[int](), False
-    for line, cells in rows:
-        cells = list(map(clean, cells))
-        if not any(cells):
-            empty += [line] * (has_begun and len(cells) > 1)
-        elif len(cells) > 1 or not cells[0].startswith("```"):
-            gaps += empty
-            empty, has_begun = [], has_begun or sum(map(bool, cells)) > 1
-            yield line, cells
-    if gaps and path is not None:
-        logger.warning("%s has only empty cells in line %s, which is left out.", path.name, listing(gaps))
+def _head(block: Block) -> list[list[str]]:
+    return [block.row(at) for at in np.flatnonzero(block.widths)[:_ROWS_TO_SNIFF]]
 
 
 def _matches(cells: list[str], wanted: set[str]) -> int:
-    return len(wanted.intersection(map(name_key, cells)))
+    return len(wanted.intersection(map(name_key, set(cells))))
 
 
-def _most_matches(rows: list[Row], wanted: set[str]) -> int:
-    return max((_matches(cells, wanted) for _, cells in rows[:ROWS_TO_SNIFF]), default=0)
+def _header_row(rows: list[list[str]], wanted: set[str]) -> int:
+    """The first nearly full row of those with the most expected names: a title or a label may have one too."""
+    matches = [_matches(cells, wanted) for cells in rows]
+    most = max(matches)
+    filled = {at: sum(map(bool, set(row) if most else row)) for at, row in enumerate(rows) if matches[at] == most}
+    return next((at for at, count in filled.items() if count > 0.6 * max(filled.values())), 0)
 
 
-def _choose_sheet(sheets: dict[str, list[Row]], wanted: set[str], path: Path) -> list[Row]:
-    filled = {title: rows for title, raw in sheets.items() if (rows := list(_cleaned(raw, None)))}
-    if len(filled) <= 1:
-        return next(iter(filled.values()), [])
-    title = max(filled, key=lambda each: (_most_matches(filled[each], wanted), len(filled[each])))
-    logger.info("Of the sheets in %s (%s), %r is read.", path.name, listing(filled), title)
-    return filled[title]
-
-
-def _from_header_on(rows: list[Row], wanted: set[str], path: Path) -> list[Row]:
-    head = [cells for _, cells in rows[:ROWS_TO_SNIFF]]
-    if not head:
-        return rows
-    filled = [len(set(cells) - {""}) for cells in head]
-    if most := _most_matches(rows, wanted):
-        # Take the first nearly full match: a title or a label may also equal the target's name.
-        named = [index for index, cells in enumerate(head) if _matches(cells, wanted) == most]
-        start = next(index for index in named if filled[index] > 0.6 * max(filled[each] for each in named))
-    else:
-        start = next(index for index, count in enumerate(filled) if count > 0.6 * max(filled))
-        if all(is_number(cell) for cell in head[0] if cell) and head[0] != [str(n) for n in range(len(head[0]))]:
-            raise DataError(
-                f"{path} starts with numbers where its header should be. Add a first line of column names or, if the "
-                "label is in the last column, set data.target=-1."
-            )
-    if start:
-        logger.info("%s has its header in line %d. What stands above it is left out.", path.name, rows[start][0])
-    return rows[start:]
-
-
-def _without_totals(body: Iterator[Row], path: Path) -> Iterator[Row]:
-    """Drops the last row if it starts with a word such as Total, and no other row does."""
-    labels: Counter[tuple[int, str]] = Counter()
-    last, count, label = None, 0, (0, "")
-    for row in body:
-        yield from [last] if last else ()
-        last, count, label = row, count + 1, next((at, cell) for at, cell in enumerate(row[1]) if cell)
-        if _TOTAL.fullmatch(label[1]):
-            labels[label] += 1
-    if last and count > 1 and labels[label] == 1:
-        logger.info("Line %d of %s is a row of totals, and is left out.", last[0], path.name)
-    elif last:
-        yield last
-
-
-def _refuse_units_row(body: list[Row], path: Path) -> None:
-    (line, first), below = body[0], [cells for _, cells in body[1:ROWS_TO_SNIFF]]
-    columns = [[cell for cell in column if not is_absent(cell)] for column in zip(*below, strict=False)]
-    above_numbers = [
-        cell for cell, column in zip(first, columns, strict=False) if column and all(map(is_number, column))
-    ]
-    words = [cell for cell in above_numbers if not is_absent(cell)]
-    if len(words) > 1 and not any(is_number(split_unit(cell)[0]) for cell in words):
+def _header(block: Block, wanted: set[str], is_needed: bool, path: Path, place: str) -> tuple[list[str], int, bool]:
+    """The names of the columns, the index of the first row below them, and whether the file has them."""
+    head, rows = _head(block), np.flatnonzero(block.widths)
+    at = _header_row(head, wanted)
+    header, numbers, is_named = head[at], list(filter(is_number, head[at])), _matches(head[at], wanted) > 0
+    if is_needed and not is_named and len(numbers) == sum(map(bool, header)) and not _counts_up(numbers, 0):
         raise DataError(
-            f"{path}, line {line}, has text above every column of numbers ({listing(words, most=3)}), so it looks "
-            "like units or a second header. Remove the line or, if it is data, empty those cells."
+            f"{path} starts with numbers where its header should be. Add a first line of column names or, if the "
+            "label is in the last column, set data.target=-1."
         )
+    are_names = is_needed or is_named or _counts_up(numbers, 0) or _counts_up(numbers, 1)
+    if is_data := not are_names and 2 * len(numbers) > len(header):
+        header = list(map(str, range(max(n for cells in head for n, cell in enumerate(cells, 1) if cell))))
+        at = next(n for n, cells in enumerate(head) if len(cells) >= len(header) or n == at)
+    elif not is_needed and not is_named:
+        changes.note("rows taken for a header, since they are not mostly numbers", f"{place} {block.lines[rows[at]]}")
+    titles = [f"{place} {block.lines[row]}" for row, cells in zip(rows, head[:at], strict=False) if any(cells)]
+    changes.note("rows skipped, since they stand above the table", "".join(titles[:1]), len(titles))
+    return header, rows[at] + (not is_data), not is_data
 
 
-def _require_even(header: list[str], body: list[Row], separator: str, path: Path) -> None:
-    named = max(index for index, name in enumerate(header) if name) + 1
-    for line, cells in body:
-        if len(cells) < named or any(cells[len(header) :]):
-            cause = "is cut short, or is a note" if len(cells) < named else f"has a {separator!r} inside a cell"
+def _counts_up(numbers: list[str], first: int) -> bool:
+    return numbers == [str(first + at) for at in range(len(numbers))]
+
+
+def _data_rows(block: Block, start: int, header: list[str], separator: str | None, place: str) -> np.ndarray:
+    """A mask. Only rows that cannot be data are left out: what looks like a total or a comment may well be."""
+    count, named = len(block.lines), max(at for at, name in enumerate(header) if name) + 1
+    is_filled = _grid(pc.binary_length(block.cells), block) > 0
+    is_blank, is_below = ~is_filled.any(0), np.arange(count) >= start
+    _note("rows skipped, since all their cells are empty", place, block, is_below & is_blank & (block.widths >= named))
+    is_data = is_below & ~is_blank
+    if block.names is None and sum(bool(name) and not is_number(name) for name in header) > 1:
+        is_header = is_data & _grid(pc.equal(block.cells[:count], header[0]), block).any(0)
+        is_header[is_header] = [block.row(at) == header for at in np.flatnonzero(is_header)]
+        _note("rows skipped, since they repeat the header", place, block, is_header)  # as concatenated files do
+        is_data &= ~is_header
+    for at in np.flatnonzero(is_data & ((block.widths < named) | is_filled[len(header) :].any(0))) if separator else ():
+        if block.row(at) != ["```"]:  # which closes a table that was copied from Markdown
+            cause = "is cut short, or is a note" if block.widths[at] < named else f"has a {separator!r} inside a cell"
             raise DataError(
-                f"{path}, line {line}, has {len(cells)} cells and the header has {named}. Probably the line "
-                f"{cause}: complete it, remove it, or put quotes around the cell."
+                f"{place} {block.lines[at]}, has {block.widths[at]} cells and the header has {named}. Probably the "
+                f"line {cause}: complete it, remove it, or put quotes around the cell."
             )
+        is_data[at] = False
+    return np.asarray(is_data)
 
 
-def _columns(header: list[str], body: list[Row], path: Path) -> dict[str, list[str]]:
+def _columns(block: Block, header: list[str], is_data: np.ndarray, path: Path) -> dict[str, Any]:
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise DataError(f"{path} has more than one column called {repeated[0]!r}. Rename or remove one.")
-    columns = enumerate(itertools.zip_longest(header, *(cells for _, cells in body), fillvalue=""))
-    return {name or f"Unnamed: {index}": cells for index, (name, *cells) in columns if name or any(cells)}
+    count = len(block.lines)
+    columns = (block.cells[at : at + count] for at in range(0, len(block.cells), count))
+    return {
+        name or f"Unnamed: {at}": cells or [""] * count
+        for at, (name, cells) in enumerate(itertools.zip_longest(header, columns))
+        if name or (cells and bytes_of(cells.filter(is_data)))
+    }
+
+
+def _grid(values: Any, block: Block) -> np.ndarray:
+    """A value for each cell, by column and row."""
+    return np.asarray(values).reshape(-1, len(block.lines))
+
+
+def _note(what: str, place: str, block: Block, counts: np.ndarray) -> None:
+    changes.note(what, f"{place} {block.lines[(counts > 0).argmax()]}", counts.sum())

@@ -1,71 +1,126 @@
 """A table of text cells, with the source line of each row."""
 
+import functools
 import hashlib
 import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from samerun.base.errors import DataError, suggestion
+from samerun.readers import changes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
     source: str
-    columns: dict[str, list[str]]
-    lines: list[int]
+    cells: dict[str, Any]  # each column as an Arrow array of strings; lists are converted
+    lines: Any  # becomes a NumPy array
     separator: str | None = None  # `None` for a file whose numbers are stored as numbers
     decimal: str | None = None  # as the user stated it
     has_header: bool = True  # otherwise the columns are named by their index, from 0
     column_order: tuple[str, ...] = ()  # the file's columns, including any that were removed since
+    parsed: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)  # so that none is parsed twice
+
+    def __post_init__(self) -> None:
+        self.lines = np.asarray(self.lines, np.int64)
+        self.cells = {
+            name: each if isinstance(each, pa.ChunkedArray) else pa.chunked_array([each], pa.string())
+            for name, each in self.cells.items()
+        }
 
     @staticmethod
-    def joined(chunks: Sequence["Table"]) -> "Table":
-        names = dict.fromkeys(name for chunk in chunks for name in chunk.columns)
-        columns = {name: [cell for p in chunks for cell in p.columns.get(name) or [""] * len(p)] for name in names}
-        return replace(chunks[0], columns=columns, lines=[line for chunk in chunks for line in chunk.lines])
+    def joined(parts: Sequence["Table"]) -> "Table":
+        cells = {
+            name: [chunk for p in parts for chunk in (p.cells[name].chunks if name in p.cells else [[""] * len(p)])]
+            for name in dict.fromkeys(name for part in parts for name in part.cells)
+        }
+        cells = {name: pa.chunked_array(chunks, pa.string()) for name, chunks in cells.items()}
+        return replace(parts[0], cells=cells, lines=np.concatenate([part.lines for part in parts]))
 
     def __len__(self) -> int:
         return len(self.lines)
 
+    @functools.cached_property
+    def columns(self) -> dict[str, list[str]]:
+        """As Python strings, which take several times the memory of `cells`."""
+        return {name: cells.to_pylist() for name, cells in self.cells.items()}
+
     @property
     def lists_files(self) -> bool:
         """Whether the rows are the files in a folder, and so have no line numbers."""
-        return self.lines[:1] == [0]
+        return self.lines[:1].tolist() == [0]  # type: ignore[no-any-return]
+
+    def distinct(self, column: str) -> tuple[Any, np.ndarray]:
+        """The column's different cells in order of appearance, and each row's index among them."""
+        if column not in self.parsed:
+            encoded = self.cells[column].dictionary_encode().combine_chunks()
+            self.parsed[column] = encoded.dictionary, encoded.indices.to_numpy()
+        return self.parsed[column]  # type: ignore[no-any-return]
 
     def find(self, name: str) -> str | None:
         """The column called `name`, allowing for another case, spacing or punctuation. -1 is the last one."""
-        if name in self.columns:
+        if name in self.cells:
             return name
         if re.fullmatch(r"-\d{1,9}", name):
-            return next((each for each in self.column_order[int(name) :][:1] if each in self.columns), None)
-        alike = [column for column in self.columns if name_key(column) == name_key(name)]
+            return next((each for each in self.column_order[int(name) :][:1] if each in self.cells), None)
+        alike = [column for column in self.cells if name_key(column) == name_key(name)]
         return alike[0] if len(alike) == 1 else None
 
     def require(self, name: str, asked_by: str) -> str:
         found = self.find(name)
         if found is None:
-            raise DataError(f"{self.source} has no column {name!r}, which {asked_by}. {suggestion(name, self.columns)}")
+            raise DataError(f"{self.source} has no column {name!r}, which {asked_by}. {suggestion(name, self.cells)}")
         return found
 
-    def take(self, rows: Sequence[int]) -> "Table":
-        columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
-        return replace(self, columns=columns, lines=[self.lines[row] for row in rows])
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Table":
+        """`rows` ascend."""
+        mask = np.bincount(np.asarray(rows, np.int64), minlength=len(self)) > 0
+        kept = pa.array(mask)
+        return replace(self, cells={name: c.filter(kept) for name, c in self.cells.items()}, lines=self.lines[mask])
 
-    def location(self, column: str, cell: str) -> str:
-        """Where `cell` first occurs in `column`, for an error message."""
+    def location(self, column: str, cell: str | int) -> str:
+        """Of a row, or of the first with the text `cell` in `column`."""
         if self.lists_files:
             return self.source
-        line = self.lines[self.columns[column].index(cell)]
+        line = self.lines[pc.index(self.cells[column], cell).as_py() if isinstance(cell, str) else cell]
         return f"{self.source}, {'row' if self.separator is None else 'line'} {line}, column {column!r}"
 
+    def note(self, what: str, column: str, is_changed: np.ndarray) -> None:
+        if count := np.count_nonzero(is_changed):
+            row = int(is_changed.argmax())
+            changes.note(what, f"{self.location(column, row)}: {self.cells[column][row].as_py()[:40]!r}", int(count))
+
     def fingerprint(self) -> str:
+        """The hash of `json.dumps([name, cells])` for each column. Runs are found by it, so it may not change."""
         digest = hashlib.sha256()
-        for name in sorted(self.columns):
-            digest.update(json.dumps([name, self.columns[name]]).encode())
+        for name in sorted(self.cells):
+            digest.update(f"[{json.dumps(name)}, [".encode())
+            for at, chunk in enumerate(filter(len, self.cells[name].chunks)):
+                digest.update(b", " * (at > 0) + _as_json(chunk))
+            digest.update(b"]]")
         return digest.hexdigest()[:16]
 
 
 def name_key(name: str) -> str:
     return re.sub(r"[\s_\-.]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def bytes_of(cells: Any) -> bytes:
+    """All cells of an Arrow array end to end, which is far quicker to search than they are one by one."""
+    _, offsets, content = cells.buffers()
+    start, stop = np.frombuffer(offsets, np.int32)[[cells.offset, cells.offset + len(cells)]]
+    return bytes(content[start:stop]) if stop > start else b""
+
+
+def _as_json(cells: Any) -> bytes:
+    codes = np.frombuffer(content := bytes_of(cells), np.uint8)
+    if codes.min(initial=32) < 32 or codes.max(initial=0) > 126 or b'"' in content or b"\\" in content:
+        return json.dumps(cells.to_pylist())[1:-1].encode()
+    return b'"%b"' % bytes_of(pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], cells), '", "'))

@@ -2,16 +2,15 @@
 
 import csv
 import itertools
-import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from samerun.base.errors import ConfigError, listing
 from samerun.base.files import replacing, writing
+from samerun.readers import changes
 from samerun.readers.tables.numbers import is_number
-
-logger = logging.getLogger(__name__)
 
 Columns = Mapping[str, Sequence[str] | Sequence[float]]
 
@@ -32,7 +31,7 @@ def write_table(path: Path, chunks: Iterable[Columns]) -> None:
     rows = itertools.chain([tuple(first)], (row for chunk in chunks for row in zip(*chunk.values(), strict=True)))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
+    with replacing(path) as scratch, changes.recording() as noted:
         if suffix == ".parquet":
             import pyarrow as pa
             import pyarrow.parquet as pq
@@ -43,29 +42,18 @@ def write_table(path: Path, chunks: Iterable[Columns]) -> None:
         elif suffix == ".xlsx":
             _write_workbook(scratch, rows)
         else:
-            _write_delimited(scratch, rows, "\t" if suffix == ".tsv" else ",")
+            with scratch.open("w", encoding="utf-8", newline="") as file:
+                table = csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",", lineterminator="\n")
+                table.writerows([_as_inert(cell, path, line) for cell in row] for line, row in enumerate(rows, 1))
+    changes.note_again(noted)  # each kind once, however many chunks had it
 
 
-def _write_delimited(path: Path, rows: Iterable[Sequence[object]], separator: str) -> None:
-    changed = None
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, delimiter=separator, lineterminator="\n")
-        for row in rows:
-            writer.writerow(escaped := list(map(_escape_formula, row)))
-            changed = changed or next((old for old, new in zip(row, escaped, strict=True) if old is not new), None)
-    if changed:
-        logger.warning(
-            "Text such as %r is written with an apostrophe before it, or a spreadsheet would take it for "
-            "a formula. In .xlsx and .parquet files it is written as it is.",
-            changed,
-        )
-
-
-def _escape_formula(cell: object) -> object:
+def _as_inert(cell: Any, path: Path, line: int) -> Any:
     """A spreadsheet would run text that looks like a formula. The apostrophe tells it not to."""
-    if isinstance(cell, str) and re.match(r"[=+\-@].*\w", cell, re.DOTALL) and not is_number(cell):
-        return f"'{cell}"
-    return cell
+    if not isinstance(cell, str) or not re.match(r"[=+\-@].*\w", cell, re.DOTALL) or is_number(cell):
+        return cell
+    changes.note("cells written after an apostrophe, since they look like a formula", f"{path}, row {line}: {cell!r}")
+    return f"'{cell}"
 
 
 def _write_workbook(path: Path, rows: Iterable[Sequence[object]]) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from samerun import Trainer
 from samerun.config.schema import with_workers
+from samerun.readers.datasets import resolved
 
 from . import labels, rows
 from .config import ClassifyConfig
@@ -44,7 +45,7 @@ class Classifier:
 
     def chunks(self, path: Path) -> Iterator[Rows]:
         """Chunks of new data, which needs no labels."""
-        data, features = self.config.data, self.fitted["features"]
+        data, features, path = self.config.data, self.fitted["features"], resolved(path, "test")
         if data.image_root is not None and not path.is_dir():  # the training folder may have the same names
             logger.warning(
                 "The images that %s names are read from %s, which is data.image_root.", path, data.image_root
@@ -77,7 +78,7 @@ class Classifier:
         table = part.table
         location = Path(table.columns[rows.FILE][row]) if part.table.lists_files else f"line {table.lines[row]}"
         shown = dict.fromkeys([*self.heads.classes, *self.kind.columns(self.fitted["features"])[:_COLUMNS_SHOWN]])
-        return f"{location}: " + ", ".join(f"{name}={table.columns[name][row]}" for name in shown if name != rows.FILE)
+        return f"{location}: " + ", ".join(f"{name}={table.cells[name][row]}" for name in shown if name != rows.FILE)
 
-    def summary(self, part: Rows) -> dict[str, Any]:
-        return {"examples": len(part), "skipped": part.skipped, "classes": self.heads.classes, **self.kind.summary()}
+    def summary(self) -> dict[str, Any]:
+        return {"classes": self.heads.classes, **self.kind.summary()}

@@ -7,7 +7,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from samerun import ConfigError, DataError, listing
-from samerun.readers import splits
+from samerun.readers import changes, splits
+from samerun.readers.datasets import resolved
 
 from . import inputs, labels, rows
 from .config import ClassifyConfig
@@ -24,8 +25,14 @@ class Preprocessing(TypedDict):
     split: list[Any]
 
 
-def prepare(config: ClassifyConfig) -> tuple[Rows, Rows, Preprocessing]:
-    """The training and validation rows, and what was fitted on the training rows alone."""
+class Facts(TypedDict):
+    fitted: Preprocessing
+    fingerprint: str  # of the training and the validation data
+    counts: dict[str, dict[str, Any]]  # of the examples and the skipped rows, for "train" and "valid"
+
+
+def prepare(config: ClassifyConfig) -> tuple[Facts, dict[str, Rows]]:
+    """What was fitted on the training rows alone, and the rows of "train" and "valid"."""
     data = config.data
     if data.valid is not None and data.folds is not None:
         raise ConfigError("data.folds holds out a part of data.train, so leave out data.valid.")
@@ -34,17 +41,24 @@ def prepare(config: ClassifyConfig) -> tuple[Rows, Rows, Preprocessing]:
     whole = inputs.KINDS[kind].checked(labels.labelled(whole, targets), config, None)
     classes = {target: labels.classes_of(whole.table, target) for target in targets}
     train, valid = _split(whole, classes, config) if data.valid is None else (whole, whole.take([]))
+    fingerprint = whole.fingerprint()
+    del whole  # frees a copy of the table
     features = inputs.KINDS[kind].fit(train, targets, config)
     fitted = Preprocessing(
         classes=classes,
-        class_weights=labels.weights_of(labels.encode(train.table, classes), classes, config.model.class_weights),
+        class_weights=labels.weights_of(train.table, classes, config.model.class_weights),
         kind=kind,
         features=features,
         ids=inputs.id_columns(train, targets, features),
-        training_data=whole.fingerprint(),
+        training_data=fingerprint,
         split=_split_settings(config) if data.valid is None else [0.0, None, None],
     )
-    return train, valid if data.valid is None else _read_valid(data.valid, config, fitted), fitted
+    if data.valid is not None:
+        valid = _read_valid(data.valid, config, fitted)
+        fingerprint += valid.fingerprint()
+    parts = {"train": train, "valid": valid}
+    counts = {split: {"examples": len(part), "skipped": part.skipped} for split, part in parts.items()}
+    return Facts(fitted=fitted, fingerprint=fingerprint, counts=counts), parts
 
 
 def validation_rows(config: ClassifyConfig, fitted: Preprocessing) -> Rows:
@@ -59,7 +73,8 @@ def validation_rows(config: ClassifyConfig, fitted: Preprocessing) -> Rows:
 
 def _read_valid(path: Path, config: ClassifyConfig, fitted: Preprocessing) -> Rows:
     kind, targets = inputs.KINDS[fitted["kind"]], list(fitted["classes"])
-    found = rows.read(path, config.data, [*targets, *kind.columns(fitted["features"])], targets)
+    expected = [*targets, *kind.columns(fitted["features"])]
+    found = rows.read(resolved(path, "validation"), config.data, expected, targets)
     return kind.checked(labels.labelled(found, targets), config, fitted["features"])
 
 
@@ -69,15 +84,14 @@ def _training_rows(config: ClassifyConfig) -> tuple[Rows, list[str]]:
         if data.target not in ([], [rows.DIGIT]):
             raise ConfigError(f"data.target is {listing(data.target)!r}, but no table was given. Add data.train=FILE.")
         return rows.digits(data), [rows.DIGIT]
-    whole = rows.read(
-        data.train, data, [*data.target, *filter(None, (data.text, data.text_pair, data.image))], data.target
-    )
+    expected = [*data.target, *filter(None, (data.text, data.text_pair, data.image))]
+    whole = rows.read(resolved(data.train, "train"), data, expected, data.target)
     if whole.table.lists_files:
         if len(data.target) > 1:
             raise ConfigError("A folder gives each image one label. For several, name a table of files and labels.")
         return whole, data.target or [rows.LABEL]
     if not data.target:
-        columns = listing(whole.table.columns, most=30)
+        columns = listing(whole.table.cells, most=30)
         raise ConfigError(f"Say which column to predict, with data.target=COLUMN. The columns are: {columns}.")
     with_comma = whole.table.find(",".join(data.target))  # a single name may have been taken for a list
     targets = [with_comma] if with_comma else [whole.table.require(name, "data.target names") for name in data.target]
@@ -94,7 +108,8 @@ def _split_settings(config: ClassifyConfig) -> list[Any]:
 def _split(whole: Rows, classes: dict[str, list[str]], config: ClassifyConfig) -> tuple[Rows, Rows]:
     """Stratified by the target that has the most classes."""
     (fraction, folds, fold), finest = _split_settings(config), max(classes, key=lambda target: len(classes[target]))
-    strata = np.maximum(labels.encode(whole.table, {finest: classes[finest]})[:, 0], -1)
+    with changes.recording():  # they are noted for each part
+        strata = np.maximum(labels.encode(whole.table, {finest: classes[finest]})[:, 0], -1)
     strata -= strata.min()  # rows without that label are a class of their own
     if folds is not None:
         train, valid = splits.fold_split(strata, folds, fold, config.train.seed)

@@ -39,5 +39,5 @@ def kind_for(rows: Rows, targets: list[str], config: ClassifyConfig) -> str:
 def id_columns(rows: Rows, targets: list[str], features: Any) -> list[str]:
     if "left_out" in features:
         return [name for name, reason in features["left_out"].items() if reason == "id-like"]
-    others = [name for name in rows.table.columns if name not in targets]
+    others = [name for name in rows.table.cells if name not in targets]
     return [name for name in others if kind_of(rows.table, name) == "id-like" and name not in features.values()]

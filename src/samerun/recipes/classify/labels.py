@@ -1,20 +1,16 @@
 """The target columns: their classes and class weights."""
 
-import logging
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from itertools import filterfalse
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from samerun import ConfigError, DataError, listing, suggestion
+from samerun.readers import changes
 from samerun.readers.tables import categories, numbers
 from samerun.readers.tables.table import Table
 
 from .rows import Rows
-
-logger = logging.getLogger(__name__)
 
 _IGNORE_INDEX = -100  # the default of cross_entropy
 _MANY_CLASSES = 20
@@ -23,20 +19,18 @@ _MANY_CLASSES = 20
 def labelled(rows: Rows, targets: list[str]) -> Rows:
     """The rows that have a label for any target."""
     table = rows.table
-    columns = {target: table.columns[table.require(target, "holds the labels")] for target in targets}
-    is_absent = _absence_in(table)
-    if empty := [target for target, cells in columns.items() if all(map(is_absent, cells))]:
+    columns = [table.require(target, "holds the labels") for target in targets]
+    are_absent = np.array([_are_absent(table, column) for column in columns])
+    if empty := [target for target, own in zip(targets, are_absent, strict=True) if own.all()]:
         raise DataError(f"Column {empty[0]!r} of {table.source} has no labels in it. Name a table that has them.")
-    kept = [row for row, cells in enumerate(zip(*columns.values(), strict=True)) if not all(map(is_absent, cells))]
-    if len(kept) == len(rows):
-        return rows
-    message = "%d of the %d rows of %s have no %s, and are skipped."
-    logger.warning(message, len(rows) - len(kept), len(rows), table.source, " or ".join(targets))
-    return rows.take(kept, are_others_skipped=True)
+    is_skipped = np.asarray(are_absent.all(0))
+    table.note("rows skipped, since they have no label", columns[0], is_skipped)
+    return rows.take(np.flatnonzero(~is_skipped), are_others_skipped=True) if is_skipped.any() else rows
 
 
 def classes_of(table: Table, target: str) -> list[str]:
-    counts = categories.distinct_values(filterfalse(_absence_in(table), table.columns[target]), target)
+    counts = categories.distinct_values(table, target)
+    del counts[""]
     classes = categories.in_order(counts)
     if len(classes) == 1:
         raise DataError(
@@ -51,8 +45,12 @@ def classes_of(table: Table, target: str) -> list[str]:
             f"({listing(classes, most=3)}), so it holds measurements or ids rather than classes. "
             "Set data.target to another column, or group the values into classes."
         )
-    for label in [label for label in classes if counts[label] == 1][:3]:
-        logger.warning("%s: the class %r has only this row. Is it a typo?", table.location(target, label), label)
+    total = sum(value * counts[label] for label, value in zip(classes, values, strict=True))
+    for label, value in ((label, value) for label, value in zip(classes, values, strict=True) if counts[label] == 1):
+        where = f"{table.location(target, label)}: {label!r}"
+        if 2 * value == total and value > 2 * _MANY_CLASSES:
+            raise DataError(f"{where} is the sum of the other labels, so its row holds totals. Remove that row.")
+        changes.note("classes with only one row, which may be a typo, a unit or a total", where)
     return classes
 
 
@@ -62,9 +60,11 @@ def encode(table: Table, classes: Mapping[str, Sequence[str]]) -> np.ndarray:
     return np.array(columns, dtype=np.int64).T.copy()
 
 
-def weights_of(y: np.ndarray, classes: Mapping[str, list[str]], wanted: Any) -> dict[str, list[float]]:
+def weights_of(table: Table, classes: Mapping[str, list[str]], wanted: Any) -> dict[str, list[float]]:
     """Balanced weights follow scikit-learn: all classes have the same total weight, and the mean row weight is 1."""
     if wanted == "balanced":
+        with changes.recording():  # they are noted when the dataset is made
+            y = encode(table, classes)
         sizes = [
             np.bincount(own[own >= 0], minlength=len(names)) for own, names in zip(y.T, classes.values(), strict=True)
         ]
@@ -80,17 +80,16 @@ def weights_of(y: np.ndarray, classes: Mapping[str, list[str]], wanted: Any) -> 
     return {target: [given.get(label, 1.0) for label in classes[target]] for target, given in (wanted or {}).items()}
 
 
-def _absence_in(table: Table) -> Callable[[str], bool]:
-    """A folder is a class even if it is called NA."""
-    return operator.not_ if table.lists_files else numbers.is_absent
+def _are_absent(table: Table, column: str) -> np.ndarray:
+    cells, indices = categories.spellings(table, column)
+    return np.asarray(np.array([not cell for cell in cells], bool)[indices])
 
 
-def _positions(table: Table, column: str, classes: Sequence[str]) -> list[int]:
-    cells, is_absent = table.columns[column], _absence_in(table)
-    found = categories.positions(cells, classes)
-    if unknown := [cell for cell, at in zip(cells, found, strict=True) if at is None and not is_absent(cell)]:
+def _positions(table: Table, column: str, classes: Sequence[str]) -> np.ndarray:
+    found, is_absent = categories.positions(table, column, classes), _are_absent(table, column)
+    for row in np.flatnonzero((found < 0) & ~is_absent)[:1].tolist():
         raise DataError(
-            f"{table.location(column, unknown[0])}: {unknown[0]!r} is not among the classes of the training data "
-            f"({listing(classes)}). Correct it, or add that class to the training data."
+            f"{table.location(column, row)}: {table.cells[column][row].as_py()!r} is not among the classes of the "
+            f"training data ({listing(classes)}). Correct it, or add that class to the training data."
         )
-    return [_IGNORE_INDEX if at is None else at for at in found]
+    return np.where(is_absent, _IGNORE_INDEX, found)

@@ -3,33 +3,47 @@
 import functools
 
 from samerun import Parts
+from samerun.readers import changes
 
-from . import data
+from . import data, large_tables
 from .classifier import Classifier
 from .config import ClassifyConfig
 from .data import Preprocessing
+from .rows import Rows
 
 
 def build(config: ClassifyConfig, preprocessing: Preprocessing | None = None) -> Parts:
     """Predict labels from a table, images or text. With no data given, it learns handwritten digits."""
-    train, valid, fitted = data.prepare(config) if preprocessing is None else (None, None, preprocessing)
-    classifier = Classifier(config, fitted)
+    if preprocessing is not None:
+        parts = _parts(classifier := Classifier(config, preprocessing), is_training=False)
+        parts["valid"] = lambda: classifier.dataset(classifier.validation_rows())
+        return parts
+    is_large = large_tables.is_large_table(config)
+    facts, found = large_tables.encoded(config) if is_large else data.prepare(config)
+    parts = _parts(classifier := Classifier(config, facts["fitted"]), is_training=True)
+    parts["train"] = found["train"] if is_large else classifier.dataset(found["train"], is_training=True)
+    parts["valid"] = found["valid"] if is_large else classifier.dataset(found["valid"])
+
+    @functools.cache
+    def training_rows() -> Rows:
+        with changes.recording():  # they have been noted
+            return (data.prepare(config)[1] if is_large else found)["train"]
+
+    parts["fingerprint"] = facts["fingerprint"]
+    parts["_describe"] = lambda row: classifier.describe(training_rows(), row)
+    parts["summary"] = {split: counts | classifier.summary() for split, counts in facts["counts"].items()}
+    return parts
+
+
+def _parts(classifier: Classifier, *, is_training: bool) -> Parts:
     parts = Parts(
         model=classifier.kind.model(classifier.heads.outputs),
         step_fn=classifier.step,
         count_fn=classifier.heads.count,
         metrics=classifier.heads.metrics(),
         handlers=[classifier.kind],
-        preprocessing=fitted,
+        preprocessing=classifier.fitted,
         render_fn=classifier.render,
         _classifier=classifier,
     )
-    parts = classifier.kind.completed(parts, is_training=preprocessing is None)
-    if train is None or valid is None:
-        parts["valid"] = lambda: classifier.dataset(classifier.validation_rows())
-        return parts
-    parts["train"], parts["valid"] = classifier.dataset(train, is_training=True), classifier.dataset(valid)
-    parts["fingerprint"] = fitted["training_data"] + (valid.fingerprint() if config.data.valid else "")
-    parts["_describe"] = functools.partial(classifier.describe, train)
-    parts["summary"] = {"train": classifier.summary(train), "valid": classifier.summary(valid)}
-    return parts
+    return classifier.kind.completed(parts, is_training=is_training)

@@ -4,16 +4,18 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from samerun import DataError
 from samerun.readers.images.reading import SUFFIXES, images_in, is_image, name_within, refuse_splits_as_classes
 from samerun.readers.images.scan import ImageScan
+from samerun.readers.records import BadRecordPolicy
 from samerun.readers.tables.reading import read_chunks
 from samerun.readers.tables.table import Table
 
@@ -35,7 +37,8 @@ class Rows:
     def __len__(self) -> int:
         return len(self.table)
 
-    def take(self, rows: Sequence[int], *, are_others_skipped: bool = False) -> Self:
+    def take(self, rows: Any, *, are_others_skipped: bool = False) -> Self:
+        """`rows` are ascending indices."""
         return replace(
             self,
             table=self.table.take(rows),
@@ -50,7 +53,7 @@ class Rows:
 
     def image_column(self) -> str | None:
         """The first column whose cells look like names of images."""
-        starts = {name: list(filter(None, cells[:20])) for name, cells in self.table.columns.items()}
+        starts = {name: list(filter(None, cells[:20].to_pylist())) for name, cells in self.table.cells.items()}
         return next((name for name, cells in starts.items() if cells and all(is_image(Path(c)) for c in cells)), None)
 
     def files(self, column: str) -> list[Path]:
@@ -78,7 +81,8 @@ def chunks(path: Path, data: Data, expected: Collection[str], targets: Collectio
             yield whole.take(range(start, min(start + _IMAGES_PER_CHUNK, len(whole))))
         return
     needs_header = data.image_shape is None and not any(re.fullmatch(r"-\d+", name) for name in data.target)
-    for table in read_chunks(path, expected, encoding=data.encoding, decimal=data.decimal, needs_header=needs_header):
+    options: Any = {"encoding": data.encoding, "decimal": data.decimal, "rejects": BadRecordPolicy(data.on_error)}
+    for table in read_chunks(path, expected, needs_header=needs_header, **options):
         yield _with_pixels(Rows(table, data.image_root or path.parent), data, targets)
 
 
@@ -125,10 +129,12 @@ def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
         return rows
     table, shape = rows.table, data.image_shape
     names = _pixel_columns(table, math.prod(shape), [*targets, *data.ignore])
+    cells = pa.chunked_array([chunk for name in names for chunk in table.cells[name].chunks]).combine_chunks()
     try:
-        values = np.array([table.columns[name] for name in names], np.float32).T
-    except ValueError:
-        values = np.array([list(map(_number, table.columns[name])) for name in names], np.float32).T
+        flat = np.asarray(cells.cast(pa.float64()))
+    except pa.ArrowInvalid:
+        flat = np.array(list(map(_number, cells.to_pylist())))
+    values = flat.astype(np.float32).reshape(len(names), -1).T
     if not np.isfinite(values).all():
         row, column = np.argwhere(~np.isfinite(values))[0]
         cell = table.columns[names[column]][row]
@@ -143,17 +149,17 @@ def _with_pixels(rows: Rows, data: Data, targets: Collection[str]) -> Rows:
     elif len(shape) == 3 and shape[0] not in (1, 3):
         raise DataError(f"data.image_shape is {shape}, and needs its 1 or 3 channels first or last.")
     taken = set(names)
-    others = {name: cells for name, cells in table.columns.items() if name not in taken}
-    return replace(rows, table=replace(table, columns=others), pixels=images[:, None] if len(shape) == 2 else images)
+    others = {name: cells for name, cells in table.cells.items() if name not in taken}
+    return replace(rows, table=replace(table, cells=others), pixels=images[:, None] if len(shape) == 2 else images)
 
 
 def _pixel_columns(table: Table, count: int, not_pixels: list[str]) -> list[str]:
     """Tries the unnamed columns, then those named like pixel0, pixel1, ..., which are sorted by their number."""
     named = set(map(table.find, not_pixels))
-    rest = [name for name in table.columns if name not in named]
+    rest = [name for name in table.cells if name not in named]
     patterns = {name: re.sub(r"\d+", "0", name) for name in rest}
     usual = next(iter(Counter(patterns.values()).most_common(1)), ("", 0))[0]
-    for choice in (rest, [name for name in rest if patterns[name] == usual], [] if table.has_header else table.columns):
+    for choice in (rest, [name for name in rest if patterns[name] == usual], [] if table.has_header else table.cells):
         if len(choice) == count:
             numbers = {name: re.findall(r"\d+", name) for name in choice}
             is_numbered = all(patterns.get(name) == usual and len(own) == 1 for name, own in numbers.items())

@@ -1,0 +1,54 @@
+"""A large table is encoded once. A resume, and every other process of the run, takes it from the cache."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from samerun.readers import changes
+from samerun.readers.cache import CacheEntry
+from samerun.readers.datasets import resolved
+
+from . import data, rows
+from .classifier import Classifier
+from .config import ClassifyConfig
+
+SMALLEST_BYTES = 1 << 22
+
+_VERSION = 1  # bump it when the same file and config give other tensors, preprocessing or notes
+
+
+def is_large_table(config: ClassifyConfig) -> bool:
+    keys = config.data
+    if keys.train is None or config.is_pretrained or keys.text or keys.image or keys.image_shape:
+        return False
+    if not (path := resolved(keys.train, "train")).is_file() or path.stat().st_size < SMALLEST_BYTES:
+        return False
+    with changes.recording():  # they are noted when the whole file is read
+        return next(rows.chunks(path, keys, keys.target, keys.target)).image_column() is None
+
+
+def encoded(config: ClassifyConfig) -> tuple[data.Facts, dict[str, Any]]:
+    """The facts, and the tensors of "train" and "valid"."""
+
+    def write(folder: Path) -> dict[str, Any]:
+        facts, parts = data.prepare(config)
+        classifier = Classifier(config, facts["fitted"])
+        for split in list(parts):  # popped, which frees the text
+            for name, tensor in zip("xy", classifier.dataset(parts.pop(split)) or (), strict=False):
+                tensor.numpy().tofile(folder / f"{split}.{name}")
+        return {"facts": facts}
+
+    named = {"train": config.data.train, "validation": config.data.valid}
+    files = [file for split, path in named.items() if path and (file := resolved(path, split)).is_file()]
+    settings = config.model_dump(mode="json", include={"data": True, "model": {"name", "class_weights"}})
+    entry = CacheEntry.of("tables", [_VERSION, files, settings, config.train.seed], write)
+    facts: data.Facts = entry.metadata["facts"]
+
+    def tensors(split: str, count: int) -> Any:
+        arrays = entry.array(f"{split}.x", np.float32), entry.array(f"{split}.y", np.int64)
+        return tuple(torch.tensor(each).view(count, -1) for each in arrays)
+
+    counts = {split: each["examples"] for split, each in facts["counts"].items()}
+    return facts, {split: tensors(split, count) if count else None for split, count in counts.items()}
