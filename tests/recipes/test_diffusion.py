@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import diffusers
 import numpy as np
 import pictures
@@ -186,10 +187,99 @@ def test_captions_come_from_any_of_three_files_and_a_missing_one_is_named():
     assert len(list(Path("drawn").glob("*.png"))) == 2
 
 
+def test_what_is_left_out_of_the_captions_and_images_is_noted():
+    pictures.class_folders(each=1), pictures.save(np.zeros((8, 16), np.uint8), "photos/wide.png")
+    long = " ".join(["red"] * 11)  # 13 tokens
+    rows = [("red/red0.png", "cat"), ("red/red0.png", long), ("gone.png", "hat"), ("blue/blue0.png", long[4:])]
+    lines = [
+        json.dumps({"file_name": name, "text": text} | ({"weight": 2} if text == "cat" else {})) for name, text in rows
+    ]
+    Path("photos/metadata.jsonl").write_text("\n".join(lines))
+    for name, text in {"blue/blue0": "sky", "green/green0": "", "wide": "hat", "README": "mine"}.items():
+        Path(f"photos/{name}.txt").write_text(text)
+    Path("photos/red/metadata.csv").touch()
+    words = ["diffusion", "data.train=photos", "data.valid_fraction=0"]
+    assert pictures.noted(*words, saved_pipeline()) == [
+        "Captions whose field 'weight' is not read: 1 (photos/metadata.jsonl, line 1)",
+        "Captions left out, since their image has another: 2 (first: photos/metadata.jsonl, line 1)",
+        "Captions left out, since they have no readable image: 1 (photos/metadata.jsonl, line 3)",
+        "Text files left out, since no readable image has their name: 1 (photos/README.txt)",
+        "Metadata files left out, since they are not at the top of the folder: 1 (photos/red/metadata.csv)",
+        "Images resized to cover 16 by 16 pixels: 1 (photos/wide.png)",
+        "Images cropped in the middle to 16 by 16 pixels: 1 (photos/wide.png)",
+        "Captions cut to the text encoder's 12 tokens: 1 (photos/red/red0.png)",
+        "Images whose caption is empty: 1 (photos/green/green0.png)",
+    ]
+    assert "Captions replaced by data.caption: 3" in pictures.noted(*words, "model.name=base", "data.caption=cat")[-1]
+    assert "Captions not used, since data.condition=none: 3" in pictures.noted(*words, "data.condition=none")[-1]
+
+
+def test_a_data_set_with_a_column_of_images_gives_the_samples_that_its_files_do():
+    pictures.class_folders(each=2)
+    files = sorted(Path("photos").glob("*/*"))
+    for file in files:
+        file.with_suffix(".txt").write_text(f"say {file.parent.name}")
+    columns = {"image": list(map(str, files)), "text": [f"say {file.parent.name}" for file in files]}
+    rows = datasets.Dataset.from_dict(columns | {"label": [0, 0, 1, 1, 2, 2], "score": [0.5] * 6})
+    labels = datasets.ClassLabel(names=["../blue", "green", "red"])
+    rows = rows.cast_column("image", datasets.Image()).cast_column("label", labels)
+    datasets.DatasetDict(train=rows, validation=rows.select([2, 3])).save_to_disk("saved")
+    words = [saved_pipeline(), "data.valid=saved"]
+    ours, theirs = built("data.train=saved", *words), built("data.train=photos", *words)
+    assert (len(ours.train), len(ours.valid)) == (6, 2)
+    for row in range(6):
+        for key in ("image", "tokens"):
+            torch.testing.assert_close(ours.train[row][key], theirs.train[row][key], rtol=0, atol=0)
+    assert "Rows whose column 'score' is not read: 6 (first: saved, row 1)" in pictures.noted(
+        "diffusion", "data.train=saved"
+    )
+    assert built("data.train=saved", *NEW).parts["preprocessing"]["classes"] == ["%2E.%2Fblue", "green", "red"]
+    rows.remove_columns("image").save_to_disk("texts"), rows.to_parquet("rows/train.parquet")
+    assert "has no column of images" in refuse("train", "diffusion", "data.train=texts")
+    assert "rows:train" in refuse("train", "diffusion", "data.train=rows/train.parquet")
+    assert len(built("data.train=rows:train", "data.valid_fraction=0", *NEW).train) == 6
+
+
+def test_adapters_on_all_linear_layers_with_dropout_load_in_diffusers():
+    words = [pictures.class_folders(each=2), saved_pipeline(), *FEW, "train.steps=2", "train.lr=0.01"]
+    words += ["model.lora.rank=2", "model.lora.targets=all-linear", "model.lora.dropout=0.5", "data.valid_fraction=0"]
+    experiment = built(*words)
+    batch, model = collate([experiment.train[0]]), experiment.parts["model"]
+    for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+        torch.nn.init.normal_(parameter)
+    assert model.train().loss(batch) != model.loss(batch)
+    assert model.eval().loss(batch) == model.loss(batch)
+    succeed("train", "diffusion", *words, "run_dir=run")
+    stock = diffusers.DiffusionPipeline.from_pretrained("base")
+    assert len(toys.weights("run")) == 2 * sum(isinstance(each, torch.nn.Linear) for each in stock.unet.modules())
+    succeed("predict", "run", "sampling.prompts=cat", "--out", "drawn", "--weights", "final")
+    stock.load_lora_weights("run/model")
+    drawn = stock("cat", latents=first_noise(4, 8, 8), num_inference_steps=2, output_type="np").images[0]
+    assert_same_picture("drawn/00000-000.png", drawn)
+
+
+def test_a_revision_picks_the_pipeline_or_the_text_encoder(monkeypatch):
+    """From the Hub's cache, where a commit needs no network."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    data = pictures.class_folders(each=2)
+    saved_pipeline(), talkers.saved_bert()
+    for name in ("base", "bert"):
+        shutil.copytree(name, f"hub/models--org--{name}/snapshots/{'a' * 40}")
+        Path(f"hub/models--org--{name}/refs").mkdir()
+        Path(f"hub/models--org--{name}/refs/v2").write_text("a" * 40)
+    for words in (["model.text_encoder=org/bert", *NEW], ["model.name=org/base", *FEW]):
+        assert "Cannot load" in refuse("train", "diffusion", data, *words)
+        succeed("train", "diffusion", data, *words, "model.revision=v2", "train.steps=1", "data.valid_fraction=0")
+    shutil.rmtree("hub")
+    succeed("predict", "runs/latest", "sampling.prompts=cat", "--out", "drawn")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["model.lora.rank=2"], "need a pretrained pipeline"),
+        (["model.revision=v2"], "Name one in model.name"),
         (["data.caption=a cat"], "cannot read captions"),
         (["data.image_size=9", "model.channels=[8,8]"], "multiples of 2"),
         (["model.name=photos"], "not a whole pipeline"),

@@ -1,5 +1,6 @@
 """An image file as the pixels that a viewer shows, whatever its mode."""
 
+import importlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -90,11 +91,10 @@ def decoded(path: Path) -> Image.Image:
 
 def deep_channels(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
     """If it has several channels of over 8 bits: its grey or RGB times its alpha, and its alpha, from 0 to 1."""
-    import OpenImageIO as oiio
-
+    oiio: Any = importlib.import_module("OpenImageIO")  # only recipes with images need it
     oiio.attribute("threads", 1)  # the loader's forked workers would not inherit a pool of threads
     with _opened(path) as file:
-        image: Any = oiio.ImageBuf(str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}")  # only UTF-8
+        image = oiio.ImageBuf(str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}")  # only UTF-8
         spec, kind = image.spec(), image.file_format_name
         if image.geterror() or kind not in ("png", "tiff", "pnm") or spec.nchannels == 1 or spec.format.size() == 1:
             return None

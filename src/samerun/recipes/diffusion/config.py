@@ -15,7 +15,7 @@ INDEX = "model_index.json"
 
 class Data(Section):
     train: InputPath | None = None
-    """A folder of images, perhaps with captions or a folder for each class; null is scikit-learn's digits."""
+    """A folder of images, perhaps with captions or classes, or a data set; null is scikit-learn's digits."""
     valid: InputPath | None = None
     """The same, to evaluate on; null holds out part of data.train."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
@@ -39,6 +39,8 @@ class Data(Section):
 class Model(Section):
     name: ModelName | None = None
     """A diffusers pipeline with a U-Net, on the Hugging Face hub or in a folder; null starts from new weights."""
+    revision: str | None = None
+    """The branch, tag or commit of model.name or model.text_encoder on the hub; null is main."""
     channels: list[Count] = Field(default=[])
     """For a new U-Net: the width at each level, in multiples of 8; [] goes by the size of the images."""
     layers: Count = 1
@@ -89,6 +91,8 @@ class DiffusionConfig(Config):
             raise ValueError(
                 "A pipeline brings its own U-Net and encoders. Leave out model.channels and .text_encoder."
             )
+        if model.revision is not None and model.name is None and model.text_encoder is None:
+            raise ValueError("model.revision is that of a model on the hub. Name one in model.name.")
         if has_control and model.lora.rank is not None:
             raise ValueError("A run trains either adapters or a ControlNet. Keep model.lora.rank or data.control.")
         if any(width % 8 for width in model.channels):
@@ -109,4 +113,4 @@ class DiffusionConfig(Config):
     def for_weights(self, path: Path) -> Self:
         """A complete exported pipeline opens without the base pipeline."""
         is_whole = self.model.name is not None and self.trains == "unet" and (path / INDEX).exists()
-        return self.changed("model", name=str(path)) if is_whole else self
+        return self.changed("model", name=str(path), revision=None) if is_whole else self

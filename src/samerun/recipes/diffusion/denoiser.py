@@ -12,11 +12,14 @@ from samerun.modeling.hub import import_optional
 from samerun.modeling.lora import add_lora
 
 from .config import DiffusionConfig, Sampling
+from .objective import alphas_cumprod
 from .pipeline import Pipeline, has_image_input
 
 Batch = dict[str, torch.Tensor]
 
 _ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
+_DDIM_DEFAULTS: dict[str, Any] = {"timestep_spacing": "leading", "steps_offset": 0, "set_alpha_to_one": True}
+_LEAST_ALPHA = 2.0**-12  # in place of 0, at zero terminal SNR, as in diffusers' Euler scheduler
 _CONTROL_WIDTHS = (16, 32, 96, 256)
 
 
@@ -32,9 +35,9 @@ class Denoiser(nn.Module):
         self.controlnet = _controlnet_for(pipeline) if config.trains == "controlnet" else None
         self.unet = pipeline.unet
         self._unet_dtype = self.unet.dtype
-        scheduler = import_optional("diffusers").DDIMScheduler.from_config(pipeline.schedule)
-        self._schedule, self._final_alpha_cumprod = dict(scheduler.config), float(scheduler.final_alpha_cumprod)
-        self.register_buffer("alphas_cumprod", scheduler.alphas_cumprod, persistent=False)
+        self._schedule = _DDIM_DEFAULTS | pipeline.schedule
+        self.register_buffer("alphas_cumprod", alphas_cumprod(pipeline.schedule), persistent=False)
+        self._final_alpha_cumprod = 1.0 if self._schedule["set_alpha_to_one"] else float(self.alphas_cumprod[0])
         _check_image_encoder(pipeline)
         self.requires_grad_(False)
         (self.controlnet or self.unet).requires_grad_(True)
@@ -55,8 +58,8 @@ class Denoiser(nn.Module):
         alpha_bar = self.alphas_cumprod[times][:, None, None, None]
         alpha, sigma = alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
         prediction = self(alpha * clean + sigma * noise, times, self._conditions(batch, batch["is_conditioned"]))
-        is_noise = self._schedule["prediction_type"] == "epsilon"
-        return F.mse_loss(prediction, noise if is_noise else alpha * noise - sigma * clean)
+        targets = {"epsilon": noise, "v_prediction": alpha * noise - sigma * clean, "sample": clean}
+        return F.mse_loss(prediction, targets[self._schedule["prediction_type"]])
 
     def generate(self, batch: Batch, sampling: Sampling) -> torch.Tensor:
         """DDIM from `batch["noise"]` to uint8 images. diffusers' own is inexact unless the steps divide 1,000."""
@@ -120,7 +123,9 @@ class Denoiser(nn.Module):
     ) -> torch.Tensor:
         alpha, sigma = self.alphas_cumprod[time].sqrt(), (1 - self.alphas_cumprod[time]).sqrt()
         if self._schedule["prediction_type"] == "epsilon":
-            clean, noise = (noisy - sigma * prediction) / alpha, prediction
+            clean, noise = (noisy - sigma * prediction) / alpha.where(alpha > 0, _LEAST_ALPHA), prediction
+        elif self._schedule["prediction_type"] == "sample":
+            clean, noise = prediction, (noisy - alpha * prediction) / sigma
         else:
             clean, noise = alpha * noisy - sigma * prediction, alpha * prediction + sigma * noisy
         alpha_bar: Any = self._final_alpha_cumprod if next_time is None else self.alphas_cumprod[next_time]

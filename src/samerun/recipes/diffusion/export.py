@@ -56,7 +56,8 @@ class PipelineFormat:
         if stands_alone:
             self._write_pipeline(_merged(model.unet), folder)
             return
-        own = {f"unet.{key}": value for key, value in model.lora.to_dict().items()}
+        # diffusers loads adapters in training mode, so their dropout would act on every image that it generates.
+        own = {f"unet.{key}": value for key, value in (model.lora.to_dict() | {"lora_dropout": 0.0}).items()}
         metadata = {"format": "pt", "lora_adapter_metadata": json.dumps(own, default=sorted, sort_keys=True)}
         save_file({name.replace(".default.", "."): each for name, each in state.items()}, folder / _ADAPTERS, metadata)
 

@@ -41,6 +41,7 @@ class ImageGenerator:
 
     def grid_requests(self, valid: Samples) -> list[Request]:
         prompts, classes = self.config.sampling.prompts, self.conditioner.fitted["classes"]
+        self.conditioner.note_cut(prompts, "prompts", lambda at: "sampling.prompts")
         if prompts := prompts or classes[:_MAX_CLASSES]:
             return self._checked([valid.request(at % len(valid))._replace(prompt=p) for at, p in enumerate(prompts)])
         count = min(_OTHER_ROWS, len(valid))
@@ -49,6 +50,8 @@ class ImageGenerator:
     def predict(self, trainer: Trainer, data: Path | None, out: Path) -> None:
         """The output is a valid training folder: it has a subfolder for each class, or a file of captions."""
         requests, condition = self._checked(self._requests(data)), self.conditioner.fitted["condition"]
+        prompts = [request.prompt for request in requests]
+        self.conditioner.note_cut(prompts, "prompts", lambda at: repr(prompts[at]))
         at_once, listed = max(1, _IMAGES_AT_ONCE // self.config.sampling.count), []
         with new_folder(out) as staging:
             for first in range(0, len(requests), at_once):
@@ -75,6 +78,7 @@ class ImageGenerator:
         if data is not None and has_images:
             image_set = ImageSet.in_folder(data, None, config)
             assert isinstance(image_set.images, ImageScan)
+            image_set.note_fitting(3, self.conditioner.size if has_control else (self.conditioner.reference_side,) * 2)
             own = [] if config.sampling.prompts else image_set.prompts(fitted["condition"], config.data.caption)
             return [
                 Request(prompt, (image_set, row), Path(path) if has_control else None)

@@ -10,19 +10,22 @@ from typing import Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 
 from samerun import DataError, listing
-from samerun.readers import records, text
+from samerun.readers import changes, progress, records, text
 from samerun.readers.images import reading
 from samerun.readers.images.pairs import match_files
 from samerun.readers.images.reading import Size
 from samerun.readers.images.scan import ImageScan
+from samerun.readers.paths import files_in
 from samerun.readers.tables.reading import read_table
 
 from .config import DiffusionConfig
+from .dataset import CAPTION_KEYS, as_folder
 
 _METADATA = ("metadata.jsonl", "metadata.csv")
-_CAPTION_KEYS = ("text", "caption", "prompt")
+_OVERRULED = "captions left out, since their image has another"
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,16 @@ class ImageSet:
     skipped: int = 0
 
     @classmethod
-    def in_folder(cls, folder: Path, control: Path | None, config: DiffusionConfig) -> Self:
+    def in_folder(cls, folder: Path, control: Path | None, config: DiffusionConfig, split: str = "train") -> Self:
+        folder = as_folder(folder, split)
         found = ImageScan.of(reading.images_in(folder, (".txt", *_METADATA)), config.runtime.workers)
         images = found.take(found.readable_rows(config.data.on_error))
         files, controls = list(map(Path, images.paths)), None
         if control is not None:
             controls = ImageScan.of(match_files(files, folder, control, "conditioning image"), config.runtime.workers)
             controls.readable_rows("stop")
-        names, listed = [reading.name_within(folder, file) for file in files], _listed_captions(folder)
-        captions = [listed.get(name.as_posix()) or _sidecar(file) for name, file in zip(names, files, strict=True)]
-        classes = [name.parts[0] if len(name.parts) > 1 else "" for name in names]
+        names = [reading.name_within(folder, file) for file in files]
+        classes, captions = [name.parts[0] if len(name.parts) > 1 else "" for name in names], _captions(folder, files)
         return cls(images, classes, captions, controls, len(found) - len(images))
 
     @classmethod
@@ -77,6 +80,26 @@ class ImageSet:
             return reading.load(Path(self.images.paths[row]), channels, size, crop=True)
         return F.interpolate(torch.tensor(self.images[row])[None], size, mode="bilinear")[0].expand(channels, -1, -1)
 
+    def place(self, row: int) -> str:
+        return str(self.images.paths[row]) if isinstance(self.images, ImageScan) else f"digit {row + 1}"
+
+    def note(self, what: str, is_affected: ArrayLike) -> None:
+        if len(rows := np.flatnonzero(is_affected)):
+            changes.note(what, self.place(rows[0]), len(rows))
+
+    def note_fitting(self, channels: int, size: Size) -> None:
+        """What `load` changes."""
+        if not isinstance(self.images, ImageScan):
+            return
+        sizes, sides = self.images.stats["size"], f"{size[1]} by {size[0]} pixels"
+        self.note(f"images resized to cover {sides}", np.max(size / sizes, axis=1) != 1)
+        self.note(f"images cropped in the middle to {sides}", (_covering(sizes, size) > size).any(1))
+        is_colour = self.images.stats["is_colour"]
+        self.note("colour images made grey, since the model takes one channel", is_colour if channels == 1 else [])
+        if self.controls is not None:
+            differs = (_covering(self.controls.stats["size"], size) != _covering(sizes, size)).any(1)
+            self.controls.note("conditioning images cropped otherwise than their image, by their shape", differs)
+
     def prompts(self, condition: str, caption: str | None) -> list[str]:
         """Without captions, folder names serve as captions."""
         if condition == "none" or (condition == "caption" and caption is not None):
@@ -99,29 +122,57 @@ class ImageSet:
         return hashlib.sha256(json.dumps([files, self.classes, self.captions]).encode()).hexdigest()[:16]
 
 
-def _sidecar(image: Path) -> str | None:
-    file = image.with_suffix(".txt")
-    return " ".join(filter(None, map(str.strip, text.lines(file)))) if file.is_file() else None
+def _covering(sizes: np.ndarray, size: Size) -> np.ndarray:
+    """Each of `sizes`, scaled to just cover `size`."""
+    return np.asarray(np.rint(sizes * np.max(size / sizes, axis=1, keepdims=True)))
 
 
-def _listed_captions(folder: Path) -> dict[str, str]:
-    """From the datasets library's metadata files, with the columns `file_name` and `text`."""
+def _captions(folder: Path, images: list[Path]) -> list[str | None]:
+    """A caption in a metadata file goes before one in a .txt file."""
+    listed, captions = _listed_captions(folder), list[str | None]()
+    for image in progress.counted(images, "Reading captions", "images", len(images)):
+        caption = listed.pop(reading.name_within(folder, image).as_posix(), (None, ""))[0]
+        if (file := image.with_suffix(".txt")).is_file():
+            own = " ".join(filter(None, map(str.strip, text.lines(file))))
+            changes.note(_OVERRULED, str(file), bool(caption) and own != caption)
+            captions.append(caption or own)
+        else:
+            captions.append(caption or None)
+    for _, location in listed.values():
+        changes.note("captions left out, since they have no readable image", location)
+    known = {*(image.with_suffix(".txt") for image in images), *(folder / name for name in _METADATA)}
+    for file in files_in(folder) if folder.is_dir() else ():
+        if file.suffix == ".txt" and file not in known:
+            changes.note("text files left out, since no readable image has their name", str(file))
+        elif file.name.endswith(_METADATA) and file not in known:
+            changes.note("metadata files left out, since they are not at the top of the folder", str(file))
+    return captions
+
+
+def _listed_captions(folder: Path) -> dict[str, tuple[str, str]]:
+    """Each with its location, from the datasets library's metadata files, with the columns `file_name` and `text`."""
     lines, sheet = (folder / name for name in _METADATA)
     found = list(records.from_file(lines, "json", None)) if lines.is_file() else []
     if sheet.is_file():
-        table = read_table(sheet, ["file_name", *_CAPTION_KEYS])
+        table = read_table(sheet, ["file_name", *CAPTION_KEYS])
         names = [name.casefold() for name in table.columns]
         rows = zip(table.lines, *table.columns.values(), strict=True)
         found += [
             records.Record(dict(zip(names, cells, strict=True)), f"{sheet}, line {line}") for line, *cells in rows
         ]
-    captions = {}
+    captions: dict[str, tuple[str, str]] = {}
     for record in found:
         if isinstance(record, records.BadRecord):
             raise DataError(f"{record.location}: {record.problem}. Fix it.")
         values = record.value if isinstance(record.value, dict) else {}
-        name, caption = values.get("file_name"), next((values[key] for key in _CAPTION_KEYS if key in values), None)
+        key = next((key for key in CAPTION_KEYS if key in values), None)
+        name, caption = values.get("file_name"), values.get(key)
         if not (isinstance(name, str) and isinstance(caption, str)):
             raise DataError(f"{record.location} has no caption. Give it the image's name in file_name, and a text.")
-        captions[Path(name.replace("\\", "/")).as_posix()] = text.sanitised(caption).strip()
+        for other in (other for other in values if other not in ("file_name", key)):
+            changes.note(f"captions whose field {other!r} is not read", record.location)
+        name, caption = Path(name.replace("\\", "/")).as_posix(), text.sanitised(caption).strip()
+        if name in captions and captions[name][0] != caption:
+            changes.note(_OVERRULED, captions[name][1])
+        captions[name] = caption, record.location
     return captions

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
-from samerun import ConfigError
+from samerun import ConfigError, listing
 from samerun.modeling import hub
+from samerun.readers import progress
 
+from . import objective
 from .config import INDEX, DiffusionConfig, Model
 
 PREDICTIONS = {"noise": "epsilon", "velocity": "v_prediction"}
 
 _KNOWN_PARTS = {"unet", "scheduler", "vae", "text_encoder", "tokenizer", "image_encoder", "feature_extractor"}
 _UNUSED_PARTS = {"safety_checker"}
-_UNETS = ("UNet2DModel", "UNet2DConditionModel")
+_KNOWN_KINDS = {"unet": ["UNet2DModel", "UNet2DConditionModel"], "vae": ["AutoencoderKL"]}
 _MAX_TOKENS = 77
 _SMALLEST_SIDE, _MAX_LEVELS, _LARGEST_ATTENDED_SIDE = 4, 6, 16
 
@@ -43,27 +45,31 @@ def pretrained(config: DiffusionConfig) -> Pipeline:
     options, name, diffusers = config.model, str(config.model.name), hub.import_optional("diffusers")
     diffusers.utils.logging.disable_progress_bar()
     frozen = getattr(torch, options.dtype)
-    with hub.loading("model.name", name):
-        folder = Path(name if Path(name).exists() else _downloaded(name))
+    with hub.loading("model.name", name, options.revision), progress.doing(f"Loading {name}"):
+        folder = Path(name if Path(name).exists() else _downloaded(name, options.revision))
         if not (folder / INDEX).exists():
             raise ConfigError(
                 f"{name} has no {INDEX}, so it is not a whole pipeline. For a run, make one with samerun export."
             )
         index = json.loads((folder / INDEX).read_bytes())
         kinds = {part: each[1] for part, each in index.items() if isinstance(each, list) and each[0]}
-        if kinds.keys() - _KNOWN_PARTS - _UNUSED_PARTS or kinds.get("unet") not in _UNETS:
+        others = [f"{part}: {kind}" for part, kind in kinds.items() if not _is_known(part, kind)]
+        if others or not {"unet", "scheduler"} <= kinds.keys():
             raise ConfigError(
-                f"{name} is a {index.get('_class_name')}, with parts that this recipe does not train. It takes one "
-                "U-Net with at most a VAE, a text encoder and an image encoder, as Stable Diffusion 1 and 2 have."
+                f"{name} is a {index.get('_class_name')}, with parts that this recipe does not train "
+                f"({listing(others or kinds)}). It takes one U-Net and its scheduler with at most an AutoencoderKL, a "
+                "text encoder and an image encoder, as Stable Diffusion 1 and 2 have."
             )
 
         def part(kind: Any, key: str, dtype: torch.dtype) -> Any:
             return kind.from_pretrained(folder / key, dtype=dtype, use_safetensors=True) if key in kinds else None
 
         pipeline = Pipeline(json.loads((folder / "scheduler" / "scheduler_config.json").read_bytes()), folder=folder)
+        objective.check_scheduler(name, kinds["scheduler"], pipeline.schedule)
         unet_dtype = torch.float32 if config.trains == "unet" else frozen
         pipeline.unet = part(getattr(diffusers, kinds["unet"]), "unet", unet_dtype)
         pipeline.vae = part(diffusers.AutoencoderKL, "vae", torch.float32)
+        objective.check_unet(name, pipeline.unet.config, pipeline.vae and pipeline.vae.config)
         if "text_encoder" in kinds:
             folders = str(folder / "text_encoder"), str(folder / "tokenizer")
             pipeline.text_encoder, pipeline.tokenizer = _text_encoder(*folders, options.dtype)
@@ -74,9 +80,11 @@ def pretrained(config: DiffusionConfig) -> Pipeline:
             pipeline.image_processor = json.loads(steps.read_bytes()) if steps.exists() else {}
     own = pipeline.schedule.get("prediction_type", "epsilon")
     pipeline.schedule["prediction_type"] = own if options.prediction is None else PREDICTIONS[options.prediction]
-    if pipeline.schedule["prediction_type"] not in PREDICTIONS.values():
-        raise ConfigError(f"{name} predicts {own!r}. Set model.prediction to noise or velocity.")
     return pipeline
+
+
+def _is_known(part: str, kind: str) -> bool:
+    return part in _KNOWN_PARTS | _UNUSED_PARTS and kind in _KNOWN_KINDS.get(part, [kind])
 
 
 def new(options: Model) -> Pipeline:
@@ -87,8 +95,8 @@ def new(options: Model) -> Pipeline:
     schedule = {"beta_schedule": "squaredcos_cap_v2", "prediction_type": prediction, "timestep_spacing": spacing}
     pipeline = Pipeline(schedule)
     if (name := options.text_encoder) is not None:
-        with hub.loading("model.text_encoder", name):
-            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(name, name, options.dtype)
+        with hub.loading("model.text_encoder", name, options.revision), progress.doing(f"Loading {name}"):
+            pipeline.text_encoder, pipeline.tokenizer = _text_encoder(name, name, options.dtype, options.revision)
     return pipeline
 
 
@@ -145,17 +153,18 @@ def _uses_images(pipeline: Pipeline, options: Model, has_encoder: bool) -> bool:
     return is_used
 
 
-def _text_encoder(name: str, tokenizer_name: str, dtype: str) -> tuple[Any, Any]:
-    is_clip = hub.config_of(name).model_type.startswith("clip")
-    encoder = hub.load_model("CLIPTextModel" if is_clip else "AutoModelForTextEncoding", name, dtype)
-    tokenizer = hub.tokenizer("the text encoder", tokenizer_name)
+def _text_encoder(name: str, tokenizer_name: str, dtype: str, revision: str | None = None) -> tuple[Any, Any]:
+    is_clip = hub.config_of(name, revision).model_type.startswith("clip")
+    encoder = hub.load_model("CLIPTextModel" if is_clip else "AutoModelForTextEncoding", name, dtype, revision)
+    tokenizer = hub.tokenizer("the text encoder", tokenizer_name, revision)
     limit = min(hub.max_positions(encoder) or _MAX_TOKENS, _MAX_TOKENS)
     tokenizer.model_max_length = min(tokenizer.model_max_length, limit)
     return encoder, tokenizer
 
 
-def _downloaded(name: str) -> str:
+def _downloaded(name: str, revision: str | None) -> str:
     from huggingface_hub import snapshot_download
 
     weights = ["*/model.safetensors", "*/diffusion_pytorch_model.safetensors", "*/*model-*-of-*.safetensors"]
-    return snapshot_download(name, allow_patterns=[INDEX, "*/*.json", "*/*.txt", "*/*.model", *weights])
+    patterns = [INDEX, "*/*.json", "*/*.txt", "*/*.model", *weights]
+    return snapshot_download(name, revision=revision, allow_patterns=patterns)

@@ -1,6 +1,5 @@
 """Train a model to generate images like those in a folder."""
 
-import logging
 from typing import Any, cast
 
 import numpy as np
@@ -18,8 +17,6 @@ from .generation import ImageGenerator, SampleGrid
 from .images import ImageSet
 from .pipeline import Pipeline
 from .samples import Conditioner, Preprocessing, Samples
-
-logger = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 32
 
@@ -114,10 +111,6 @@ def _condition(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig)
         raise ConfigError("This model reads text. Leave data.condition out, and folder names serve as captions.")
     if data.condition is not None or reads_text:
         return data.condition or "caption"
-    if any(image_set.captions):
-        logger.warning(
-            "The captions are not used, since this model reads no text. To use them, set model.text_encoder."
-        )
     takes_classes = networks.unet is None or networks.unet.config.num_class_embeds
     return "class" if takes_classes and len(set(filter(None, image_set.classes))) > 1 else "none"
 
@@ -135,7 +128,7 @@ def _validation(whole: ImageSet | None, fitted: Preprocessing, config: Diffusion
     if data.valid is not None:
         if (data.control is None) != (data.valid_control is None):
             raise ConfigError("data.valid needs data.valid_control if, and only if, data.train has data.control.")
-        return ImageSet.in_folder(data.valid, data.valid_control, config)
+        return ImageSet.in_folder(data.valid, data.valid_control, config, "validation")
     whole = whole or _training_images(config)
     now = [whole.fingerprint(), data.valid_fraction]
     splits.require_unchanged(now, [fitted["training_data"], fitted["valid_fraction"]])

@@ -1,6 +1,8 @@
 """The tensors of a sample. Noise is drawn per sample, so it does not depend on the micro-batch or the layout."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypedDict
@@ -8,6 +10,7 @@ from typing import NamedTuple, TypedDict
 import torch
 
 from samerun import DataError, rng, suggestion
+from samerun.readers import changes, progress
 from samerun.readers.images import reading
 from samerun.readers.images.scan import ImageScan
 from samerun.readers.splits import keyed_generator
@@ -65,6 +68,20 @@ class Conditioner:
             found["control"] = reading.load(request.control, 3, self.size, crop=True)
         return found
 
+    def note_cut(self, prompts: Sequence[str], what: str, place: Callable[[int], str]) -> None:
+        """`place` names the prompt with that index."""
+        if self._tokenizer is None:
+            return
+        limit = self._tokenizer.model_max_length
+
+        @functools.cache
+        def is_cut(prompt: str) -> bool:
+            return bool(len(self._tokenizer(prompt, truncation=True, max_length=limit + 1).input_ids) > limit)
+
+        counted = progress.counted(prompts, f"Measuring {what}", what, len(prompts))
+        if cut := [at for at, prompt in enumerate(counted) if is_cut(prompt)]:
+            changes.note(f"{what} cut to the text encoder's {limit} tokens", place(cut[0]), len(cut))
+
     def label_of(self, name: str) -> int:
         if name not in (classes := self.fitted["classes"]):
             raise DataError(f"The model has not learned a class {name!r}. {suggestion(name, classes)}")
@@ -82,6 +99,22 @@ class Samples:
         self._is_training = is_training
         for name in dict.fromkeys(self._prompts) if conditioner.fitted["condition"] == "class" else ():
             conditioner.label_of(name)
+        self._note_changes()
+
+    def _note_changes(self) -> None:
+        images, fitted, data = self._image_set, self._conditioner.fitted, self._config.data
+        images.note_fitting(fitted["channels"], self._conditioner.size)
+        self._conditioner.note_cut(self._prompts, "captions", images.place)
+        has_caption = list(map(bool, images.captions))
+        if fitted["condition"] == "caption":
+            images.note("images whose caption is empty", [not prompt for prompt in self._prompts])
+            images.note("captions replaced by data.caption", has_caption if data.caption is not None else [])
+        elif data.condition is None:
+            images.note("captions not used, since the model reads no text (see model.text_encoder)", has_caption)
+        else:
+            images.note(f"captions not used, since data.condition={data.condition}", has_caption)
+        if fitted["condition"] == "none" and data.condition is None and len(set(images.classes) - {""}) > 1:
+            images.note("images whose class is not used, since the model takes none", list(map(bool, images.classes)))
 
     def __len__(self) -> int:
         return len(self._image_set)
