@@ -106,6 +106,14 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
 
 
+def follow_umask(folder: Path) -> None:
+    """Gives all in a new folder the modes of new files. safetensors writes 0600, and a copy has its source's mode."""
+    mode = folder.stat().st_mode  # Python can read the umask only by setting it, which other threads would see
+    for path in folder.rglob("*"):
+        if not path.is_symlink():
+            path.chmod(mode & (0o7777 if path.is_dir() else 0o666))
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -44,13 +44,13 @@ class Snapshot:
         """
         encoder = _Encoder()
         tree = encoder.encode(state, "")
-        shared = {_identity(each) for each in same_on_all_ranks if peers.size > 1 and not each.is_sparse}
+        shared = {identity_of(each) for each in same_on_all_ranks if peers.size > 1 and not each.is_sparse}
         loads, pieces = [0] * peers.size, {}
         for name, tensor in encoder.tensors.items():
             if shards.is_sharded(tensor) and tensor.numel():
                 tensor = shards.summed(tensor)
                 is_own = shards.speaks_for(tensor, peers.rank) and shards.local(tensor).numel() > 0
-            elif _identity(tensor) in shared:
+            elif identity_of(tensor) in shared:
                 writer = loads.index(min(loads))
                 loads[writer] += tensor.nbytes
                 is_own = writer == peers.rank
@@ -132,7 +132,7 @@ class _Encoder:
             return {"$sparse_csr": self._tensor(tensor.to_sparse_coo(), path)}
         if tensor.is_complex():
             return {"$complex": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
-        identity = _identity(tensor)
+        identity = identity_of(tensor)
         if identity not in self._names or tensor.numel() == 0:  # tied weights are stored once
             name = path.lstrip("/")
             while name in self.tensors:
@@ -141,7 +141,7 @@ class _Encoder:
         return {"$tensor": self._names[identity]}
 
 
-def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+def identity_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Equal for tied tensors. `data_ptr` would not do, since all empty shards have the same one."""
     part = shards.local(tensor)
     return part.untyped_storage(), part.storage_offset(), part.dtype, part.shape, part.stride()

@@ -23,6 +23,7 @@ from samerun.checkpoint.attributes import Attributes
 from samerun.checkpoint.codec import Snapshot, is_saveable, require_saveable
 from samerun.checkpoint.format import Checkpoint
 from samerun.checkpoint.pieces import Piece
+from samerun.checkpoint.trial_export import require_exportable
 from samerun.engine.engine import Engine
 from samerun.parallel import shards
 from samerun.parallel.layout import Layout
@@ -70,8 +71,9 @@ class CheckpointState:
         return Snapshot.of(sections, self.layout.peers, tensors, spare)
 
     def require_saveable(self) -> None:
-        """Fail now, rather than at the first checkpoint ten minutes in."""
+        """Fail now, rather than at the first checkpoint ten minutes in, or at the export. All ranks call it."""
         require_saveable(self._users_state(self.engine.attached_metrics.state_dict()), "")
+        require_exportable(self.model, self.engine.parts.values(), self.layout.peers)
 
     def restore(self, checkpoint: Checkpoint, saved_model: dict[str, Any], changed: Collection[str]) -> None:
         """Load everything but the attributes, except what would undo one of the `changed` settings."""
@@ -118,9 +120,7 @@ class CheckpointState:
         """Write best/ or model/ from the checkpoint's files, so that no rank need hold a whole sharded model."""
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             weights.export(self.model, checkpoint.mapped_section("exported", Path(scratch)), folder)
-        for part in list(self.engine.parts.values()):
-            if hasattr(part, "write_beside_weights"):
-                part.write_beside_weights(folder)
+        weights.write_beside(list(self.engine.parts.values()), folder)
 
     def _restore_model(self, checkpoint: Checkpoint, saved: dict[str, Any]) -> None:
         weights.load_model_state(self.model, saved)

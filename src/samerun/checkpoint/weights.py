@@ -1,7 +1,7 @@
 """A model's state under names that no wrapper changes, and its export as safetensors."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -12,11 +12,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import prune
 
-from samerun.base import torch_compat
+from samerun.base import nested, torch_compat
 from samerun.base.errors import CheckpointError, listing
+from samerun.base.files import follow_umask
 from samerun.base.freezing import frozen_modules, without_frozen
 from samerun.base.modules import is_expanded, is_pretrained, own_name, quiet_transformers, tied_names, unwrap
-from samerun.checkpoint import sealed
+from samerun.checkpoint import adapters, sealed
 from samerun.checkpoint.format import STATE, Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,10 @@ _FORMAT = "_samerun_format"
 
 
 class Format(Protocol):
-    """For a model whose library has a way of its own to keep weights."""
+    """For a model whose library has a way of its own to keep weights.
+
+    It may also have `write_config(folder)`, for all but the weights. That is tried before a large model trains.
+    """
 
     def write(self, state: Mapping[str, torch.Tensor], folder: Path, *, stands_alone: bool) -> None:
         """Unless it `stands_alone`, the folder may refer to pretrained weights that did not train."""
@@ -39,6 +43,10 @@ class Format(Protocol):
 
 def use_format(model: nn.Module, own: Format) -> None:
     vars(model)[_FORMAT] = own
+
+
+def format_of(model: nn.Module) -> Any:
+    return vars(model).get(_FORMAT)
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
@@ -110,16 +118,30 @@ def leaving_out_frozen(part: Any) -> Any:
     )
 
 
+def write_beside(parts: Iterable[Any], folder: Path) -> None:
+    """Completes an export with the files that `parts` add."""
+    for part in parts:
+        if hasattr(part, "write_beside_weights"):
+            part.write_beside_weights(folder)
+    follow_umask(folder)
+
+
 def export(model: nn.Module, state: Mapping[str, Any], folder: Path, *, stands_alone: bool = False) -> None:
-    """Write `state` for use without samerun."""
-    tensors = {name: value for name, value in state.items() if _is_exportable(value)}
+    """Write `state` for use without samerun. If it `stands_alone`, adapters may be merged into `model` itself."""
+    tensors = {name: value for name, value in state.items() if is_exportable(value)}
     if left_out := state.keys() - tensors.keys():
         logger.warning("safetensors cannot hold %s, which only the checkpoints have.", listing(sorted(left_out)))
     module: Any = unwrap(model)
-    if own := vars(module).get(_FORMAT):
+    if own := format_of(module):
         own.write(tensors, folder, stands_alone=stands_alone)
         return
-    if is_pretrained(module):
+    if adapters.has_adapters(module):
+        if stands_alone and (base := adapters.merged(module)) is not None:
+            export(base, nested.detach(model_state(base)), folder)
+            return
+        # The whole state is written too, since nothing says that the base model can be loaded from elsewhere.
+        adapters.write(module, tensors, folder)
+    elif is_pretrained(module):
         with quiet_transformers():
             module.save_pretrained(folder, state_dict=tensors)
         return
@@ -148,7 +170,7 @@ def _read_weights(module: Any, path: Path) -> Mapping[str, Any]:
         return dict(Checkpoint.open(path).section("exported", like=model_state(module)))
     if (path / sealed.MANIFEST).exists():
         sealed.verify(path)
-    if (own := vars(module).get(_FORMAT)) and (found := own.read(path)) is not None:
+    if (own := format_of(module)) and (found := own.read(path)) is not None:
         return dict(found)
     if is_pretrained(module) and (path / "config.json").exists():
         return _read_pretrained(module, path)
@@ -178,7 +200,7 @@ def _read_pretrained(module: Any, path: Path) -> Mapping[str, Any]:
 
 def _misfits(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
     """`mismatches`, without what an export leaves out."""
-    unexportable = {name for name, value in model_state(model).items() if not _is_exportable(value)}
+    unexportable = {name for name, value in model_state(model).items() if not is_exportable(value)}
     unfit = {name: pair for name, pair in mismatches(model, saved).items() if name not in unexportable}
     for names in tied_names(model):  # other writers keep only one name of a tied weight
         if any(name in saved for name in names):
@@ -186,7 +208,7 @@ def _misfits(model: nn.Module, saved: Mapping[str, Any]) -> dict[str, tuple[str,
     return unfit
 
 
-def _is_exportable(value: Any) -> bool:
+def is_exportable(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and value.dtype != torch.complex128
 
 

@@ -74,9 +74,8 @@ class TrainedRun:
         model = self.trainer.model.cpu()
         with new_folder(out) as staging:
             weights.export(model, nested.detach(weights.model_state(model)), staging, stands_alone=True)
-            for part in (*self.parts.get("handlers", ()), RecipeRecord({}, self.parts.get("preprocessing"))):
-                if hasattr(part, "write_beside_weights"):
-                    part.write_beside_weights(staging)
+            record = RecipeRecord({}, self.parts.get("preprocessing"))
+            weights.write_beside([*self.parts.get("handlers", ()), record], staging)
 
     def chat(self, *options: Any) -> Any:
         chat_fn = self.parts.get("_chat")
