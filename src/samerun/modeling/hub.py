@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +13,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from samerun.base.errors import ConfigError
+from samerun.base.errors import ConfigError, listing
 from samerun.base.modules import quiet_transformers as quiet_transformers  # recipes import it from here
+
+logger = logging.getLogger(__name__)
 
 _EXTRAS = {"transformers": "text", "peft": "text", "diffusers": "diffusion"}
 
@@ -104,10 +108,42 @@ def config_of(name: str, revision: str | None = None) -> Any:
 
 
 def load_model(auto_class: str, name: str, dtype: str = "float32", revision: str | None = None, **options: Any) -> Any:
-    """`from_pretrained` of that class of transformers. It runs neither remote code nor a pickle."""
+    """`from_pretrained` of that class of transformers. It refuses a checkpoint that lacks weights."""
+    model, new = load_with_new_weights(auto_class, name, dtype, revision, **options)
+    refuse_new_weights(model, name, new)
+    return model
+
+
+def load_with_new_weights(
+    auto_class: str, name: str, dtype: str = "float32", revision: str | None = None, **options: Any
+) -> tuple[Any, list[str]]:
+    """Also names the parameters that the checkpoint has no fitting values for. It runs no remote code or pickle."""
     load = getattr(import_optional("transformers"), auto_class).from_pretrained
-    options |= {"use_safetensors": True, "trust_remote_code": False}
-    return load(name, dtype=getattr(torch, dtype), revision=revision, **options)
+    options |= {"use_safetensors": True, "trust_remote_code": False, "ignore_mismatched_sizes": True}
+    model, found = load(name, dtype=getattr(torch, dtype), revision=revision, output_loading_info=True, **options)
+    new = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    return model, [key for key, _ in model.named_parameters() if key in new]
+
+
+def refuse_new_weights(model: Any, name: str, new: list[str]) -> None:
+    if new:
+        raise ConfigError(
+            f"{name} has no weights that fit {listing(new, most=4)} of a {type(model).__name__}, so those would be "
+            "random. It may have been saved for another task, or without its head. Name a complete checkpoint."
+        )
+
+
+def warn_of_router_losses(model: Any, name: str) -> None:
+    """The recipes compute their loss from the model's outputs, and so lack the terms that its own loss would add."""
+    values = model.config.get_text_config(decoder=True).to_dict().items()
+    weights = {key: each for key, each in values if re.search(r"(aux|z)_loss", key) and type(each) in (int, float)}
+    if asked := [f"{key}={weight}" for key, weight in weights.items() if weight]:
+        logger.warning(
+            "The config of %s asks for an auxiliary loss (%s), which training does not apply. So nothing keeps the "
+            "load on a mixture's experts balanced, which matters most in a long run or with new weights.",
+            name,
+            listing(asked),
+        )
 
 
 def tokenizer(key: str, name: str, revision: str | None = None) -> Any:
@@ -117,6 +153,11 @@ def tokenizer(key: str, name: str, revision: str | None = None) -> Any:
     if len(found) <= len(found.added_tokens_decoder):  # a folder without one loads as an empty tokenizer
         raise ConfigError(f"{key} is {name}, which has no tokenizer. Save one there with save_pretrained.")
     return found
+
+
+def vocabulary_of(tokenizer: Any) -> Any:
+    """Plain data that tells tokenizers apart, for the key of a cache."""
+    return tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
 
 
 def max_positions(model: Any) -> int | None:

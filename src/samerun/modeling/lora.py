@@ -29,6 +29,9 @@ class Reference(Handler):
                 trained.add(key)
             else:
                 digest.update(parameter.detach().reshape(-1).view(torch.uint8).numpy().data)
+        for path, module in model.named_modules():  # such as the statistics of a BatchNorm that trains
+            if any(each.requires_grad for each in module.parameters(recurse=False)):
+                trained |= {name for name, _ in module.named_buffers(path, recurse=False)}
         self._digest = digest.hexdigest()[:16]
         if preprocessing.setdefault(_KEY, self._digest) != self._digest:
             raise ConfigError(
@@ -62,8 +65,13 @@ def add_lora(model: Any, options: Lora, default_targets: Any, **more: Any) -> An
     config = peft.LoraConfig(
         r=options.rank, lora_alpha=alpha, lora_dropout=options.dropout, target_modules=targets, **more
     )
-    with warnings.catch_warnings(action="ignore"):  # such as the one about GPT-2's transposed layers
-        peft.inject_adapter_in_model(config, model)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # such as the one about GPT-2's transposed layers
+            peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise ConfigError(
+            f"peft cannot add these adapters: {error} Change model.lora.targets or its other keys."
+        ) from None
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
 
 from samerun import Config, Section
-from samerun.config.schema import Train, automatic_precision
+from samerun.config.schema import Lora, Train, automatic_precision
 from samerun.config.section import Count, Fraction, ImageSize, InputPath, ModelName, Names, Switches
 from samerun.modeling.augment import Augment
 
@@ -43,7 +43,7 @@ class Data(Switches):
     text_pair: str | None = None
     """A second column of texts, such as the hypothesis to a premise."""
     max_length: Count | None = None
-    """Tokens kept of each text; null is 512, or the model's limit if that is lower."""
+    """Tokens kept of each text or pair; null is 512, or the model's limit if that is lower."""
     image: str | None = None
     """The column that names each row's image file; null looks for one."""
     image_root: InputPath | None = None
@@ -62,6 +62,8 @@ class Data(Switches):
             raise ValueError("data.fold needs the number of folds. Add it, as in data.folds=5.")
         if self.folds is not None and isinstance(self.fold, int) and self.fold >= self.folds:
             raise ValueError(f"The folds are numbered from 0, so data.fold can be at most {self.folds - 1}.")
+        if self.text_pair is not None and self.text is None:
+            raise ValueError("data.text_pair is the second of two texts. Name the first, with data.text=COLUMN.")
         if sum(each is not None for each in (self.text, self.image, self.image_shape)) > 1:
             raise ValueError("A model learns from one kind of input. Keep one of data.text, .image and .image_shape.")
         return self
@@ -70,6 +72,10 @@ class Data(Switches):
 class Model(Section):
     name: ModelName | None = None
     """mlp, cnn, or a Hugging Face image or text model; null is mlp for a table, cnn for images, DistilBERT for text."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub; null is main."""
+    # Left out while it is off, since the name of an older run's folder is a hash of the keys without it.
+    lora: Lora = Field(default=Lora(), exclude_if=lambda lora: lora.rank is None)
     hidden: list[Count] = Field(default=[128, 128])
     """For mlp: the width of each hidden layer; [] is logistic regression."""
     width: Count = 16
@@ -93,10 +99,18 @@ class ClassifyConfig(Config):
     def is_pretrained(self) -> bool:
         return self.data.text is not None if self.model.name is None else self.model.name not in BUILT_IN
 
+    @model_validator(mode="after")
+    def _require_a_pretrained_model(self) -> Self:
+        for key, value in (("model.revision", self.model.revision), ("model.lora", self.model.lora.rank)):
+            if value is not None and not self.is_pretrained:
+                raise ValueError(f"{key} is for a pretrained model. Name one in model.name, or leave {key} out.")
+        return self
+
     def dependent_defaults(self) -> dict[str, Any]:
         if not self.is_pretrained:
             return {}
-        return automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": 5e-5}}
+        lr = 5e-5 if self.model.lora.rank is None else 5e-4
+        return automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": lr}}
 
     def folds(self) -> list[Self]:
         if self.data.folds is None or isinstance(self.data.fold, int):
@@ -105,4 +119,4 @@ class ClassifyConfig(Config):
 
     def for_weights(self, path: Path) -> Self:
         """A complete export opens without the base model."""
-        return self.changed("model", name=str(path)) if (path / "config.json").exists() else self
+        return self.changed("model", name=str(path), revision=None) if (path / "config.json").exists() else self

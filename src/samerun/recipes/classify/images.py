@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from samerun import DataError
+from samerun import DataError, Parts
 from samerun.modeling import hub
 from samerun.modeling.augment import Augment, warp
 from samerun.readers.images import reading
@@ -25,6 +25,7 @@ from samerun.readers.images.scan import ImageScan, mean_and_std
 from . import networks
 from .config import ClassifyConfig
 from .kind import InputKind
+from .pretrained import Pretrained
 from .rows import FILE, Rows
 
 logger = logging.getLogger(__name__)
@@ -55,10 +56,14 @@ class Pictures(InputKind):  # the name of a handler's class is part of the check
     def model(self, outputs: list[str]) -> Any:
         options, channels, size = self.config.model, len(self.features["mean"]), tuple(self.features["image_size"])
         if self.config.is_pretrained:
-            return networks.pretrained(str(options.name), "Image", outputs)
+            self._pretrained = Pretrained(str(options.name), options, "Image", outputs)
+            return self._pretrained.model
         if options.name == "mlp":
             return nn.Sequential(nn.Flatten(), *networks.mlp(options, channels * math.prod(size), len(outputs)))
         return networks.cnn(options, channels, size, len(outputs))
+
+    def completed(self, parts: Parts, *, is_training: bool) -> Parts:
+        return self._pretrained.with_lora(parts, is_training=is_training) if self.config.is_pretrained else parts
 
     def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
         return _Samples(self._reader(rows), y, self.config.data.augment if is_training else None)
@@ -127,14 +132,14 @@ def _column(rows: Rows, config: ClassifyConfig, features: Any) -> str:
 
 def _input_format(config: ClassifyConfig, median: Size, data_stats: dict[str, list[float]]) -> dict[str, Any]:
     """The model's input size and normalisation: a pretrained model's own, or else those of the data."""
-    wanted, name = config.data.image_size, str(config.model.name)
+    wanted, name, revision = config.data.image_size, str(config.model.name), config.model.revision
     if not config.is_pretrained:
         return {"image_size": list(wanted or reading.fit_within(median, _LONGEST_SIDE)), **data_stats}
     transformers, steps = hub.import_optional("transformers"), {}
-    with hub.loading("model.name", name):
-        own = hub.config_of(name)
+    with hub.loading("model.name", name, revision):
+        own = hub.config_of(name, revision)
         with suppress(OSError):  # it has no preprocessor
-            steps = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+            steps = transformers.ImageProcessingMixin.get_image_processor_dict(name, revision=revision)[0]
     own, channels = getattr(own, "vision_config", own), getattr(own, "num_channels", 3)
     crop_size = steps.get("do_center_crop") and steps.get("crop_size")
     size = crop_size or steps.get("size") or getattr(own, "image_size", 224)

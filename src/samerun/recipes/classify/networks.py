@@ -1,11 +1,7 @@
-"""The models. With several targets, the last layer concatenates the logits of all their heads."""
-
-from typing import Any
+"""The built-in models. With several targets, the last layer concatenates the logits of all their heads."""
 
 from torch import nn
 
-from samerun import ConfigError
-from samerun.modeling import hub
 from samerun.readers.images.reading import Size
 
 from .config import Model
@@ -31,16 +27,3 @@ def cnn(options: Model, channels: int, size: Size, outputs: int) -> nn.Sequentia
         channels, size = width, (-(-size[0] // 2), -(-size[1] // 2))
     hidden = [nn.Linear(channels * size[0] * size[1], 8 * options.width), nn.ReLU(), nn.Dropout(options.dropout)]
     return nn.Sequential(*stages, nn.Flatten(), *hidden, nn.Linear(8 * options.width, outputs))
-
-
-def pretrained(name: str, task: str, outputs: list[str]) -> Any:
-    """`task` is "Image" or "Sequence". A head for another number of classes is replaced."""
-    auto_class = f"AutoModelFor{task}Classification"
-    with hub.loading("model.name", name):
-        config = hub.config_of(name)
-        if type(config) not in getattr(hub.import_optional("transformers"), auto_class)._model_mapping:
-            what = "images" if task == "Image" else "text, and no images were found in the data"
-            raise ConfigError(f"model.name is {name}, a {config.model_type}, which cannot classify {what}.")
-        config.id2label, config.problem_type = dict(enumerate(outputs)), "single_label_classification"
-        config.label2id = {label: at for at, label in enumerate(outputs)}
-        return hub.load_model(auto_class, name, config=config, ignore_mismatched_sizes=True)

@@ -1,6 +1,8 @@
-"""Learning from a column of text, with a pretrained model."""
+"""Learning from a column of text, or from a pair of them, with a pretrained model."""
 
 import functools
+import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,18 +11,21 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from samerun import ConfigError, listing
+from samerun import ConfigError, Parts, listing
 from samerun.modeling import hub
+from samerun.readers import changes, progress
+from samerun.readers.cache import CacheEntry
 from samerun.readers.tables.kinds import kind_of
 
-from . import networks
 from .config import ClassifyConfig
 from .kind import InputKind
+from .pretrained import Pretrained
 from .rows import Rows
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MODEL, _DEFAULT_MAX_LENGTH = "distilbert/distilbert-base-uncased", 512
+_TEXTS_AT_ONCE = 1000
 
 
 class Texts(InputKind):
@@ -34,9 +39,13 @@ class Texts(InputKind):
         if not config.is_pretrained:
             raise ConfigError(f"{config.model.name} cannot read text. Leave model.name out, or name a text model.")
         if data.text is not None:
-            if (column := table.require(data.text, "data.text names")) in targets:
-                raise ConfigError(f"Column {column!r} is in both data.target and data.text. Keep one.")
-            return {"column": column}
+            features, used_in = {}, dict.fromkeys(targets, "data.target")
+            for feature, key, given in (("column", "data.text", data.text), ("pair", "data.text_pair", data.text_pair)):
+                if given is not None:
+                    column = features[feature] = table.require(given, f"{key} names")
+                    if used_in.setdefault(column, key) != key:
+                        raise ConfigError(f"Column {column!r} is in both {used_in[column]} and {key}. Keep one.")
+            return features
         others = [name for name in table.columns if name not in (*targets, *map(table.find, data.ignore))]
         found = others if len(others) == 1 else [name for name in others if kind_of(table, name) == "free text"]
         if len(found) != 1:
@@ -47,17 +56,32 @@ class Texts(InputKind):
         logger.info("Learning from the text in column %r.", found[0])
         return {"column": found[0]}
 
+    @staticmethod
+    def columns(features: Any) -> list[str]:
+        return [features[key] for key in ("column", "pair") if key in features]
+
     def model(self, outputs: list[str]) -> Any:
-        model = networks.pretrained(self._name, "Sequence", outputs)
-        self._tokenizer = tokenizer = hub.tokenizer("model.name", self._name)
+        self._pretrained = Pretrained(self._name, self.config.model, "Sequence", outputs)
+        model = self._pretrained.model
+        self._tokenizer = tokenizer = hub.tokenizer("model.name", self._name, self.config.model.revision)
         if tokenizer.pad_token is None:  # GPT-2 has none, and needs it to find a text's last token
             tokenizer.pad_token = tokenizer.eos_token
         model.config.pad_token_id, tokenizer.padding_side = tokenizer.pad_token_id, "right"
         tokenizer.model_max_length = hub.max_length_for(model, self.config.data.max_length, _DEFAULT_MAX_LENGTH)
         return model
 
+    def completed(self, parts: Parts, *, is_training: bool) -> Parts:
+        return self._pretrained.with_lora(parts, is_training=is_training)
+
     def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
-        texts = rows.table.columns[rows.table.require(self.features["column"], "the model needs")]
+        table = rows.table
+        names = [table.require(name, "the model needs") for name in self.columns(self.features)]
+        texts = list(zip(*(table.columns[name] for name in names), strict=True))
+        cut = _cached_too_long(self._tokenizer, texts) if is_training else _too_long(self._tokenizer, texts)
+        if cut["count"]:
+            limit, kind = self._tokenizer.model_max_length, "texts" if len(names) == 1 else "pairs of texts"
+            what = f"{kind} cut to {limit} tokens, since they are longer than data.max_length"
+            changes.note(what, table.location(names[0], texts[cut["first"]][0]), cut["count"])
         samples: Any = list(zip(texts, y.tolist(), strict=True))
         return DataLoader(samples, shuffle=is_training, collate_fn=functools.partial(_collate, self._tokenizer))
 
@@ -65,14 +89,40 @@ class Texts(InputKind):
         return torch.as_tensor(model(**x).logits)
 
     def summary(self) -> dict[str, Any]:
-        return {"text": self.features["column"], "max_length": self._tokenizer.model_max_length}
+        columns = dict(zip(("text", "text_pair"), self.columns(self.features), strict=False))
+        return columns | {"max_length": self._tokenizer.model_max_length}
 
     def write_beside_weights(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
 
 
-def _collate(tokenizer: Any, samples: Sequence[tuple[str, list[int]]]) -> Any:
+def _collate(tokenizer: Any, samples: Sequence[tuple[tuple[str, ...], list[int]]]) -> Any:
     texts, y = zip(*samples, strict=True)
-    # Some tokenizers make no token at all of an empty text.
-    tokens = tokenizer([text or " " for text in texts], truncation=True, padding=True, return_tensors="pt")
+    tokens = _tokenised(tokenizer, texts, truncation=True, padding=True, return_tensors="pt")
     return dict(tokens), torch.tensor(y, dtype=torch.int64)
+
+
+def _tokenised(tokenizer: Any, texts: Sequence[tuple[str, ...]], **options: Any) -> Any:
+    """Each of `texts` is one text or a pair."""
+    filled = [each if any(each) else (" ", *each[1:]) for each in texts]  # some tokenizers would make no token at all
+    return tokenizer(*map(list, zip(*filled, strict=True)), **options)
+
+
+def _too_long(tokenizer: Any, texts: Sequence[tuple[str, ...]]) -> dict[str, Any]:
+    """How many of `texts` the tokenizer cuts, and the index of the first."""
+    limit, cut = tokenizer.model_max_length, list[int]()
+    with progress.doing("Measuring the texts", "rows", len(texts)) as activity:
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            tokens = _tokenised(tokenizer, texts[start : start + _TEXTS_AT_ONCE], verbose=False)["input_ids"]
+            cut += [row for row, each in enumerate(tokens, start) if len(each) > limit]
+            activity.done += len(tokens)
+    return {"count": len(cut), "first": min(cut, default=None)}
+
+
+def _cached_too_long(tokenizer: Any, texts: Sequence[tuple[str, ...]]) -> dict[str, Any]:
+    """So that a resume need not tokenise all texts before its first step."""
+    digest = hashlib.sha256()
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        digest.update(json.dumps(texts[start : start + _TEXTS_AT_ONCE]).encode())
+    key = [hub.vocabulary_of(tokenizer), tokenizer.model_max_length, digest.hexdigest()]
+    return CacheEntry.of("text-lengths", key, lambda folder: _too_long(tokenizer, texts)).metadata

@@ -16,6 +16,8 @@ class LanguageModel(Section):
 
     name: ModelName = "distilbert/distilgpt2"
     """A model's name on the Hugging Face hub, or its folder."""
+    revision: str | None = None
+    """A branch, tag or commit of model.name on the hub; null is main."""
     lora: Lora = Lora()
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """Of the frozen weights under LoRA: float32, bfloat16 or float16. Trained weights are always float32."""
@@ -51,4 +53,4 @@ class LanguageConfig(Config):
         if model.lora.rank is not None or not (path / "config.json").exists():
             return self
         defaults = {key: type(model).model_fields[key].get_default() for key in model._ASSEMBLY}
-        return self.changed("model", name=str(path), **defaults)
+        return self.changed("model", name=str(path), revision=None, **defaults)

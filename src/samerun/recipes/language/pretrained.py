@@ -1,6 +1,8 @@
 """Loading a language model and its tokenizers. Remote code and pickles are never executed."""
 
 import itertools
+import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,50 +35,56 @@ class Tokenizers(Handler):
 
 
 def load(options: LanguageModel) -> tuple[Any, Tokenizers]:
-    name, dtype = options.name, options.dtype
-    model, prompt, own = model_of(name, dtype), tokenizer("model.name", name), Path(name, DECODER_TOKENIZER)
+    model, prompt = model_of(options), tokenizer("model.name", options.name, options.revision)
+    own = Path(options.name, DECODER_TOKENIZER)
     return model, Tokenizers(prompt, tokenizer("model.name", str(own)) if own.is_dir() else prompt)
 
 
-def model_of(name: str, dtype: str) -> Any:
+def model_of(options: LanguageModel) -> Any:
     """A causal model or an encoder-decoder."""
-    with loading("model.name", name):
-        config = hub.config_of(name)
+    name, revision = options.name, options.revision
+    with loading("model.name", name, revision):
+        config = hub.config_of(name, revision)
         if not config.is_encoder_decoder and _is_only_an_encoder(config):
             raise ConfigError(
                 f"model.name is {name}, an encoder that cannot generate text. Name a model such as GPT-2 or Llama "
                 "or, in dialogue, give it a decoder, as in model.decoder=openai-community/gpt2."
             )
-        return hub.load_model(
-            "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM", name, dtype
-        )
+        auto_class = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+        model = hub.load_model(auto_class, name, options.dtype, revision)
+    _check_objective(model, "model.name", name)
+    return model
 
 
 def join_encoder_decoder(options: LanguageModel, decoder_name: str) -> tuple[Any, Tokenizers]:
     """An encoder-decoder of two pretrained halves, with new cross-attention between them."""
     encoder_name = options.name
-    with loading("model.name", encoder_name):
-        encoder = hub.load_model("AutoModel", encoder_name)
+    with loading("model.name", encoder_name, options.revision):
+        encoder, new = hub.load_with_new_weights("AutoModel", encoder_name, revision=options.revision)
     if encoder.config.is_encoder_decoder:
         raise ConfigError(f"{encoder_name} has a decoder of its own. Leave model.decoder out.")
+    hub.refuse_new_weights(encoder, encoder_name, [key for key in new if "pooler" not in key])  # which is not used
     with loading("model.decoder", decoder_name):
         config = hub.config_of(decoder_name)
         if not hasattr(config, "add_cross_attention"):
             raise ConfigError(f"{decoder_name} cannot attend to an encoder. Set model.decoder to a GPT-2 or a BERT.")
         config.is_decoder = config.add_cross_attention = True
-        decoder = hub.load_model("AutoModelForCausalLM", decoder_name, config=config)
+        decoder, new = hub.load_with_new_weights("AutoModelForCausalLM", decoder_name, config=config)
+        hub.refuse_new_weights(decoder, decoder_name, [key for key in new if not re.search("cross|encoder_attn", key)])
+        _check_objective(decoder, "model.decoder", decoder_name)
         model = hub.import_optional("transformers").EncoderDecoderModel(encoder=encoder, decoder=decoder)
     reply = tokenizer("model.decoder", decoder_name)
     start = reply.eos_token_id if reply.bos_token_id is None else reply.bos_token_id
     model.config.decoder_start_token_id = model.generation_config.decoder_start_token_id = start
     model.config.pad_token_id = reply.eos_token_id if reply.pad_token_id is None else reply.pad_token_id
-    return model, Tokenizers(tokenizer("model.name", encoder_name), reply)
+    return model, Tokenizers(tokenizer("model.name", encoder_name, options.revision), reply)
 
 
-def untrained(name: str, changes: dict[str, Any]) -> Any:
-    """A causal model with new weights, from the config of `name`."""
-    with loading("model.name", name):
-        given = hub.config_of(name)
+def untrained(options: LanguageModel, changes: dict[str, Any]) -> Any:
+    """A causal model with new weights, from the config of `model.name`."""
+    name = options.name
+    with loading("model.name", name, options.revision):
+        given = hub.config_of(name, options.revision)
     known = given.to_dict().keys() | given.attribute_map.keys()
     if unknown := [key for key in changes if key not in known]:
         raise ConfigError(
@@ -88,18 +96,18 @@ def untrained(name: str, changes: dict[str, Any]) -> Any:
             config = type(given).from_dict(given.to_dict() | _derived_fields(given, changed) | changed)
             model = hub.import_optional("transformers").AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             model.eval()(torch.zeros(1, 2, dtype=torch.long))  # some size mismatches only show in a forward pass
-        return model
     except Exception as error:  # configs are checked by several libraries, each with errors of its own
         raise ConfigError(f"{name} with model.config={changes} is not a valid causal model: {error}") from None
+    _check_objective(model, "model.name", name)
+    return model
 
 
 def identity_of(tokenizer: Any) -> Any:
-    vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    return [vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map]
+    return [hub.vocabulary_of(tokenizer), tokenizer.chat_template, tokenizer.special_tokens_map]
 
 
-def tokenizer(key: str, name: str) -> Any:
-    found = hub.tokenizer(key, name)
+def tokenizer(key: str, name: str, revision: str | None = None) -> Any:
+    found = hub.tokenizer(key, name, revision)
     if found.eos_token is None and found.sep_token is not None:  # as in BERT
         found.bos_token, found.eos_token = found.cls_token, found.sep_token
     if found.eos_token is None:
@@ -137,6 +145,47 @@ def set_eos_tokens(model: Any, ends: list[int]) -> None:
     model.generation_config.eos_token_id = list(dict.fromkeys(ends))
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = ends[-1]
+    # transformers saves flags that it finds odd, such as a temperature without sampling, only as it has loaded them.
+    with tempfile.TemporaryDirectory() as folder, quiet_transformers():
+        model.generation_config.to_json_file(Path(folder, "generation_config.json"))
+        model.generation_config = type(model.generation_config).from_pretrained(folder)
+
+
+def _check_objective(model: Any, key: str, name: str) -> None:
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
+        sees_ahead = _sees_later_tokens(model)
+    if sees_ahead:
+        raise ConfigError(
+            f"{key} is {name}, in which a token attends to later ones, as in a masked language model or a text "
+            "encoder. It would learn to copy the next token instead of predicting it. Name a causal model such as "
+            "GPT-2 or Llama, or set its config to causal attention."
+        )
+    hub.warn_of_router_losses(model, name)
+
+
+def _sees_later_tokens(model: Any) -> bool:
+    """Whether the logits of the first two positions depend on the tokens after them. The model is in eval mode."""
+
+    def early_logits(*later: int) -> Any:
+        tokens = torch.tensor([[3, 4, *later]])
+        decoder = {"input_ids": tokens[:, :2], "decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+        return model(**{"input_ids": tokens} | decoder, use_cache=False).logits[0, :2]
+
+    with torch.no_grad():
+        if torch.equal(early_logits(5, 6), early_logits(7, 2)):
+            return False
+    # That may be rounding, as when experts get other numbers of tokens. A causal model's gradient is exactly 0.
+    embedded = []
+
+    def keep(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    decoder = model.get_decoder() if model.config.is_encoder_decoder else model
+    with decoder.get_input_embeddings().register_forward_hook(keep), torch.enable_grad():
+        logits = early_logits(5, 6)
+        (gradient,) = torch.autograd.grad(logits.float().logsumexp(-1).sum(), embedded[-1])
+    return bool(gradient.flatten(0, -2)[-2:].nan_to_num().any())
 
 
 def _derived_fields(config: Any, changed: dict[str, Any]) -> dict[str, Any]:

@@ -84,16 +84,18 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
 def _model_and_tokenizer(options: Model) -> tuple[Any, Any]:
     if options.tokenizer is None and options.name.endswith(".json"):
         raise ConfigError("A config file brings no tokenizer. Name one, as in model.tokenizer=openai-community/gpt2.")
-    key = "model.tokenizer" if options.tokenizer else "model.name"
-    tokenizer = pretrained.tokenizer(key, options.tokenizer or options.name)
+    if options.tokenizer:
+        tokenizer = pretrained.tokenizer("model.tokenizer", options.tokenizer)
+    else:
+        tokenizer = pretrained.tokenizer("model.name", options.name, options.revision)
     if options.pretrained:
-        model = pretrained.model_of(options.name, options.dtype)
+        model = pretrained.model_of(options)
     else:
         own = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
         own = {"vocab_size": len(tokenizer), **own}
         # The padding token's embedding gets no gradient, so it must not be the end token.
         own["pad_token_id"] = None if own["pad_token_id"] == own["eos_token_id"] else own["pad_token_id"]
-        model = pretrained.untrained(options.name, (own if options.tokenizer else {}) | options.config)
+        model = pretrained.untrained(options, (own if options.tokenizer else {}) | options.config)
     if model.config.is_encoder_decoder:
         raise ConfigError(f"{options.name} is an encoder-decoder, and lm needs a causal model such as GPT-2 or Llama.")
     if len(tokenizer) > (rows := model.get_input_embeddings().num_embeddings):

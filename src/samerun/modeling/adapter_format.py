@@ -1,0 +1,84 @@
+"""The two export formats of a transformers model under LoRA: a peft adapter, or merged weights."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from samerun.base.modules import quiet_transformers
+from samerun.checkpoint.adapters import ADAPTER, PREFIX
+from samerun.parallel.place import rank
+
+_TOKEN_DELTA = ".token_adapter.trainable_tokens_delta.default"
+
+State = Mapping[str, torch.Tensor]
+
+
+class AdapterFormat:
+    """Writes a peft adapter. With added tokens it also writes the merged model, since the base lacks them."""
+
+    def __init__(self, model: Any, config: Any, base: State, added_tokens: range = range(0)) -> None:
+        """`base` is from `base_weights`, and is needed only to merge."""
+        self._model = model
+        self._config = config
+        self._base = base
+        self._added = slice(added_tokens.start, added_tokens.stop) if added_tokens else None
+
+    def write(self, state: State, folder: Path, *, stands_alone: bool) -> None:
+        if stands_alone or self._added:
+            with quiet_transformers():
+                self._model.save_pretrained(folder, state_dict=self._merged(state))
+        else:
+            self.write_config(folder)
+        if not stands_alone:
+            save_file({_peft_name(name): each for name, each in state.items()}, folder / ADAPTER, {"format": "pt"})
+
+    def write_config(self, folder: Path) -> None:
+        with quiet_transformers():
+            if self._added:
+                self._model.config.save_pretrained(folder)
+            else:
+                config = copy.copy(self._config)
+                config.inference_mode, config.target_modules = True, sorted(config.target_modules)
+                config.save_pretrained(folder)
+            if self._model.can_generate():
+                self._model.generation_config.save_pretrained(folder)
+
+    def read(self, folder: Path) -> State | None:
+        if not (folder / ADAPTER).exists():
+            return None
+        names = {_peft_name(name): name for name in self._model.state_dict()}
+        return {names.get(name, name): tensor for name, tensor in load_file(folder / ADAPTER).items()}
+
+    def _merged(self, state: State) -> State:
+        """Merges tensors directly: this runs beside training, and building a model would advance the global RNG."""
+        base, changed, others = self._base, {}, {}
+        for name, tensor in state.items():
+            if name.endswith(".lora_A.default.weight"):
+                layer = name.removesuffix(".lora_A.default.weight")
+                weight, module = base[f"{layer}.weight"], self._model.get_submodule(layer)
+                up = state[f"{layer}.lora_B.default.weight"]
+                delta = up.flatten(1) @ tensor.flatten(1) * module.scaling["default"]  # of a convolution too
+                delta = delta.T if getattr(module, "fan_in_fan_out", False) else delta.view(weight.shape)
+                changed[weight] = (weight + delta).to(weight.dtype)
+            elif name.endswith(_TOKEN_DELTA):
+                weight = base[f"{name.removesuffix(_TOKEN_DELTA)}.weight"]
+                changed[weight] = weight.clone()
+                changed[weight][self._added] = tensor
+            elif ".lora_B." not in name:
+                others[name] = tensor
+        return {name: changed.get(weight, weight) for name, weight in base.items()} | others
+
+
+def base_weights(model: Any) -> State:
+    """Call it before adapters are added. Rank 0 keeps these on the CPU, while the model may be sharded or moved."""
+    detach = functools.cache(torch.Tensor.detach)  # so that tied weights stay one tensor
+    return {name: detach(tensor) for name, tensor in model.state_dict(keep_vars=True).items() if rank() == 0}
+
+
+def _peft_name(name: str) -> str:
+    return PREFIX + name.replace(".default", "")
