@@ -134,6 +134,16 @@ def test_all_linear_and_dropout_give_the_adapters_and_the_noise_of_stock_peft(ki
     assert not torch.allclose(outputs[1], outputs[2], rtol=0, atol=2e-5)
 
 
+def test_adapters_on_a_mixtures_experts_are_merged_as_peft_merges_them():
+    words = [talkers.saved("Mixtral", template=talkers.TEMPLATE), talkers.echoes(), "train.steps=3"]
+    succeed(*TRAIN, *words, "run_dir=run")
+    assert any("experts" in name for name in adapter("run"))
+    succeed("export", "run", "--out", "out", "--weights", "final")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    merged = peft.PeftModel.from_pretrained(load("base"), "run/model").merge_and_unload()
+    torch.testing.assert_close(load("out").state_dict(), merged.state_dict())
+
+
 def with_dropout():
     words = ["train", "lm", talkers.saved(), tiny_recipes.documents(20), "data.max_length=16", "train.steps=4"]
     words += ["model.lora.rank=4", "model.lora.dropout=0.3", "optimizer.name=sgd", "train.lr=0.3"]

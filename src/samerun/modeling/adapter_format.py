@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -59,11 +60,12 @@ class AdapterFormat:
         base, changed, others = self._base, {}, {}
         for name, tensor in state.items():
             if name.endswith(".lora_A.default.weight"):
-                layer = name.removesuffix(".lora_A.default.weight")
-                weight, module = base[f"{layer}.weight"], self._model.get_submodule(layer)
-                up = state[f"{layer}.lora_B.default.weight"]
-                delta = up.flatten(1) @ tensor.flatten(1) * module.scaling["default"]  # of a convolution too
-                delta = delta.T if getattr(module, "fan_in_fan_out", False) else delta.view(weight.shape)
+                path = name.removesuffix(".lora_A.default.weight")
+                layer = self._model.get_submodule(path)
+                # The experts of a mixture are several parameters of one module, each with a wrapper around the last.
+                parameter = getattr(layer, "parameter_name", "weight")
+                weight = base[f"{path.replace('.base_layer', '')}.{parameter}"]
+                delta = _delta(layer, {parameter: weight}, tensor, state[f"{path}.lora_B.default.weight"])
                 changed[weight] = (weight + delta).to(weight.dtype)
             elif name.endswith(_TOKEN_DELTA):
                 weight = base[f"{name.removesuffix(_TOKEN_DELTA)}.weight"]
@@ -78,6 +80,17 @@ def base_weights(model: Any) -> State:
     """Call it before adapters are added. Rank 0 keeps these on the CPU, while the model may be sharded or moved."""
     detach = functools.cache(torch.Tensor.detach)  # so that tied weights stay one tensor
     return {name: detach(tensor) for name, tensor in model.state_dict(keep_vars=True).items() if rank() == 0}
+
+
+def _delta(layer: Any, base: State, down: torch.Tensor, up: torch.Tensor) -> Any:
+    """What peft would merge into a linear layer, a convolution or experts, if `layer` had these tensors."""
+    view = copy.copy(layer)
+    vars(view).update(
+        lora_A={"default": SimpleNamespace(weight=down)},
+        lora_B={"default": SimpleNamespace(weight=up)},
+        get_base_layer=lambda: SimpleNamespace(**base, groups=1),
+    )
+    return view.get_delta_weight("default")
 
 
 def _peft_name(name: str) -> str:
