@@ -211,6 +211,10 @@ def test_what_is_left_out_of_the_captions_and_images_is_noted():
         "Images whose caption is empty: 1 (photos/green/green0.png)",
     ]
     assert "Captions replaced by data.caption: 3" in pictures.noted(*words, "model.name=base", "data.caption=cat")[-1]
+    unnamed = pictures.noted(*words, "model.name=base", pictures.class_folders("plain", each=1))
+    assert unnamed == [
+        "Images captioned with their folder's name, since none has a caption: 3 (first: plain/blue/blue0.png)"
+    ]
     assert "Captions not used, since data.condition=none: 3" in pictures.noted(*words, "data.condition=none")[-1]
 
 

@@ -18,7 +18,6 @@ from samerun.readers.paths import files_in, missing
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm", ".pbm", ".jfif")
 # Not every format that Pillow reads: for EPS it would run an external program.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
-_MAPPED_MODES = ("L", "P", "RGBA", "CMYK", "I;16", "I;16B")
 _ON_WHITE = "images whose transparent parts are put on white"
 _LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 _FRAMES = "files of which only the first frame or page is read"
@@ -84,25 +83,27 @@ def decoded(path: Path) -> Image.Image:
         image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
         # The further frames of a camera's JPEG are previews and depth maps.
         changes.note(_FRAMES, str(path), image.format != "MPO" and getattr(image, "is_animated", False))
-        is_sideways = [each[:2] for each in image.tile] == [("raw", (0, 0, *image.size[::-1]))]
-        image.info["was_scrambled"] = is_sideways and image.width != image.height and image.mode in _MAPPED_MODES
+        is_mapped = image.mode in ("L", "P", "RGBA", "CMYK", "I;16", "I;16B") and image.width != image.height
+        image.info["was_scrambled"] = is_mapped and [t[:2] for t in image.tile] == [("raw", (0, 0, *image.size[::-1]))]
         return ImageOps.exif_transpose(image)
 
 
 def deep_channels(path: Path) -> tuple[np.ndarray, np.ndarray] | None:
     """If it has several channels of over 8 bits: its grey or RGB times its alpha, and its alpha, from 0 to 1."""
-    oiio: Any = importlib.import_module("OpenImageIO")  # only recipes with images need it
-    oiio.attribute("threads", 1)  # the loader's forked workers would not inherit a pool of threads
     with _opened(path) as file:
+        if (start := file.read(2)) not in (b"\x89P", b"II", b"MM", b"P3", b"P6"):  # PNG, TIFF and PPM
+            return None
+        oiio: Any = importlib.import_module("OpenImageIO")
+        oiio.attribute("threads", 1)  # the loader's forked workers would not inherit a pool of threads
         image = oiio.ImageBuf(str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}")  # only UTF-8
-        spec, kind = image.spec(), image.file_format_name
-        if image.geterror() or kind not in ("png", "tiff", "pnm") or spec.nchannels == 1 or spec.format.size() == 1:
+        spec = image.spec()
+        if image.geterror() or spec.nchannels == 1 or spec.format.size() == 1:  # Pillow reads it, or says why not
             return None
         if spec.width * spec.height > (Image.MAX_IMAGE_PIXELS or np.inf):
             raise Image.DecompressionBombError
         if not image.read(force=True):
             raise OSError(image.geterror().partition("\n")[0])
-        if kind == "png":  # OpenImageIO misses EXIF data that follows the pixels
+        if start == b"\x89P":  # OpenImageIO misses EXIF data that follows the pixels
             image.orientation = Image.open(file).getexif().get(ExifTags.Base.Orientation, 1)
         changes.note(_FRAMES, str(path), oiio.ImageInput.open(image.name).seek_subimage(1, 0))
     values, at, shown = (

@@ -108,6 +108,8 @@ class Samples:
         has_caption = list(map(bool, images.captions))
         if fitted["condition"] == "caption":
             images.note("images whose caption is empty", [not prompt for prompt in self._prompts])
+            is_named = [data.caption is None and images.captions.count(None) == len(images)] * len(images)
+            images.note("images captioned with their folder's name, since none has a caption", is_named)
             images.note("captions replaced by data.caption", has_caption if data.caption is not None else [])
         elif data.condition is None:
             images.note("captions not used, since the model reads no text (see model.text_encoder)", has_caption)
