@@ -155,7 +155,10 @@ def _uses_images(pipeline: Pipeline, options: Model, has_encoder: bool) -> bool:
 
 def _text_encoder(name: str, tokenizer_name: str, dtype: str, revision: str | None = None) -> tuple[Any, Any]:
     is_clip = hub.config_of(name, revision).model_type.startswith("clip")
-    encoder = hub.load_model("CLIPTextModel" if is_clip else "AutoModelForTextEncoding", name, dtype, revision)
+    kind = "CLIPTextModel" if is_clip else "AutoModelForTextEncoding"
+    encoder, missing = hub.load_with_new_weights(kind, name, dtype, revision)
+    # Many checkpoints have no pooler, whose output is not used.
+    hub.refuse_new_weights(encoder, name, [key for key in missing if not key.startswith("pooler.")])
     tokenizer = hub.tokenizer("the text encoder", tokenizer_name, revision)
     limit = min(hub.max_positions(encoder) or _MAX_TOKENS, _MAX_TOKENS)
     tokenizer.model_max_length = min(tokenizer.model_max_length, limit)
