@@ -1,6 +1,5 @@
 """TensorBoard event files, with one event per line of the history, so that a resume can truncate both alike."""
 
-import functools
 import os
 import struct
 import textwrap
@@ -18,7 +17,7 @@ from samerun.tracking.history import Line
 from samerun.tracking.tracker import Tracker
 
 _HEADER_BYTES, _CHECKSUM_BYTES = 12, 4  # before and after each record
-_LENGTH, _FLOAT = struct.Struct("<Q"), struct.Struct("<f")
+_LENGTH = struct.Struct("<Q")
 
 
 class TensorBoard(Tracker):
@@ -73,23 +72,24 @@ def _event(**fields: Any) -> Any:
 
 
 def _encoded(line: Line, now: float) -> bytes:
-    """One event. Protobuf merges concatenated messages, so each value is encoded apart, and its tag can be cached."""
-    values = dict(line)
-    head: bytes = _event(wall_time=now, step=values.pop("step", 0)).SerializeToString()
-    values.pop("epoch", None)
-    try:
-        return head + b"".join(map(bytes.__add__, map(_scalar_prefix, values), map(_FLOAT.pack, values.values())))
-    except (struct.error, OverflowError):  # not all are numbers that fit a float32
-        return head + b"".join(_encoded_value(name, value) for name, value in values.items() if value is not None)
-
-
-@functools.lru_cache(maxsize=4096)
-def _scalar_prefix(name: str) -> bytes:
-    return _encoded_value(name, 0.0)[: -_FLOAT.size]
+    event = _event(wall_time=now, step=line.get("step", 0))
+    values = event.summary.value
+    for name, value in line.items():
+        if isinstance(value, Picture):
+            image = values.add(tag=name).image
+            (image.width, image.height), image.encoded_image_string = value.size, value.png
+        elif isinstance(value, str):
+            entry = values.add(tag=name, tensor={"dtype": "DT_STRING"})
+            entry.metadata.plugin_data.plugin_name = "text"
+            # TensorBoard renders Markdown, in which an indented block is shown as it is.
+            entry.tensor.string_val.append(textwrap.indent(value, "    ").encode("utf-8", "replace"))
+        elif value is not None and name not in ("step", "epoch"):
+            values.add(tag=name, simple_value=value)
+    return bytes(event.SerializeToString())
 
 
 def _tfrecord(event: bytes) -> bytes:
-    """Add the TFRecord framing. TensorBoard's own pure-Python checksum would cost a tenth of a small update."""
+    """Add the TFRecord framing. TensorBoard's RecordWriter has a pure-Python checksum, and is slow to import."""
     length = _LENGTH.pack(len(event))
     return length + _checksum(length) + event + _checksum(event)
 
@@ -97,22 +97,6 @@ def _tfrecord(event: bytes) -> bytes:
 def _checksum(data: bytes) -> bytes:
     crc: int = google_crc32c.value(data)
     return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
-
-
-def _encoded_value(name: str, value: Any) -> bytes:
-    event = _event()
-    values = event.summary.value
-    if isinstance(value, Picture):
-        image = values.add(tag=name).image
-        (image.width, image.height), image.encoded_image_string = value.size, value.png
-    elif isinstance(value, str):
-        entry = values.add(tag=name, tensor={"dtype": "DT_STRING"})
-        entry.metadata.plugin_data.plugin_name = "text"
-        # TensorBoard renders Markdown, in which an indented block is shown as it is.
-        entry.tensor.string_val.append(textwrap.indent(value, "    ").encode("utf-8", "replace"))
-    else:
-        values.add(tag=name, simple_value=value)
-    return bytes(event.SerializeToString())
 
 
 def _truncate(path: Path, most: int) -> tuple[int, int]:
