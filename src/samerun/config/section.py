@@ -104,7 +104,7 @@ def keys_read(section: UntypedSection) -> set[str]:
 def _find_file(path: Path, info: ValidationInfo) -> Path:
     """Looks in the working directory, then beside the config. A local path becomes absolute, to work from anywhere."""
     path = path.expanduser()
-    beside_config = (info.context or {}).get("folder", Path()) / path
+    beside_config: Path = (info.context or {}).get("folder", Path()) / path
     if parts_of(beside_config)[0].exists() and not parts_of(path)[0].exists():
         return beside_config.absolute()
     return path if is_on_hub(path) else path.absolute()
