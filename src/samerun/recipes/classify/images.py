@@ -66,6 +66,12 @@ class Pictures(InputKind):  # the name of a handler's class is part of the check
         return self._pretrained.with_lora(parts, is_training=is_training) if self.config.is_pretrained else parts
 
     def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
+        if (images := rows.images) is not None:
+            size, is_grey = self.features["image_size"], len(self.features["mean"]) == 1
+            images.note(f"images stretched to {size[0]} by {size[1]} pixels", (images.stats["size"] != size).any(1))
+            images.note(
+                "colour images made grey, since the model takes one channel", images.stats["is_colour"] & is_grey
+            )
         return _Samples(self._reader(rows), y, self.config.data.augment if is_training else None)
 
     def logits(self, model: Any, x: Any) -> torch.Tensor:
