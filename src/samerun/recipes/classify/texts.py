@@ -76,12 +76,12 @@ class Texts(InputKind):
     def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
         table = rows.table
         names = [table.require(name, "the model needs") for name in self.columns(self.features)]
-        texts = list(zip(*(table.columns[name] for name in names), strict=True))
+        texts = list(zip(*(table.cells[name].to_pylist() for name in names), strict=True))
         cut = _cached_too_long(self._tokenizer, texts) if is_training else _too_long(self._tokenizer, texts)
         if cut["count"]:
             limit, kind = self._tokenizer.model_max_length, "texts" if len(names) == 1 else "pairs of texts"
             what = f"{kind} cut to {limit} tokens, since they are longer than data.max_length"
-            changes.note(what, table.location(names[0], texts[cut["first"]][0]), cut["count"])
+            changes.note(what, table.location(names[0], cut["first"]), cut["count"])
         samples: Any = list(zip(texts, y.tolist(), strict=True))
         return DataLoader(samples, shuffle=is_training, collate_fn=functools.partial(_collate, self._tokenizer))
 

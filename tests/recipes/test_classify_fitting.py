@@ -1,8 +1,9 @@
-"""What a text classifier reads: pairs of texts, and texts that are too long."""
+"""What a classifier's model gets: pairs of texts, and texts and images that had to be fitted to it."""
 
 from pathlib import Path
 
 import pandas as pd
+import pictures
 import pytest
 import talkers
 import torch
@@ -83,6 +84,14 @@ def test_texts_that_are_cut_are_counted_at_every_start(words, count, line):
         noted += getattr(experiment, "changes", [])
         cut = [(each["count"], each["first"]) for each in noted if "data.max_length" in each["what"]]
         assert cut == [(count, f"{Path('pairs.csv').absolute()}, line {line}, column 'first'")] * bool(count)
+
+
+def test_images_that_are_stretched_are_counted():
+    words = [pictures.class_folders(each=3), "data.image_size=16", "data.valid_fraction=0"]  # 16 to 18 pixels high
+    with changes.recording() as noted:
+        experiment = talkers.experiment(*words, recipe="classify")
+    (stretched,) = [each for each in noted + getattr(experiment, "changes", []) if "stretched" in each["what"]]
+    assert (stretched["count"], Path(stretched["first"]).name) == (6, "blue1.png")
 
 
 def test_inspect_and_train_both_show_them():
