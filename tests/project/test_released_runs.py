@@ -1,5 +1,6 @@
 """A run that the released code has paused is found by the same command, and finished to that code's bits."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,10 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import talkers
 import tiny_recipes
 import torch
 import toys
-from processes import succeed
+from processes import refuse, succeed
 from recipe_curves import LOGGED, SETTINGS
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(torch.__version__ < "2.13", reason="the release needs torch 2.13")]
@@ -44,19 +46,33 @@ def released_source(tmp_path_factory):
     return folder / "src"
 
 
+def run_the_release(source, words):
+    """It pauses after the first update. Returns the name of the run."""
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    subprocess.run([sys.executable, "-c", PAUSING_COMMAND, *words], env=environment, check=False)
+    return Path("runs/latest").resolve().name
+
+
+def dialogue(template, *turns):
+    """The command for eight copies of a conversation, each with its own number."""
+    records = (json.dumps({"messages": turns}).replace("#", str(number)) for number in range(8))
+    Path("chats.jsonl").write_text("\n".join(records))
+    words = ["data.train=chats.jsonl", "data.valid_fraction=0.25", "train.batch_size=2", "train.epochs=1"]
+    return ["train", "dialogue", talkers.saved(template=template), *words]
+
+
+def runs():
+    return {path.name for path in Path("runs").glob("*-*")}
+
+
 @pytest.mark.parametrize(("variant", "more"), CASES, ids=[" ".join([variant, *more]) for variant, more in CASES])
 def test_a_recipe_paused_by_the_release_ends_as_the_release_ends_it(variant, more, released_source):
     words = ["train", *tiny_recipes.WORDS[variant](), *SETTINGS, *more]
 
-    def run_the_release():
-        environment = os.environ | {"PYTHONPATH": str(released_source)}
-        subprocess.run([sys.executable, "-c", PAUSING_COMMAND, *words], env=environment, check=False)
-        return Path("runs/latest").resolve().name
-
-    name = run_the_release()
+    name = run_the_release(released_source, words)
     assert toys.saved_steps(f"runs/{name}") == [1]
     shutil.copytree("runs", "paused", symlinks=True)
-    run_the_release()
+    run_the_release(released_source, words)
     Path("runs").rename("released")
     Path("paused").rename("runs")
     assert "Resuming from step 1 " in succeed(*words).err
@@ -66,3 +82,61 @@ def test_a_recipe_paused_by_the_release_ends_as_the_release_ends_it(variant, mor
     assert len(toys.curve(found, "train/loss")) == 4
     for curve in LOGGED:
         assert toys.curve(found, curve) == toys.curve(expected, curve), curve
+
+
+ASKED, CALL = {"role": "user", "content": "say #"}, {"function": {"name": "say", "arguments": {}}}
+NOW_READ_OTHERWISE = {
+    "indentation": [ASKED, {"role": "assistant", "content": "    return #\n"}],
+    "a tool call": [ASKED, {"role": "assistant", "tool_calls": [CALL]}, ASKED, {"role": "assistant", "content": "#"}],
+}
+
+
+@pytest.mark.parametrize("case", NOW_READ_OTHERWISE)
+def test_a_run_whose_tokens_a_fix_changes_is_found_and_goes_on_only_if_that_is_accepted(case, released_source):
+    words = dialogue(talkers.TEMPLATE, *NOW_READ_OTHERWISE[case])
+    name = run_the_release(released_source, words)
+    Path("moved").mkdir()
+    for entry in ("runs", "base", "chats.jsonl"):
+        shutil.move(entry, "moved")
+    os.chdir("moved")
+    message = refuse(*words)
+    assert all(text in message for text in (f"began runs/{name}", "data.content", "--accept-changes"))
+    assert toys.saved_steps(f"runs/{name}") == [1]
+    assert "Resuming from step 1 " in succeed(*words, "--accept-changes").err
+    assert "already finished" in succeed(*words).err
+    assert runs() == {name}
+    assert succeed("evaluate", f"runs/{name}", "--json").json()["loss"] > 0
+
+    words = dialogue(talkers.TEMPLATE, ASKED, {"role": "assistant", "content": "new #"})
+    assert "Resuming" not in succeed(*words).err
+    assert len(runs()) == 2
+
+
+def test_a_key_that_the_release_lacked_is_a_change_like_any_other(released_source):
+    words = [*dialogue(talkers.TEMPLATE, ASKED, {"role": "assistant", "content": "#"}), "run_dir=run"]
+    run_the_release(released_source, words)
+    assert "model.revision: was None, is now main" in refuse(*words, "model.revision=main")
+    assert "Resuming from step 1 " in succeed(*words, "model.revision=main", "--accept-changes").err
+
+
+def test_other_data_and_a_fresh_start_leave_a_paused_run_of_the_release_alone(released_source):
+    words = dialogue(talkers.TEMPLATE, *NOW_READ_OTHERWISE["indentation"])
+    name = run_the_release(released_source, words)
+    Path("other.jsonl").write_text(Path("chats.jsonl").read_text().replace("say", "write"))
+    for more in (["data.train=other.jsonl"], ["--fresh"], []):
+        assert name not in succeed(*words, *more).err
+    assert (len(runs()), toys.saved_steps(f"runs/{name}")) == (3, [1])
+
+
+@pytest.mark.parametrize("more", [[], ["run_dir=runs/my-own"]], ids=["automatic", "named"])
+def test_a_run_on_single_exchanges_keeps_the_role_tokens_that_it_began_with(more, released_source):
+    words = [*dialogue(None, ASKED, {"role": "assistant", "content": "#"}), *more]
+    name = run_the_release(released_source, words)
+    shutil.copytree("runs", "paused", symlinks=True)
+    run_the_release(released_source, words)
+    Path("runs").rename("released")
+    Path("paused").rename("runs")
+    assert "Resuming from step 1 " in succeed(*words).err
+    toys.assert_identical(toys.weights(f"runs/{name}"), toys.weights(f"released/{name}"))
+    assert "already finished" in succeed(*words).err
+    assert len({succeed("evaluate", f"{home}/{name}").out for home in ("runs", "released")}) == 1

@@ -161,8 +161,8 @@ def test_the_split_keeps_conversations_whole_and_distractors_come_from_others():
 def test_a_table_of_roles_gets_no_speaker_tokens_and_odd_text_is_counted(caplog):
     Path("turns.csv").write_text("dialogue,role,text\n1,user,hi </s>\n1,assistant,ho\n")
     built = experiment(talkers.saved(), "data.train=turns.csv", "data.valid_fraction=0", "data.roles.usr=user")
-    assert built.parts["preprocessing"] == {"tags_speakers": False}
-    assert "1 turns spell a special token" in caplog.text
+    assert built.parts["preprocessing"]["tags_speakers"] is False
+    assert [(each["what"][:32], each["count"]) for each in built.changes] == [("turns that spell a special token", 1)]
     assert "names usr, who never speaks. Did you mean 'user'?" in caplog.text
 
 

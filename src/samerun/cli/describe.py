@@ -8,12 +8,13 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from samerun.base.errors import listing
+from samerun.base.errors import ConfigError, listing
 from samerun.cli.output import rows
 from samerun.config.keys import keys_of
 from samerun.config.loading import find_recipe
-from samerun.data.spec import describe, named_sets
-from samerun.experiments.experiment import Experiment
+from samerun.data.spec import describe
+from samerun.experiments.experiment import Experiment, size_of
+from samerun.readers import changes
 
 
 def recipe_help(source: str) -> str:
@@ -39,24 +40,19 @@ def recipe_help(source: str) -> str:
     )
 
 
-def data_summary(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    """`examples` is null for a stream that has no length."""
-    lengths = [describe(data).length for data in named_sets(experiment.train, experiment.valid).values()]
-    examples = {
-        "train": describe(experiment.train).length,
-        "valid": None if None in lengths else sum(filter(None, lengths)),
-    }
-    own = experiment.parts.get("summary", {})
-    return {split: {"examples": count, "skipped": 0, **own.get(split, {})} for split, count in examples.items()}
+def example(experiment: Experiment, index: int) -> str:
+    train = describe(experiment.train)
+    if train.is_stream:
+        raise ConfigError("The training data is a stream, whose examples have no numbers. Leave --example out.")
+    if index >= len(train.dataset):
+        raise ConfigError(f"--example is {index}, and the examples are numbered from 0 to {len(train.dataset) - 1}.")
+    return experiment.parts.get("_describe", lambda at: repr(train.dataset[at]))(index)
 
 
 def format_summary(experiment: Experiment, summary: Mapping[str, Mapping[str, Any]]) -> str:
-    shown = {}
-    for split, facts in summary.items():
-        examples = "a stream" if facts["examples"] is None else f"{facts['examples']:,} examples"
-        shown[split] = examples + (f", {facts['skipped']:,} skipped" if facts["skipped"] else "")
+    shown = {split: size_of(facts) for split, facts in summary.items()}
     for name, value in summary["train"].items():
-        if name not in ("examples", "skipped", "shown"):
+        if name not in ("examples", "skipped", "target_tokens", "shown", "changes"):
             shown[name.replace("_", " ")] = _format_fact(value)
     model = experiment.parts["model"]
     total = sum(p.numel() for p in model.parameters())
@@ -64,7 +60,8 @@ def format_summary(experiment: Experiment, summary: Mapping[str, Mapping[str, An
     of_which = f", of which {trained:,} train" if trained < total else ""
     shown["model"] = f"{type(model).__name__} with {total:,} parameters{of_which}"
     shown["run folder"] = str(experiment.folder().path)
-    return "\n\n".join([rows(shown), *summary["train"].get("shown", ())])
+    changed = "\n".join(map(changes.describe, experiment.changes))
+    return "\n\n".join([rows(shown), *filter(None, [changed]), *summary["train"].get("shown", ())])
 
 
 def _format_fact(value: Any) -> str:

@@ -105,7 +105,14 @@ def train(
 
 
 @app.command()
-def inspect(source: Annotated[str, _SOURCE], overrides: Overrides = None, as_json: AsJson = False) -> None:
+def inspect(
+    source: Annotated[str, _SOURCE],
+    overrides: Overrides = None,
+    example: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Show this training example, counted from 0.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Show what the model would be trained on. Trains nothing."""
     from samerun.cli import describe
     from samerun.config.loading import load_config
@@ -113,7 +120,9 @@ def inspect(source: Annotated[str, _SOURCE], overrides: Overrides = None, as_jso
 
     with redirect_stdout(sys.stderr):
         experiment = Experiment(*load_config(source, overrides or []))
-        summary = describe.data_summary(experiment)
+        summary = experiment.data_summary()
+        if example is not None:
+            summary["train"]["shown"] = [describe.example(experiment, example)]
     show(json.dumps(summary) if as_json else describe.format_summary(experiment, summary))
 
 
@@ -191,6 +200,7 @@ def chat(
     top_k: Annotated[int, typer.Option(metavar="K", min=0, help="Sample from the K likeliest; 0 is all.")] = 0,
     seed: Annotated[int | None, typer.Option(metavar="N", min=0, help="Makes the replies reproducible.")] = None,
     weights: Weights = None,
+    recipe: RecipeName = None,
 ) -> None:
     """Chat with a run of the dialogue recipe. From a pipe, it answers each line."""
     folder = existing_run(run)
@@ -199,7 +209,7 @@ def chat(
     from samerun.recipes.language.generation import Sampling
 
     sampling = Sampling(max_tokens, temperature, top_p, top_k)
-    chat_command(TrainedRun(folder, overrides or [], weights, None), system, speaker, sampling, seed)
+    chat_command(TrainedRun(folder, overrides or [], weights, recipe), system, speaker, sampling, seed)
 
 
 @app.command()

@@ -21,12 +21,14 @@ from samerun.cli.status import scores, status_of
 from samerun.config.loading import load_config
 from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config
+from samerun.experiments import earlier
 from samerun.experiments.experiment import Experiment, point_latest_at
 from samerun.parallel import place
 from samerun.parallel.world import join, rank_zero_first
 from samerun.readers.tables.writing import write_table
 from samerun.tracking import folds, logs
 from samerun.tracking.folder import RunFolder
+from samerun.training.settings import require_accepted
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +52,22 @@ def train_command(source: str, overrides: Sequence[str], flags: Flags) -> None:
     with redirect_stdout(Path(os.devnull).open("w")) if peers.rank else nullcontext():
         recipe, config = load_config(source, overrides)
         with logs.to_terminal(config.runtime.log_level, peers.rank):
-            experiment = _build(recipe, config)
+            experiment = _build_to_continue(recipe, config, flags)
             if config.folds() and not flags.debug:
                 _train_folds(recipe, experiment, flags)
             elif (folder := _train(experiment, flags)) and peers.rank == 0:
                 show(_final_summary(experiment, folder))
+
+
+def _build_to_continue(recipe: Recipe, config: Config, flags: Flags) -> Experiment:
+    is_new = flags.fresh or flags.debug
+    if not is_new and (run := join().peers.from_first("the search for a run", lambda: earlier.find(config))):
+        require_accepted(run.new_settings, flags.accept_changes, run.step)
+        experiment = _build(recipe, run.config(config))
+        if run.is_continued_by(experiment) or config.run_dir is not None:
+            return experiment
+        del experiment  # so that two models are not in memory at once
+    return _build(recipe, config)
 
 
 def _build(recipe: Recipe, config: Config) -> Experiment:

@@ -12,6 +12,7 @@ from samerun.base import nested
 from samerun.checkpoint.finding import locate_weights
 from samerun.checkpoint.sealed import sha256
 from samerun.config.schema import Config
+from samerun.readers.datasets import parts_of
 
 _HASHED_KEYS: Any = {
     "train": True,
@@ -42,6 +43,11 @@ def run_name(config: Config, settings: dict[str, Any]) -> str:
     return f"{_short_name(config.recipe)}-{_json_hash(identity)[:8]}"
 
 
+def command(config: Config) -> dict[str, Any]:
+    """The keys that name the automatic run folder, with paths as they were given."""
+    return _dotted(config.model_dump(mode="json", include=_HASHED_KEYS | {"data": True, "model": True}))
+
+
 def _dotted(sections: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
@@ -54,7 +60,7 @@ def _short_name(recipe: str) -> str:
 
 def _is_path(value: Any) -> bool:
     with suppress(OSError, ValueError):  # the text is too long or otherwise not a valid path
-        return isinstance(value, str) and value.strip("./~ ") != "" and Path(value).exists()
+        return isinstance(value, str) and value.strip("./~ ") != "" and parts_of(Path(value))[0].exists()
     return False
 
 

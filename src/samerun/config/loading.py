@@ -145,6 +145,11 @@ def read_saved_config(path: Path) -> dict[str, Any]:
     return dict(_map_text(read_config(path), "\\${", "${"))
 
 
+def with_former_defaults(saved: dict[str, Any], schema: type[Config]) -> dict[str, Any]:
+    """A saved config has every key of its version, so one that it lacks gets the value that was built in then."""
+    return saved | {name: former | saved.get(name, {}) for name, former in schema._FORMER_DEFAULTS.items()}
+
+
 def _map_text(values: Any, old: str, new: str) -> Any:
     return nested.map_leaves(lambda leaf: leaf.replace(old, new) if isinstance(leaf, str) else leaf, values)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -133,6 +133,9 @@ class Config(Section):
     handlers: Handlers = Handlers()
     trackers: Trackers = Trackers()
     runtime: Runtime = Runtime()
+
+    # By section: for keys that are newer than a release, the values that give that release's behaviour.
+    _FORMER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {}
 
     # These methods are hooks for the built-in recipes.
 

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,20 +19,22 @@ from samerun.checkpoint.manager import Checkpoints
 from samerun.checkpoint.weights import use_format
 from samerun.config import hashing, keys
 from samerun.config.loading import read_saved_config, to_yaml
+from samerun.config.preprocessing import PREPROCESSING, REGISTERED_AS
 from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config, with_workers
-from samerun.data.spec import DataSpec, named_sets
+from samerun.data.spec import DataSpec, describe, named_sets
 from samerun.engine.events import Events
 from samerun.experiments import optimizers
 from samerun.parallel.place import rank
+from samerun.readers import changes, progress
 from samerun.tracking.folder import RunFolder
 from samerun.training.options import Runtime
 from samerun.training.schedule import Schedule
 from samerun.training.trainer import Trainer
 
+logger = logging.getLogger(__name__)
+
 RUNS = Path("runs")
-PREPROCESSING = "preprocessing.json"
-REGISTERED_AS = "recipe"
 
 _DEBUG_STEPS = 5
 
@@ -46,7 +49,8 @@ class Experiment:
         if config.recipe in BUILT_IN:  # another may make optimizers of its own
             optimizers.options_of(config)
         seeds.seed(config.train.seed)
-        self.parts = recipe.parts(config, preprocessing)
+        with progress.shown("Preparing the model and the data"), changes.recording() as self.changes:
+            self.parts = recipe.parts(config, preprocessing)
         if weight_format := self.parts.get("weight_format"):
             use_format(self.parts["model"], weight_format)
         if preprocessing is None:
@@ -55,7 +59,12 @@ class Experiment:
     @functools.cached_property
     def valid(self) -> Any:
         valid = self.parts.get("valid")
-        return valid() if inspect.isfunction(valid) or isinstance(valid, functools.partial) else valid
+        if inspect.isfunction(valid) or isinstance(valid, functools.partial):
+            with progress.shown("Preparing the validation data"), changes.recording() as noted:
+                changes.note_again(self.changes)
+                valid = valid()
+            self.changes = noted
+        return valid
 
     @property
     def train(self) -> Any:
@@ -66,6 +75,18 @@ class Experiment:
     @functools.cached_property
     def recipe_settings(self) -> dict[str, Any]:
         return hashing.recipe_settings(self.config, self.parts.get("fingerprint"))
+
+    def data_summary(self) -> dict[str, dict[str, Any]]:
+        """For "train" and "valid". `examples` is `None` for a stream that has no length."""
+        lengths = [describe(data).length for data in named_sets(self.train, self.valid).values()]
+        examples = {
+            "train": describe(self.train).length,
+            "valid": None if None in lengths else sum(filter(None, lengths)),
+        }
+        own = self.parts.get("summary", {})
+        summary = {split: {"examples": count, "skipped": 0, **own.get(split, {})} for split, count in examples.items()}
+        summary["train"] |= {"changes": self.changes} if self.changes else {}
+        return summary
 
     def folder(self) -> RunFolder:
         if self.config.run_dir is not None:
@@ -124,6 +145,7 @@ class Experiment:
         trainer, train, valid = self.assembled(folder, debug=debug)
         if rank() == 0:
             trainer.add_event_handler(Events.STARTED, self._write_config, folder)
+            trainer.add_event_handler(Events.STARTED, self._report_data, folder, self.data_summary())
         if rank() == 0 and not debug:
             trainer.add_event_handler(Events.STARTED, point_latest_at, folder)
         init_from = None if resume_from else self.config.train.init_from
@@ -158,6 +180,13 @@ class Experiment:
             options = {name: value for name, value in config.trackers.wandb if value}
             built.append(handlers.WandB(**options, config=config.model_dump(mode="json"), allow_val_change=True))
         return [*parts.get("handlers", ()), *built]
+
+    def _report_data(self, trainer: Trainer, folder: RunFolder, summary: dict[str, dict[str, Any]]) -> None:
+        if trainer.state.status != "finished":
+            sizes = {split: size_of(facts) for split, facts in summary.items()}
+            logger.info("Training data: %s. Validation data: %s.", sizes["train"], sizes["valid"])
+            changes.warn(self.changes)
+            folder.record(data={**sizes, "changes": list(map(changes.describe, self.changes))})
 
     def _write_config(self, trainer: Trainer, folder: RunFolder) -> None:
         text = to_yaml(self.config.changed("runtime", **self._kept_settings(trainer, folder)))
@@ -197,6 +226,13 @@ class RecipeRecord:
     def write_beside_weights(self, folder: Path) -> None:
         if self.preprocessing is not None:
             (folder / PREPROCESSING).write_text(json.dumps(self.preprocessing, indent=2), encoding="utf-8")
+
+
+def size_of(facts: Mapping[str, Any]) -> str:
+    """Of one split in `Experiment.data_summary`."""
+    counts = {"target tokens": facts.get("target_tokens"), "skipped": facts["skipped"]}
+    examples = "a stream" if facts["examples"] is None else f"{facts['examples']:,} examples"
+    return ", ".join([examples, *(f"{count:,} {name}" for name, count in counts.items() if count)])
 
 
 def _map_valid_sets(train: Any, valid: Any, change: Callable[[Any], DataSpec]) -> Any:

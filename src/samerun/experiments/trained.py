@@ -1,7 +1,7 @@
 """Opening a run's weights to evaluate or predict. The run is only read, and no code in it is executed."""
 
-import json
 import logging
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,12 +11,13 @@ from samerun.base import nested
 from samerun.base.errors import CheckpointError, ConfigError
 from samerun.checkpoint import sealed, weights
 from samerun.checkpoint.finding import find_weights
-from samerun.checkpoint.format import STATE, Checkpoint
 from samerun.config import loading
+from samerun.config.preprocessing import saved_preprocessing
 from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config, with_workers
 from samerun.data.spec import named_sets
-from samerun.experiments.experiment import PREPROCESSING, REGISTERED_AS, Experiment, RecipeRecord
+from samerun.experiments.experiment import Experiment, RecipeRecord
+from samerun.readers import changes
 from samerun.readers.paths import new_folder
 from samerun.tracking.folder import RunFolder
 
@@ -25,6 +26,10 @@ logger = logging.getLogger(__name__)
 _ATTEMPTS_ON_A_LIVE_RUN = 5
 _OVERRIDABLE = ("data.", "runtime.", "sampling.", "train.batch_size=")
 _LAYOUT_KEYS = ("shard_size", "tensor_parallel")
+_INSTEAD_OF_PREDICT = {
+    "dialogue": "To get a reply to each line of a text file: samerun chat {run} < PROMPTS > REPLIES",
+    "lm": "To generate text with transformers, first write the model: samerun export {run} --out DIR",
+}
 
 
 class TrainedRun:
@@ -34,7 +39,7 @@ class TrainedRun:
             try:
                 path = find_weights(folder, which)
                 step = sealed.read_manifest(path)["step"]
-                self._experiment = Experiment(recipe, config.for_weights(path), _preprocessing_in(path))
+                self._experiment = Experiment(recipe, config.for_weights(path), saved_preprocessing(path))
                 self.trainer = self._experiment.trainer()  # first, since it materialises a model on the meta device
                 weights.load_weights(self.trainer.model, path)
                 break
@@ -48,6 +53,7 @@ class TrainedRun:
     def evaluate(self) -> Mapping[str, Any]:
         experiment = self._experiment
         sets = named_sets(experiment.parts.get("train"), experiment.valid)
+        changes.warn(experiment.changes)
         if not sets:
             raise ConfigError("This run has no validation data. Name some, as in data.valid=FILE.")
         results: dict[str, Any] = {}
@@ -58,6 +64,9 @@ class TrainedRun:
 
     def predict(self, data: Path | None, out: Path) -> None:
         predict_fn = self.parts.get("predict_fn")
+        if predict_fn is None and (recipe := self._experiment.config.recipe) in _INSTEAD_OF_PREDICT:
+            instead = _INSTEAD_OF_PREDICT[recipe].format(run=shlex.quote(str(self.folder.path)))
+            raise ConfigError(f"A run of {recipe} makes no predictions for a file. {instead}")
         if predict_fn is None:
             raise ConfigError(
                 f"The recipe {self._experiment.config.recipe} does not say how to predict. Have it return "
@@ -80,7 +89,10 @@ class TrainedRun:
     def chat(self, *options: Any) -> Any:
         chat_fn = self.parts.get("_chat")
         if chat_fn is None:
-            raise ConfigError(f"This is a run of {self._experiment.config.recipe}, and only dialogue runs can chat.")
+            raise ConfigError(
+                f"This is a run of {self._experiment.config.recipe}, and only dialogue runs can chat. "
+                "For other runs there are `samerun predict`, `samerun evaluate` and `samerun export`."
+            )
         return chat_fn(self.trainer.model, *options)
 
 
@@ -101,6 +113,7 @@ def saved_config(
             f"If you trust that code, add --recipe {saved_name}"
         )
     recipe = Recipe.load(recipe_name or saved_name)
+    values = loading.with_former_defaults(values, recipe.schema)
     # The training layout does not apply to the processes that open the run.
     if isinstance(runtime := values.get("runtime"), dict):
         values["runtime"] = {key: value for key, value in runtime.items() if key not in _LAYOUT_KEYS}
@@ -116,10 +129,3 @@ def as_plain(results: Mapping[str, Any]) -> dict[str, Any]:
     entries = tuple(f"{name}/" for name in matrices)
     plain = {name: value for name, value in results.items() if isinstance(value, int | float | str)}
     return {name: value for name, value in plain.items() if not name.startswith(entries)} | matrices
-
-
-def _preprocessing_in(path: Path) -> Any:
-    if (path / STATE).exists():
-        return Checkpoint.open(path).section("parts")[REGISTERED_AS]["preprocessing"]
-    has_some = PREPROCESSING in sealed.verify(path)["files"]
-    return json.loads((path / PREPROCESSING).read_bytes()) if has_some else None

@@ -29,7 +29,7 @@ class CacheEntry:
     """A folder of flat arrays with a checksummed manifest."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = sealed.read_manifest(folder)
+        self.folder, manifest = folder, sealed.read_manifest(folder)
         self.metadata: dict[str, Any] = manifest["facts"]
         self.fingerprint = "".join(entry["sha256"][:8] for entry in manifest["files"].values())
         self._files = {name: _File(folder / name, entry) for name, entry in manifest["files"].items()}
@@ -44,20 +44,28 @@ class CacheEntry:
         On a cache miss, `write` fills a folder and returns the metadata to store with it. The changes that it
         notes are stored too, and noted again at every use.
         """
+        paths: list[str] = []
+
+        def hashed(path: Path) -> str:
+            paths.append(str(path))
+            return sealed.sha256(path)
 
         def write_with_changes(folder: Path) -> dict[str, Any]:
             with changes.recording() as noted:
                 metadata = write(folder)
-            return metadata | {"changes": noted}
+            return metadata | {"changes": noted, "paths": paths}
 
-        entry = cls._found_or_made(kind, key, write_with_changes)
-        changes.note_again(entry.metadata.get("changes", ()))
+        digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=hashed).encode()).hexdigest()[:32]
+        entry = cls._found_or_made(kind, digest, write_with_changes)
+        renamed = list(zip(entry.metadata.get("paths", ()), paths, strict=False))  # it may be made from a copy
+        for change in entry.metadata.get("changes", ()):
+            old, new = next((pair for pair in renamed if change["first"].startswith(pair[0])), ("", ""))
+            changes.note(change["what"], new + change["first"].removeprefix(old), change["count"])
         return entry
 
     @classmethod
-    def _found_or_made(cls, kind: str, key: Any, write: Callable[[Path], dict[str, Any]]) -> "CacheEntry":
+    def _found_or_made(cls, kind: str, digest: str, write: Callable[[Path], dict[str, Any]]) -> "CacheEntry":
         root = os.environ.get("SAMERUN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "samerun")
-        digest = hashlib.sha256(json.dumps(key, sort_keys=True, default=sealed.sha256).encode()).hexdigest()[:32]
         folder = Path(root).expanduser() / kind / digest
         if folder.exists():
             try:

@@ -5,12 +5,16 @@ of a run reports the same ones.
 """
 
 import logging
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import TypedDict
 
 logger = logging.getLogger(__name__)
+
+_MOST_SHOWN = 20
 
 
 class Change(TypedDict):
@@ -53,6 +57,14 @@ def recording() -> Iterator[list[Change]]:
         changes += recorded.values()
 
 
+def warn(changes: Sequence[Change]) -> None:
+    if changes:
+        lines = [describe(change) for change in changes[:_MOST_SHOWN]]
+        more = [f"{len(changes) - _MOST_SHOWN} more, which `samerun inspect` lists"] * (len(changes) > _MOST_SHOWN)
+        logger.warning("The data is not all used as it was written:\n  %s", "\n  ".join(lines + more))
+
+
 def describe(change: Change) -> str:
     what, count = change["what"], change["count"]
-    return f"{what[:1].upper()}{what[1:]}: {count:,} ({'first: ' * (count > 1)}{change['first']})"
+    first = re.sub(r"/[^/,:]+/\.\.(?=/)", "", change["first"]).removeprefix(f"{Path.cwd()}/")
+    return f"{what[:1].upper()}{what[1:]}: {count:,} ({'first: ' * (count > 1)}{first})"

@@ -35,7 +35,7 @@ def resolved(path: Path, split: str) -> Path:
         return {}
 
     entry = CacheEntry.of("datasets", [_VERSION, str(source), subset, named, split * (not named), content], write)
-    return entry._files[file]._path
+    return entry.folder / file
 
 
 def parts_of(path: Path) -> tuple[Path, str | None, str | None]:

@@ -2,32 +2,41 @@
 
 import itertools
 import json
-import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samerun.base.errors import DataError
-from samerun.readers import text
-
-logger = logging.getLogger(__name__)
+from samerun.readers import changes, text
 
 _SPLITS = {"train": False, "valid": True, "validation": True, "dev": True}  # whether each is held out
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _LINES_TO_SNIFF = 20
-_MAX_SHOWN = 5
+# Fields that identify or describe a record, and that nobody expects a model to see.
+_BOOKKEEPING = re.compile(
+    r"(^|_)(u?u?ids?|idx|index|hash|source|dataset|split|url|licen[cs]e|lang|language|date|time|timestamp|created)$"
+    r"|^(meta|metadata|category|topic|tags|model|__index_level_0__)$",
+    re.IGNORECASE,
+)
 
 
 class Record(NamedTuple):
     value: Any
     location: str
     is_held_out: bool = False
+    is_columnar: bool = False
+    is_trimmed: bool = False  # as the cells of a table are
+
+
+class RecordError(Exception):
+    """A record is malformed."""
 
 
 class BadRecord(NamedTuple):
     location: str
     problem: str
+    fix: str = "Fix it"
 
 
 class BadRecordPolicy:
@@ -39,10 +48,34 @@ class BadRecordPolicy:
 
     def add(self, bad: BadRecord) -> None:
         if self._stops:
-            raise DataError(f"{bad.location}: {bad.problem}. Fix it, or skip such records with data.on_error=skip.")
+            raise DataError(f"{bad.location}: {bad.problem}. {bad.fix}, or skip such records with data.on_error=skip.")
         self.count += 1
-        if self.count <= _MAX_SHOWN:
-            logger.warning("Skipping %s: %s.", bad.location, bad.problem)
+        changes.note(f"records skipped, since {bad.problem}", bad.location)
+
+
+def field(value: Any, key: str, kind: Any, default: Any = None) -> Any:
+    """`value[key]`, checked to be a `kind`. It is required unless there is a `default`."""
+    if not isinstance(value, dict):
+        raise RecordError(f'there is a {type(value).__name__} where an object with "{key}" should be')
+    found = default if value.get(key) is None else value[key]
+    if found is None:
+        raise RecordError(f'"{key}" is missing')
+    if kind is str and type(found) in (int, float):
+        return str(found)
+    if not isinstance(found, kind):
+        raise RecordError(f'"{key}" cannot be a {type(found).__name__}')
+    return found
+
+
+def may_matter(name: str) -> bool:
+    return not _BOOKKEEPING.search(name)
+
+
+def note_unread(value: dict[str, Any], read: Collection[str], kind: str, location: str) -> None:
+    """Reports each field that holds something and is not `read`. `kind` is a plural, such as "records"."""
+    for key in value:
+        if key not in read and value[key] not in (None, "", [], {}) and may_matter(key):
+            changes.note(f'{kind} with the field "{key}", which is not read', location)
 
 
 def from_file(path: Path, container: str, encoding: str | None) -> Iterator[Record | BadRecord]:
@@ -54,10 +87,22 @@ def _from_parquet(path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
-        yield from (Record(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
+        file = pyarrow.parquet.ParquetFile(path)
+        rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist(maps_as_pydicts="lossy"))
+        if "arrow.json" in str(kind := pyarrow.struct(file.schema_arrow)):
+            rows = (_with_json_decoded(row, kind) for row in rows)
+        yield from (Record(row, f"{path}, row {number}", is_columnar=True) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise DataError(f"{path} is Parquet, but cut short or damaged ({error}). Copy it again.") from None
+
+
+def _with_json_decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of no one shape in Arrow's JSON type."""
+    if isinstance(value, list):
+        return [_with_json_decoded(each, kind.value_type) for each in value]
+    if isinstance(value, dict) and str(kind).startswith("struct"):
+        return {key: _with_json_decoded(each, kind[key].type) for key, each in value.items()}
+    return json.loads(value) if isinstance(value, str) and "arrow.json" in str(kind) else value
 
 
 def without_comments(lines: Iterable[str]) -> Iterator[str]:
@@ -108,6 +153,7 @@ def _unpacked(value: Any, location: str) -> Iterator[Record]:
     if not any(isinstance(split, list) and split and isinstance(split[0], dict) for split in splits):
         yield Record(value, location)
         return
+    note_unread(value, _SPLITS, "files", location)
     for split in (split for split in _SPLITS if isinstance(value.get(split), list)):
         for number, item in enumerate(value[split], 1):
             yield Record(item, f"{location.rpartition(',')[0]}, record {number} of {split}", _SPLITS[split])

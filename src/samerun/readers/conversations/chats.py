@@ -1,20 +1,41 @@
 """Formats in which one record is one conversation. Each reader raises `RecordError` at a malformed record."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from samerun.readers import changes
+from samerun.readers.conversations import messages
 from samerun.readers.conversations.types import Conversation, Turn
-from samerun.readers.records import Record
+from samerun.readers.records import Record, RecordError, field, note_unread
 
 SILENCE = "__SILENCE__"  # PersonaChat's first turn, where the assistant opens
+PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("input", "output"))
 
-_EXTRAS = ("tool_calls", "tool_call_id", "name", "reasoning_content")
+_VERDICTS = ("label", "kto_tag")  # in unpaired preferences, false marks a bad reply
+_FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
+_IN_ANY_RECORD = {"system", *_FOR_THE_TEMPLATE, *messages.WEIGHT_KEYS}
 
 
-class RecordError(Exception):
-    pass
+def chat(key: str, role: str, content: str, record: Record) -> Iterator[Conversation]:
+    """A list of turns under `key`, each with its speaker under `role` and its text under `content`."""
+    items = messages.decoded(field(record.value, key, list | str))
+    if not isinstance(items, list):
+        raise RecordError(f'"{key}" must be a list')
+    yield _conversation([messages.turn(item, role, content, record) for item in items], {key}, record)
+
+
+def completions(record: Record) -> Iterator[Conversation]:
+    """A prompt and its completion, each a text or a list of messages. Replies in the prompt are only context."""
+    keys = next((pair for pair in PAIRS if all(field(record.value, key, object, ()) != () for key in pair)), PAIRS[0])
+    turns: list[Turn] = []
+    for key, speaker in zip(keys, ("user", "assistant"), strict=True):
+        if isinstance(given := field(record.value, key, object), list):
+            turns += [messages.turn(item, "role", "content", record, speaker == "user") for item in given]
+        else:
+            turns.append(Turn(speaker, field(record.value, key, str)))
+    is_plain = keys == PAIRS[0] and not any(isinstance(record.value[key], list) for key in keys)
+    yield replace(_conversation(turns, set(keys), record), is_plain=is_plain and not record.is_trimmed)
 
 
 def alpaca(record: Record) -> Iterator[Conversation]:
@@ -23,15 +44,15 @@ def alpaca(record: Record) -> Iterator[Conversation]:
     earlier = field(value, "history", list, [])
     if not all(len(_texts(pair, "history")) == 2 for pair in earlier):
         raise RecordError('"history" must hold pairs of a request and a reply')
-    turns = [Turn("system", field(value, "system", str, ""))]
-    for asked, answered in [*earlier, (request, field(value, "output", str))]:
-        turns += [Turn("user", asked), Turn("assistant", answered)]
-    yield Conversation(turns, record.location, is_held_out=record.is_held_out)
+    exchanges = [*earlier, (request, field(value, "output", str))]
+    turns = [Turn(*each) for pair in exchanges for each in zip(("user", "assistant"), pair, strict=True)]
+    yield _conversation(turns, {"instruction", "input", "history", "output"}, record)
 
 
 def personachat(record: Record) -> Iterator[Conversation]:
     """Each utterance repeats its history. Utterances whose histories extend each other form one conversation."""
     persona = Turn("system", " ".join(_texts(field(record.value, "personality", list), "personality")))
+    note_unread(record.value, {"personality", "utterances"}, "records", record.location)
     runs: list[list[Turn]] = [[]]
     for utterance in field(record.value, "utterances", list):
         history, candidates = (_texts(field(utterance, key, list), key) for key in ("history", "candidates"))
@@ -48,60 +69,19 @@ def personachat(record: Record) -> Iterator[Conversation]:
         yield Conversation([persona, *spoken], record.location, thread, record.is_held_out)
 
 
-def field(value: Any, key: str, kind: Any, default: Any = None) -> Any:
-    """`value[key]`, checked to be a `kind`. It is required unless there is a `default`."""
-    if not isinstance(value, dict):
-        raise RecordError(f'there is a {type(value).__name__} where an object with "{key}" should be')
-    found = default if value.get(key) is None else value[key]
-    if found is None:
-        raise RecordError(f'"{key}" is missing')
-    if kind is str and type(found) in (int, float):
-        return str(found)
-    if not isinstance(found, kind):
-        raise RecordError(f'"{key}" cannot be a {type(found).__name__}')
-    return found
-
-
-def chat(key: str, role: str, content: str, record: Record) -> Iterator[Conversation]:
-    """A list of turns under `key`, each with its speaker under `role` and its text under `content`."""
-    items = _decoded(field(record.value, key, list | str))
-    if not isinstance(items, list):
-        raise RecordError(f'"{key}" must be a list')
-    turns = [Turn("system", field(record.value, "system", str, ""))]
-    for item in items:
-        speaker = field(item, role, str).strip()
-        extras = {name: item[name] for name in _EXTRAS if item.get(name)}
-        if content not in item and "tool_calls" not in extras:
-            raise RecordError(f'a turn of {speaker} has no "{content}"')
-        said = _joined(item.get(content))
-        if speaker == "function_call":  # ShareGPT's way
-            speaker, said, extras = "assistant", "", {"tool_calls": [{"type": "function", "function": _decoded(said)}]}
-        if "tool_calls" in extras:
-            extras["tool_calls"] = [_with_arguments_decoded(call) for call in field(extras, "tool_calls", list)]
-        turns.append(Turn(speaker, said, item.get("weight") == 0, extras=extras))
-    tools = _decoded(record.value.get("tools")) or None
-    yield Conversation(turns, record.location, is_held_out=record.is_held_out, tools=tools)
-
-
-def _joined(content: Any) -> str:
-    """Content is a text, or a list of parts."""
-    if not isinstance(content, list):
-        return str(field({"content": content}, "content", str, ""))
-    if other := [part.get("type") for part in content if isinstance(part, dict) and part.get("text") is None]:
-        raise RecordError(f"a turn has a part of the type {other[0]!r}, and only text can be learned from")
-    return "".join(part if isinstance(part, str) else field(part, "text", str) for part in content)
-
-
-def _with_arguments_decoded(call: Any) -> Any:
-    """OpenAI's files have them as a string of JSON, and chat templates want the values."""
-    function = field(call, "function", dict, call)
-    return {"type": "function", **call, "function": function | {"arguments": _decoded(function.get("arguments", {}))}}
-
-
-def _decoded(value: Any) -> Any:
-    with suppress(ValueError, TypeError):
-        return json.loads(value)
-    return value
+def _conversation(turns: list[Turn], read: set[str], record: Record) -> Conversation:
+    """Adds what any record may have beside its turns."""
+    value = record.value
+    verdicts = {key: word for key in _VERDICTS if (word := str(value.get(key)).lower()) in ("true", "false")}
+    note_unread(value, {*read, *verdicts, *_IN_ANY_RECORD}, "records", record.location)
+    if "false" in verdicts.values() or messages.is_wanted(value, record) is False:
+        changes.note("records not learned, as their label or weight asks", record.location)
+        turns = [replace(turn, is_context=True) for turn in turns]
+    extras = {key: messages.structure(messages.decoded(value.get(key)), record) or None for key in _FOR_THE_TEMPLATE}
+    tools = list(map(messages.decoded, field(extras, "tools", list, []))) or None
+    options = field(extras, "chat_template_kwargs", dict, {})
+    turns = [Turn("system", field(value, "system", str, "")), *turns]
+    return Conversation(turns, record.location, None, record.is_held_out, tools, options, is_exact=True)
 
 
 def _texts(items: Any, key: str) -> list[str]:

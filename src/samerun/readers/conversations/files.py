@@ -2,29 +2,26 @@
 
 import functools
 import itertools
-import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from samerun.base.errors import DataError, listing
-from samerun.readers import records, text
+from samerun.readers import changes, datasets, records, text
 from samerun.readers.conversations import chats, transcripts, turns
 from samerun.readers.conversations.trees import Forest
-from samerun.readers.conversations.types import ROLES, Conversation, ReadOptions, Turn
+from samerun.readers.conversations.types import ALIASES, REASONING, Conversation, ReadOptions, Turn
 from samerun.readers.paths import files_in, matches_of
-from samerun.readers.records import BadRecord, BadRecordPolicy, Record
+from samerun.readers.records import BadRecord, BadRecordPolicy, Record, RecordError
 from samerun.readers.tables.reading import read_table
-from samerun.readers.tables.table import Table
-
-logger = logging.getLogger(__name__)
 
 _BY_RECORD: dict[str, Callable[[Record], Iterator[Conversation]]] = {
     "messages": functools.partial(chats.chat, "messages", "role", "content"),
     "sharegpt": functools.partial(chats.chat, "conversations", "from", "value"),
     "alpaca": chats.alpaca,
+    "completions": chats.completions,
     "personachat": chats.personachat,
 }
 _FORMAT_BY_KEY = {
@@ -34,13 +31,6 @@ _FORMAT_BY_KEY = {
     "utterances": "personachat",
     "parent_id": "tree",
     "selftext": "tree",
-}
-_ALIASES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("function", "observation", "ipython"), "tool"),
-    "developer": "system",
-    **{role: role for role in ROLES},
 }
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
 _LINES_TO_SNIFF = 50
@@ -54,31 +44,21 @@ class File:
     container: str  # "json", "parquet" or "text"
 
 
-def find_files(paths: Sequence[Path], options: ReadOptions) -> list[File]:
-    """In a folder, files that hold no conversations are left out."""
+def find_files(paths: Sequence[Path], options: ReadOptions, split: str = "train") -> list[File]:
+    """In a folder, files that hold no conversations are left out. `split` is the default one of a data set."""
     files: list[File] = []
-    for path in itertools.chain.from_iterable(map(matches_of, paths)):
+    for path in itertools.chain.from_iterable(matches_of(datasets.resolved(path, split)) for path in paths):
         files += _in_folder(path, options) if path.is_dir() else [_detect(path, options.encoding, options.format)]
     return list(dict.fromkeys(files))
-
-
-def have_named_speakers(files: Sequence[File], options: ReadOptions) -> bool:
-    """Whether the speakers that are replied to have names, and not only roles."""
-    if any(file.format in ("irc", "tree") for file in files):
-        return True
-    only_replier = options.reply_as[0].casefold() if len(options.reply_as) == 1 else None
-    conversations = Reader(options).read([file for file in files if file.format == "table"])
-    return any(turn.speaker.casefold() not in (*ROLES, only_replier) for each in conversations for turn in each.turns)
 
 
 class Reader:
     def __init__(self, options: ReadOptions) -> None:
         self.rejects = BadRecordPolicy(options.on_error)
-        self._empty_turns = 0
         self.speakers: set[str] = set()  # those that the options name, and enough others to suggest a spelling
         self._named = {name.casefold() for name in (*options.roles, *options.reply_as)}
         self._options = options
-        self._roles = _ALIASES | {speaker.casefold(): role for speaker, role in options.roles.items()}
+        self._roles = ALIASES | {speaker.casefold(): role for speaker, role in options.roles.items()}
 
     def read(self, files: Sequence[File]) -> Iterator[Conversation]:
         forest = Forest(self._options)
@@ -88,70 +68,85 @@ class Reader:
             if isinstance(each, BadRecord):
                 self.rejects.add(each)
             else:
-                yield replace(each, turns=list(filter(None, map(self._normalised, each.turns))))
-        if self._empty_turns:
-            logger.warning("Turns that are empty or deleted are left out: %d.", self._empty_turns)
+                yield self._normalised(each)
 
     def _read(self, file: File, forest: Forest, links: dict[Path, Path]) -> Iterator[Conversation | BadRecord]:
         path, options = file.path, self._options
         lines = text.lines(path, options.encoding)
         if file.format == "table":
-            yield from turns.conversations(self._table(file), options.columns)
+            names = [*turns.expected_names(options.columns), *_FORMAT_BY_KEY, *itertools.chain(*chats.PAIRS)]
+            table = read_table(path, names, encoding=options.encoding, rejects=self.rejects)
+            if (kind := _format_of_keys(table.cells)) in _BY_RECORD and not turns.has_speakers(table, options.columns):
+                yield from self._by_record(turns.records(table), kind, forest, path)
+            else:
+                yield from turns.conversations(table, options.columns)
         elif file.format == "irc":
             linked = links.get(_stem(path))
             yield from transcripts.irc(lines, path, text.lines(linked, options.encoding) if linked else None)
         elif file.format in ("parlai", "dailydialog"):
             yield from getattr(transcripts, file.format)(lines, path)
         elif file.format != "links":
-            for record in records.from_file(file.path, file.container, options.encoding):
-                try:
-                    if isinstance(record, BadRecord):
-                        yield record
-                    elif file.format == "tree":
-                        forest.add(record, path)
-                    else:
-                        yield from list(map(self._with_known_roles, _BY_RECORD[file.format](record)))
-                except chats.RecordError as problem:
-                    yield BadRecord(record.location, str(problem))
+            yield from self._by_record(
+                records.from_file(path, file.container, options.encoding), file.format, forest, path
+            )
 
-    def _table(self, file: File) -> Table:
-        options = self._options
-        if file.container != "json":
-            return read_table(file.path, turns.expected_names(options.columns), encoding=options.encoding)
-        rows: list[dict[str, Any]] = []
-        for record in records.from_file(file.path, file.container, options.encoding):
-            if isinstance(record, BadRecord):
-                self.rejects.add(record)
-            elif isinstance(record.value, dict):
-                rows.append(record.value)
-            else:
-                self.rejects.add(BadRecord(record.location, "it is not an object"))
-        names = dict.fromkeys(name for row in rows for name in row)
-        columns = {name: ["" if row.get(name) is None else str(row[name]) for row in rows] for name in names}
-        return Table(str(file.path), columns, list(range(1, len(rows) + 1)))
+    def _by_record(
+        self, found: Iterator[Record | BadRecord], kind: str, forest: Forest, path: Path
+    ) -> Iterator[Conversation | BadRecord]:
+        for record in found:
+            try:
+                if isinstance(record, BadRecord):
+                    yield record
+                elif kind == "tree":
+                    forest.add(record, path)
+                else:
+                    yield from list(map(self._with_known_roles, _BY_RECORD[kind](record)))
+            except RecordError as problem:
+                yield BadRecord(record.location, str(problem))
 
     def _with_known_roles(self, conversation: Conversation) -> Conversation:
         if unknown := [turn.speaker for turn in conversation.turns if turn.speaker.casefold() not in self._roles]:
-            raise chats.RecordError(
+            raise RecordError(
                 f"the role {unknown[0]!r} is not known. Say what it is, as in data.roles.{unknown[0]}=user"
             )
         return conversation
 
-    def _normalised(self, turn: Turn) -> Turn | None:
-        if len(self.speakers) < _SPEAKERS_KEPT or turn.speaker.casefold() in self._named:
-            self.speakers.add(turn.speaker)
-        speaker, content = self._roles.get(turn.speaker.casefold(), turn.speaker), _clean(turn.text)
-        if speaker == "drop":
-            return None
-        if not (content or turn.extras.get("tool_calls") or speaker == "tool"):
-            self._empty_turns += speaker != "system"
-            return None
-        distractors = tuple(filter(None, map(_clean, turn.distractors)))
-        return replace(turn, speaker=speaker, text=content, distractors=distractors)
+    def _normalised(self, conversation: Conversation) -> Conversation:
+        turns, spellings, place = [], dict[str, str](), conversation.location
+        for turn in conversation.turns:
+            name = turn.speaker.casefold()
+            if len(self.speakers) < _SPEAKERS_KEPT or name in self._named:
+                self.speakers.add(turn.speaker)
+            speaker = self._roles.get(name) or spellings.setdefault(name, turn.speaker)
+            is_new = not (turn.is_context and conversation.thread)  # the paths through a tree share turns
+            if speaker == "drop":
+                changes.note("turns left out by data.roles", place, is_new)
+            elif not (turn.text.strip() or speaker == "tool" or turn.extras.keys() & {"tool_calls", REASONING}):
+                changes.note("turns left out, since they are empty or deleted", place, is_new and speaker != "system")
+            else:
+                if is_new and spellings.get(name, turn.speaker) != turn.speaker:
+                    changes.note("turns given to a speaker whose name differs only in case", f"{place}: {speaker}")
+                said, extras = _encodable(
+                    [turn.text if conversation.is_exact else _clean(turn.text), turn.extras], place
+                )
+                distractors = tuple(filter(None, map(_clean, turn.distractors)))
+                turns.append(Turn(speaker, said, turn.is_context, distractors, extras))
+        tools, options = _encodable([conversation.tools, conversation.template_options], place)
+        return replace(conversation, turns=turns, tools=tools, template_options=options)
 
 
 def _clean(content: str) -> str:
     return text.sanitised(content).strip()
+
+
+def _encodable(value: Any, location: str) -> Any:
+    """JSON allows half of a surrogate pair, and tokenizers do not."""
+    if isinstance(value, str) and not value.isascii():
+        value, count = re.subn("[\ud800-\udfff]", "\ufffd", value)
+        changes.note("broken characters, which are replaced by \ufffd", location, count)
+    elif isinstance(value, dict):
+        value = {key: _encodable(each, location) for key, each in value.items()}
+    return [_encodable(each, location) for each in value] if isinstance(value, list) else value
 
 
 def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
@@ -170,8 +165,7 @@ def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
             files.append(file if file.format == "links" else replace(file, format=options.format or file.format))
     if not files:
         raise DataError(f"{folder} has no file of conversations in it. It has: {listing(others) or 'nothing'}.")
-    if others:
-        logger.info("Left out of %s, since they hold no conversations: %s.", folder, listing(others))
+    changes.note("files left out, since they hold no conversations", f"{folder}: {listing(others)}", len(others))
     return files
 
 
@@ -192,8 +186,12 @@ def _detect(path: Path, encoding: str | None, stated: str | None) -> File:
         container = "json"
     values = (each.value for each in records.from_file(path, container, encoding) if isinstance(each, Record))
     keys = [key for value in itertools.islice(values, _LINES_TO_SNIFF) if isinstance(value, dict) for key in value]
-    detected = next((kind for key, kind in _FORMAT_BY_KEY.items() if key in keys), "table")
-    return File(path, stated or detected, container)
+    return File(path, stated or _format_of_keys(keys), container)
+
+
+def _format_of_keys(keys: Collection[str]) -> str:
+    other = "completions" if any({*pair} <= {*keys} for pair in chats.PAIRS) else "table"
+    return next((kind for key, kind in _FORMAT_BY_KEY.items() if key in keys), other)
 
 
 def _format_of_text(head: list[str], stated: str | None) -> str:

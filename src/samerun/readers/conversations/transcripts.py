@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from samerun.readers import changes
 from samerun.readers.conversations import trees
 from samerun.readers.conversations.chats import SILENCE
 from samerun.readers.conversations.types import Conversation, Turn
@@ -33,7 +34,9 @@ def parlai(lines: Lines, path: Path) -> Iterator[Conversation | BadRecord]:
             persona, turns, location = [], [], f"{path}, line {number}"
         if match[2] == "your":
             persona.append(match[3].strip())
-        elif match[2] is None:
+        elif match[2]:
+            changes.note("lines of the partner's persona, which are left out", f"{path}, line {number}")
+        else:
             reply, _, candidates = (each.strip() for each in [*match[5].split("\t"), "", ""][:3])
             others = tuple(each for each in candidates.split("|") if each and each != reply)
             turns += [Turn("user", match[4])] * (match[4] != SILENCE) + [Turn("assistant", reply, distractors=others)]
@@ -53,8 +56,12 @@ def dailydialog(lines: Lines, path: Path) -> Iterator[Conversation | BadRecord]:
 
 def irc(lines: Lines, path: Path, links: Lines | None) -> Iterator[Conversation]:
     """Reply trees if there are links, else one long conversation. Joins and quits are left out."""
-    matches = ((number, IRC_LINE.fullmatch(line)) for number, line in enumerate(lines))
-    turns = {at: Turn(m[1] or m[2], m[3] if m[1] else f"/me {m[3]}") for at, m in matches if m}
+    turns = {}
+    for number, line in _numbered(lines):
+        if match := IRC_LINE.fullmatch(line):
+            turns[number - 1] = Turn(match[1] or match[2], match[3] if match[1] else f"/me {match[3]}")
+        else:
+            changes.note("lines left out, since they are no messages", f"{path}, line {number}")
     if links is None:
         yield Conversation(list(turns.values()), f"{path}, line 1")
         return
@@ -64,6 +71,8 @@ def irc(lines: Lines, path: Path, links: Lines | None) -> Iterator[Conversation]
         at: trees.Node(turns[at], parents.get(at), f"{path}, line {at + 1}")
         for at in sorted({*parents, *parents.values()} & turns.keys())
     }
+    if unlinked := turns.keys() - nodes.keys():
+        changes.note("messages left out, since no link names them", f"{path}, line {min(unlinked) + 1}", len(unlinked))
     yield from trees.paths(nodes)
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samerun.base.errors import ConfigError, suggestion
-from samerun.readers.conversations.chats import RecordError, field
+from samerun.readers import changes
 from samerun.readers.conversations.types import Conversation, ReadOptions, Turn
-from samerun.readers.records import Record
+from samerun.readers.records import Record, RecordError, field
 
 _GONE = ("[deleted]", "[removed]")
 _TEXT_KEYS = ("title", "selftext", "body", "text")
@@ -55,6 +55,7 @@ class Forest:
             raise RecordError('it has no "body", "text" or "title"')
         self._subreddits.add(subreddit := field(value, "subreddit", str, ""))
         if self._options.subreddits and _plain(subreddit) not in map(_plain, self._options.subreddits):
+            changes.note("posts and comments left out by data.subreddits", record.location)
             return
         texts = [html.unescape(field(value, key, str, "")) for key in _TEXT_KEYS]
         turn = Turn(field(value, "author", str, "[unknown]"), "\n\n".join(t for t in texts if t and t not in _GONE))
@@ -62,6 +63,7 @@ class Forest:
         own = field(value, "id", str)
         is_reddits = re.match(r"t[13]_", parent) or (not parent and "title" in value)
         key = f"t{1 if parent else 3}_{own}" if is_reddits and not re.match(r"t[13]_", own) else own
+        changes.note("posts and comments skipped, since their id repeats", record.location, (path, key) in self._nodes)
         self._nodes.setdefault((path, key), Node(turn, parent, record.location))
 
     def conversations(self) -> Iterator[Conversation]:
@@ -76,6 +78,9 @@ class Forest:
             return here[0] if here else anywhere.get(parent) or anywhere.get(f"t3_{parent}")
 
         nodes = {(path, key): n._replace(parent=find(path, n.parent)) for (path, key), n in self._nodes.items()}
+        for place, node in nodes.items():
+            if node.parent is None and self._nodes[place].parent:
+                changes.note("comments taken as the start of a thread, since their parent is missing", node.location)
         for conversation in paths(nodes):
             author, wanted = conversation.turns[0].speaker, self._options.replies
             if wanted != "all":

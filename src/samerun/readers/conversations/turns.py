@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samerun.base.errors import DataError, listing
+from samerun.readers import changes
 from samerun.readers.conversations.types import Conversation, Turn
-from samerun.readers.records import BadRecord
+from samerun.readers.records import BadRecord, Record, may_matter
 from samerun.readers.tables.table import Table
 
 # The likeliest first.
@@ -24,22 +25,41 @@ def expected_names(columns: Iterable[tuple[str, list[str]]]) -> list[str]:
     return [name for role, named in columns for name in named or _USUAL_NAMES[role].split()]
 
 
+def has_speakers(table: Table, columns: Any) -> bool:
+    return bool(columns.speaker) or any(map(table.find, _USUAL_NAMES["speaker"].split()))
+
+
+def records(table: Table) -> Iterator[Record]:
+    """For a table that has a whole conversation in each row instead."""
+    for row, cells in enumerate(zip(*table.columns.values(), strict=True)):
+        value = {name: cell for name, cell in zip(table.cells, cells, strict=True) if cell}
+        yield Record(value, _place(table, row), is_trimmed=True)
+
+
 def conversations(table: Table, columns: Iterable[tuple[str, list[str]]]) -> Iterator[Conversation | BadRecord]:
-    ids, speakers, texts, orders = (_cells(table, role, named) for role, named in columns)
+    used = [_columns(table, role, named) for role, named in columns]
+    ids, speakers, texts, orders = (
+        list(zip(*(table.columns[name] for name in names), strict=True)) or [()] * len(table) for names in used
+    )
+    unread = [name for name in table.columns if not any(name in names for names in used) and may_matter(name)]
+    changes.note("columns that are not read", f"{table.source}: {listing(unread)}", len(unread))
     rows: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    unit = "row" if table.separator is None else "line"
-    for row, line in enumerate(table.lines):
+    for row in range(len(table)):
         if any(ids[row]) and any(speakers[row]):
             rows[ids[row]].append(row)
         else:
-            yield BadRecord(f"{table.source}, {unit} {line}", "its conversation or its speaker is empty")
+            yield BadRecord(_place(table, row), "its conversation or its speaker is empty")
     for members in rows.values():
         members.sort(key=lambda row: list(map(_in_natural_order, orders[row])))
         turns = [Turn(" ".join(filter(None, speakers[row])), "\n".join(filter(None, texts[row]))) for row in members]
-        yield Conversation(turns, f"{table.source}, {unit} {table.lines[members[0]]}")
+        yield Conversation(turns, _place(table, members[0]))
 
 
-def _cells(table: Table, role: str, named: list[str]) -> list[tuple[str, ...]]:
+def _place(table: Table, row: int) -> str:
+    return f"{table.source}, {'row' if table.separator is None else 'line'} {table.lines[row]}"
+
+
+def _columns(table: Table, role: str, named: list[str]) -> list[str]:
     guessed = list(filter(None, map(table.find, _USUAL_NAMES[role].split())))[:1]
     found = [table.require(name, f"data.columns.{role} names") for name in named] or guessed
     if not found and role != "order":
@@ -47,7 +67,7 @@ def _cells(table: Table, role: str, named: list[str]) -> list[tuple[str, ...]]:
             f"Cannot tell which column of {table.source} holds the {role}. It has {listing(table.columns)}. "
             f"Name it in data.columns.{role} or, if this is not a table of turns, set data.format."
         )
-    return list(zip(*(table.columns[name] for name in found), strict=True)) if found else [()] * len(table)
+    return found
 
 
 def _in_natural_order(cell: str) -> list[Any]:

@@ -3,10 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-Format = Literal["personachat", "parlai", "messages", "sharegpt", "alpaca", "dailydialog", "table", "irc", "tree"]
+Format = Literal[
+    "personachat", "parlai", "messages", "sharegpt", "alpaca", "completions", "dailydialog", "table", "irc", "tree"
+]
 Role = Literal["user", "assistant", "system", "drop"]
 
 ROLES = ("user", "assistant", "system", "tool")
+ALIASES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("function", "observation", "ipython"), "tool"),
+    "developer": "system",
+    **{role: role for role in ROLES},
+}
+REASONING = "reasoning_content"  # its key among a turn's extras
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,10 @@ class Conversation:
     location: str  # its file and line
     thread: str | None = None  # the paths through one tree of replies share this, and count as one conversation
     is_held_out: bool = False  # by the file's own validation split
-    tools: Any = None
+    tools: list[Any] | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)  # a record's chat_template_kwargs
+    is_exact: bool = False  # white space around its texts is theirs, and no padding
+    is_plain: bool = False  # a text and its continuation, rather than a chat
 
 
 class ReadOptions(Protocol):

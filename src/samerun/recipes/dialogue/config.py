@@ -1,7 +1,7 @@
 """The keys of `dialogue`."""
 
 import datetime
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -25,7 +25,7 @@ class Columns(Section):
 
 class Data(Section):
     format: Format | None = None
-    """personachat, parlai, messages, sharegpt, alpaca, dailydialog, table, irc or tree; null detects it."""
+    """personachat, parlai, messages, sharegpt, alpaca, completions, dailydialog, table, irc, tree; null detects it."""
     encoding: str | None = None
     """The encoding of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
     columns: Columns = Columns()
@@ -39,8 +39,12 @@ class Data(Section):
     """For comment trees: learn all replies, those of the post's author, or those of the others."""
     on_error: Literal["stop", "skip"] = "stop"
     """At a bad record: stop, or skip and count it."""
+    on_unshown: Literal["stop", "drop"] | None = None
+    """At reasoning or a tool's part that the chat template cannot show: stop, or drop and count it; null stops."""
+    use_chat_template: bool | None = None
+    """null uses one, but not for plain prompts and completions, or for single exchanges if the model has none."""
     train: Paths = Field(default=[])
-    """Files, folders or globs of conversations; [] is a slice of the chitchat-dataset package."""
+    """Files, folders, globs or data sets of conversations; [] is a slice of the chitchat-dataset package."""
     valid: Paths = Field(default=[])
     """The same, to evaluate on; [] takes the file's own split, or holds out some conversations."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
@@ -62,8 +66,10 @@ class Data(Section):
 
 
 class Model(LanguageModel):
-    _ASSEMBLY: ClassVar[tuple[str, ...]] = ("decoder",)
+    _ASSEMBLY: ClassVar[tuple[str, ...]] = ("decoder", "chat_template")
 
+    chat_template: ModelName | None = None
+    """A Jinja file, or a model whose template to use; null is the tokenizer's own."""
     decoder: ModelName | None = None
     """A causal model such as GPT-2, to put after model.name as its decoder."""
     lm_weight: float = Field(default=1.0, ge=0)
@@ -79,6 +85,8 @@ class Model(LanguageModel):
 
 
 class DialogueConfig(LanguageConfig):
+    _FORMER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {"data": {"on_unshown": "drop", "use_chat_template": True}}
+
     data: Data = Data()
     model: Model = Model()
     train: Train = Train(batch_size=8, epochs=2, lr=1e-4)

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from samerun import DataError, listing, suggestion
+from samerun.readers import changes, progress
+from samerun.readers.cache import CacheEntry, file_stamp
 from samerun.readers.conversations import chitchat
-from samerun.readers.conversations.files import File, find_files
-from samerun.readers.conversations.types import ROLES
+from samerun.readers.conversations.files import File, Reader, find_files
+from samerun.readers.conversations.types import ROLES, Conversation
 from samerun.readers.splits import held_out_groups
 
 from .config import Data
@@ -19,6 +22,46 @@ from .encoder import Encoder
 from .store import Examples, Store
 
 logger = logging.getLogger(__name__)
+
+_VERSION = 1  # bump it when the same files give another survey
+
+
+def survey(files: list[File], options: Data, has_template: bool) -> dict[str, Any]:
+    """What the encoding depends on, and what a trained run therefore saves as its preprocessing.
+
+    `tags_speakers` is whether those who are replied to have names. `separator` is what follows a request if there is
+    no chat template, and `None` if there is one.
+    """
+
+    def write(folder: Path) -> dict[str, Any]:
+        with changes.recording(), progress.doing("Looking through the conversations"):  # tokenising notes them
+            tags_speakers = _have_named_speakers(files, options)
+            separator = _separator(Reader(options).read(files), options.use_chat_template, has_template)
+        return {"found": {"tags_speakers": tags_speakers, "separator": None if tags_speakers else separator}}
+
+    key = [_VERSION, [file_stamp(file.path) for file in files], options.model_dump(mode="json"), has_template]
+    return dict(CacheEntry.of("surveys", key, write).metadata["found"])
+
+
+def _have_named_speakers(files: list[File], options: Data) -> bool:
+    if any(file.format in ("irc", "tree") for file in files):
+        return True
+    only_replier = options.reply_as[0].casefold() if len(options.reply_as) == 1 else None
+    conversations = Reader(options).read([file for file in files if file.format == "table"])
+    return any(turn.speaker.casefold() not in (*ROLES, only_replier) for each in conversations for turn in each.turns)
+
+
+def _separator(conversations: Iterator[Conversation], use_chat_template: bool | None, has_template: bool) -> str | None:
+    separators = set()
+    for each in () if use_chat_template else conversations:
+        said = [turn.speaker for turn in each.turns if turn.speaker != "system"]
+        has_more = each.tools or each.template_options or any(turn.extras for turn in each.turns)
+        is_exchange = said in (["user", "assistant"], ["user"], []) and not has_more
+        separators.add("" if each.is_plain else "\n")
+        suits = each.is_plain or (is_exchange and not has_template)
+        if use_chat_template is None and not (suits and len(separators) == 1):
+            return None
+    return max(separators, default=None)
 
 
 @dataclass(frozen=True)
@@ -47,7 +90,7 @@ class Datasets:
 
     def validation(self) -> Examples:
         """The examples of `data.valid`, or only its validation split if the file has one."""
-        store = self._store(find_files(self.options.valid, self.options))
+        store = self._store(find_files(self.options.valid, self.options, "validation"))
         is_held_out = store.rows["held_out"] > 0
         return self._subset(store, is_held_out | (not is_held_out.any()), is_valid=True, skipped=store.skipped)
 
@@ -56,7 +99,7 @@ class Datasets:
         if not len(store.rows):
             raise DataError(
                 f"There is no reply to learn in {listing((file.path.name for file in files), most=3)}, read as "
-                f"{files[0].format}{f', with {store.skipped} bad records skipped' * bool(store.skipped)}. "
+                f"{files[0].format}{f', with {store.skipped} records skipped' * bool(store.skipped)}. "
                 "Check data.format, and that data.roles, data.reply_as and data.replies leave somebody to reply."
             )
         return store
@@ -79,11 +122,3 @@ def _check(metadata: dict[str, Any], options: Data) -> None:
         )
     for name in (name for name in options.roles if name.casefold() not in known):
         logger.warning("data.roles names %s, who never speaks. %s", name, suggestion(name, metadata["speakers"]))
-    if metadata["special"]:
-        logger.warning(
-            "%d turns spell a special token, such as an end of turn. It is read as that token.", metadata["special"]
-        )
-    if metadata["unknown"]:
-        logger.warning(
-            "The tokenizer cannot spell all of the replies: %d of their tokens are unknown.", metadata["unknown"]
-        )

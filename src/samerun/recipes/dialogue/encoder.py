@@ -3,17 +3,20 @@
 import bisect
 import itertools
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from samerun.readers.conversations.types import ROLES, Conversation, Turn
+from samerun.readers import changes
+from samerun.readers.conversations.types import REASONING, ROLES, Conversation, Turn
 from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import Tokenizers
 
+from . import verification
 from .config import Data
-from .template import SHARED_SPEAKER, Message, Template, TemplateRefusal, speaker_token
+from .rendering import Options, Rendered, Template, TemplateRefusal, shared_length
+from .template import SHARED_SPEAKER, speaker_token
+from .verification import Message
 
 # An upper bound on the mean token length, so that turns too far back to fit are never rendered.
 _MAX_CHARACTERS_PER_TOKEN = 16
@@ -22,48 +25,60 @@ _MAX_CHARACTERS_PER_TOKEN = 16
 class _Encoded(NamedTuple):
     prompt: list[int]
     reply: list[int]
-    ending: str  # the text of the reply, with what the template puts around it
+    text: Rendered
 
 
 class Encoder:
-    """`decoder_start` is set for an encoder-decoder, whose replies are tokenised without the chat template."""
+    """`decoder_start` is set for an encoder-decoder, whose replies are tokenised without the chat template.
+
+    A `bare` template takes the place of the tokenizer's own.
+    """
 
     def __init__(
-        self, tokenizers: Tokenizers, options: Data, max_length: int, tags_speakers: bool, decoder_start: int | None
+        self,
+        tokenizers: Tokenizers,
+        options: Data,
+        max_length: int,
+        tags_speakers: bool,
+        decoder_start: int | None,
+        bare: str | None = None,
     ) -> None:
         self.tokenizers, self.tokenizer = tokenizers, tokenizers.prompt
-        self.template = Template(self.tokenizer)
+        self.template = Template(self.tokenizer, bare)
         self.options = options
         self.max_length = max_length
         self.decoder_start = decoder_start
+        self.is_bare = bare is not None
         own_end = self.template.end_of_turn if decoder_start is None else None
         self.end_of_turn: int = tokenizers.reply.eos_token_id if own_end is None else own_end
-        unknown = tokenizers.reply.unk_token_id
-        self.unknown_token = None if unknown == tokenizers.reply.eos_token_id else unknown  # GPT-2 reuses its end token
-        added = self.tokenizer.added_tokens_decoder.values()
-        self.special_tokens = re.compile("|".join(re.escape(each.content) for each in added if each.special))
-        self._tags_speakers = tags_speakers
+        self.tags_speakers = tags_speakers
 
     def examples(self, conversation: Conversation) -> Iterator[Example]:
         """Each speaker's replies, as the assistant. They share an example while each prompt extends the last."""
-        turns = _merged(conversation.turns)
+        turns, place, used = _merged(conversation.turns), conversation.location, 0
+        changes.note(
+            "turns merged with the same speaker's turn before them", place, len(conversation.turns) - len(turns)
+        )
         for speaker in self._repliers(turns):
             earlier: Example | None = None
             for at, turn in enumerate(turns):
                 if turn.speaker != speaker or turn.is_context or (at == 0 and speaker != "assistant"):
                     continue
-                example = self._example(turns[:at], turn, conversation.tools)
+                if (example := self._example(turns[:at], turn, conversation)) is None:
+                    continue
                 if earlier is not None and self._extends(earlier, example):
                     example.is_target[: len(earlier.tokens)] = earlier.is_target
                 elif earlier is not None:
                     yield earlier
-                earlier = example
+                earlier, used = example, max(used, at + 1)
             if earlier is not None:
                 yield earlier
+        if used and conversation.thread is None:
+            changes.note("turns left out, since they follow the last reply that is learned", place, len(turns) - used)
 
     def prompt(self, history: Sequence[Turn], reply_length: int, speaker: str = "assistant") -> list[int]:
         """The tokens that the next reply follows."""
-        messages = self._truncated(_merged(history), speaker, None, reply_length)
+        messages = self._truncated(_merged(history), speaker, {}, reply_length)
         return self.template.tokens(self.template.prompt(messages))
 
     def _repliers(self, turns: list[Turn]) -> list[str]:
@@ -78,48 +93,82 @@ class Encoder:
         may_join = self.options.candidates == 1 and self.decoder_start is None
         return may_join and example.tokens[: len(earlier.tokens)] == earlier.tokens
 
-    def _example(self, history: list[Turn], turn: Turn, tools: Any) -> Example:
+    def _example(self, history: list[Turn], turn: Turn, conversation: Conversation) -> Example | None:
         reply: Message = {"role": "assistant", "content": turn.text, **turn.extras}
+        options, place = {"tools": conversation.tools, **conversation.template_options}, conversation.location
         recent = self._limit_characters(history)
-        prompt, target, ending = self._encoded(self._messages(recent, turn.speaker), reply, tools)
+        prompt, target, text = self._encoded(messages := self._messages(recent, turn.speaker), reply, options)
         is_truncated = len(prompt) + len(target) > self.max_length or recent != self._limit_turns(history)
         if is_truncated:
-            prompt, target, _ = self._encoded(self._truncated(recent, turn.speaker, tools, len(target)), reply, tools)
+            whole_prompt, messages = prompt, self._truncated(recent, turn.speaker, options, len(target))
+            prompt, target, text = self._encoded(messages, reply, options)
+            is_shorter = prompt != whole_prompt or recent != self._limit_turns(history)
+            changes.note(f"prompts that lose their start to data.max_length={self.max_length}", place, is_shorter)
+        if not prompt:
+            raise TemplateRefusal("its reply has nothing before it")
         if (left := self.max_length - len(prompt)) < 1:
             raise TemplateRefusal(
-                f"its system prompt leaves none of the {self.max_length} tokens of data.max_length for a reply"
+                f"its system prompt leaves none of the {self.max_length} tokens of data.max_length for a reply",
+                "Raise data.max_length",
             )
+        if not self._is_shown(messages, reply, text, conversation):
+            return None
+        changes.note(f"replies that lose their end to data.max_length={self.max_length}", place, len(target) > left)
         others = [each for each in turn.distractors if each != turn.text] if self.options.candidates > 1 else []
-        distractors = [self._tokenise_alone(ending.replace(turn.text, each, 1))[:left] for each in others]
+        distractors = [self._tokenise_alone(text.reply.replace(turn.text, each, 1))[:left] for each in others]
         target = target[:left]
         return Example(prompt + target, [False] * len(prompt) + [True] * len(target), distractors, is_truncated)
 
-    def _encoded(self, messages: list[Message], reply: Message, tools: Any) -> _Encoded:
+    def _is_shown(self, messages: list[Message], reply: Message, text: Rendered, conversation: Conversation) -> bool:
+        """Refuses or counts what the template has left out. Returns whether enough of the reply is left to learn."""
+        place = conversation.location
+        before, own = verification.of_prompt(messages, text.prompt), verification.of_reply(reply, text.reply)
+        lost = list(dict.fromkeys([*own.lost, *before.lost]))
+        if lost and self.options.on_unshown != "drop":
+            raise TemplateRefusal(
+                f"the chat template cannot show {' or '.join(lost)}",
+                "Name one that can in model.chat_template (a Jinja file, or a model), "
+                "train without that part with data.on_unshown=drop",
+            )
+        if unlearned := [kind for kind in own.lost if kind != verification.THOUGHT]:
+            changes.note(f"replies not learned, since the chat template cannot show {unlearned[0]}", place)
+            return False
+        for kind in lost:
+            changes.note(f"replies learned without {kind}, which the chat template cannot show", place)
+        altered = len(before.altered) + len(set(own.altered) - set(own.lost))
+        changes.note("texts whose white space or punctuation the chat template changes", place, altered)
+        if not verification.lists_tools(conversation.tools or [], text.prompt):
+            changes.note("replies learned without their list of tools, which the chat template cannot show", place)
+        if text.left_out:
+            what = "replies learned without the end of the prompt that the chat template writes for generating"
+            changes.note(what, f"{place}: {text.left_out[:40]!r}")
+        return True
+
+    def _encoded(self, messages: list[Message], reply: Message, options: Options) -> _Encoded:
         if self.decoder_start is not None:
-            calls = (json.dumps(call["function"]) for call in reply.get("tool_calls", ()))
-            ending = " ".join([reply["content"], *calls]).strip()
-            prompt = self.template.tokens(self.template.prompt(messages, tools))
-            return _Encoded(prompt, self._tokenise_alone(ending), ending)
-        text, ending = self.template.prompt_and_reply(messages, reply, tools)
-        prompt = self.template.tokens(text)
+            calls = (json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ()))
+            text = Rendered(self.template.prompt(messages, options), " ".join(filter(None, [reply["content"], *calls])))
+            return _Encoded(self.template.tokens(text.prompt), self._tokenise_alone(text.reply), text)
+        text = self.template.prompt_and_reply(messages, reply, options)
+        prompt = self.template.tokens(text.prompt)
         # Tokenise the reply in context if the prompt's tokens stay the same. With distractors, treat all alike.
-        whole = self.template.tokens(text + ending) if self.options.candidates == 1 else []
+        whole = self.template.tokens(text.prompt + text.reply) if self.options.candidates == 1 else []
+        if self.is_bare:  # a completion may start inside a token, which is then its first target
+            prompt = prompt[: shared_length(prompt, whole)] or prompt
         is_in_place = whole[: len(prompt)] == prompt
-        tokens = self._trim_to_end(whole[len(prompt) :]) if is_in_place else self._tokenise_alone(ending)
-        return _Encoded(prompt, tokens, ending)
+        tokens = self._with_end(whole[len(prompt) :]) if is_in_place else self._tokenise_alone(text.reply)
+        return _Encoded(prompt, tokens, text)
 
     def _tokenise_alone(self, ending: str) -> list[int]:
         if self.decoder_start is None:
-            return self._trim_to_end(self.template.tokens(ending))
+            return self._with_end(self.template.tokens(ending))
         tokens = self.tokenizers.reply(text_target=ending, verbose=False).input_ids
         tokens = tokens[1:] if tokens[:1] == [self.decoder_start] else tokens
         return tokens if tokens[-1:] == [self.end_of_turn] else [*tokens, self.end_of_turn]
 
-    def _trim_to_end(self, tokens: list[int]) -> list[int]:
-        """Up to the end-of-turn token, without whatever the template puts after that."""
-        if self.template.end_of_turn is None:
-            return [*tokens, self.end_of_turn]
-        return tokens[: len(tokens) - tokens[::-1].index(self.end_of_turn)] if self.end_of_turn in tokens else tokens
+    def _with_end(self, tokens: list[int]) -> list[int]:
+        """A template that writes no end-of-turn token would never teach the model to stop."""
+        return [*tokens, self.end_of_turn] if self.template.end_of_turn is None else tokens
 
     def _limit_turns(self, history: list[Turn]) -> list[Turn]:
         system, rest = _system_and_rest(history)
@@ -131,12 +180,12 @@ class Encoder:
         count = bisect.bisect(lengths, _MAX_CHARACTERS_PER_TOKEN * self.max_length) + 1
         return system + rest[-count:]
 
-    def _truncated(self, history: list[Turn], speaker: str, tools: Any, reply_length: int) -> list[Message]:
+    def _truncated(self, history: list[Turn], speaker: str, options: Options, reply_length: int) -> list[Message]:
         """Truncates by dropping the oldest turns, then the start of the last one. The system prompt stays."""
         system, rest = _system_and_rest(self._limit_characters(history))
 
         def length(turns: list[Turn]) -> int:
-            return len(self.template.tokens(self.template.prompt(self._messages(system + turns, speaker), tools)))
+            return len(self.template.tokens(self.template.prompt(self._messages(system + turns, speaker), options)))
 
         def fits(turns: list[Turn]) -> bool:
             return length(turns) <= room
@@ -161,7 +210,7 @@ class Encoder:
             seen.append(Turn("system", f"You are {name}."))
         for turn in turns:
             is_other = turn.speaker not in (replier, "system", "tool")
-            if is_other and turn.speaker not in ROLES and self._tags_speakers:
+            if is_other and turn.speaker not in ROLES and self.tags_speakers:
                 number = numbers.setdefault(turn.speaker, len(numbers) + 1)
                 tag = speaker_token(number) if number <= self.options.max_speakers else SHARED_SPEAKER
                 turn = replace(turn, text=f"{tag} {turn.text}")
@@ -177,7 +226,9 @@ def _merged(turns: Sequence[Turn]) -> list[Turn]:
         last = merged[-1] if merged else None
         is_plain = last is not None and turn.speaker != "tool" and "tool_calls" not in last.extras
         if last is not None and is_plain and (last.speaker, last.is_context) == (turn.speaker, turn.is_context):
-            merged[-1] = replace(turn, text=f"{last.text}\n{turn.text}".strip())
+            thought = "\n".join(filter(None, [last.extras.get(REASONING), turn.extras.get(REASONING)]))
+            extras = last.extras | turn.extras | ({REASONING: thought} if thought else {})
+            merged[-1] = replace(turn, text="\n".join(filter(None, [last.text, turn.text])), extras=extras)
         else:
             merged.append(turn)
     return merged

@@ -9,13 +9,15 @@ from torch.utils.data import DataLoader
 
 from samerun import Parts
 from samerun.config.parts import default_sample_logging
+from samerun.config.preprocessing import saved_preprocessing
 from samerun.modeling import hub, lora
-from samerun.readers.conversations.files import find_files, have_named_speakers
+from samerun.readers.conversations.files import find_files
 from samerun.recipes.language import adapters, pretrained, routes
 from samerun.recipes.language.packing import Example
+from samerun.recipes.language.pretrained import Tokenizers
 
 from . import chat, data, step, template
-from .config import DialogueConfig
+from .config import Data, DialogueConfig, Model
 from .encoder import Encoder
 from .replies import Scorer
 
@@ -26,9 +28,20 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     """Teach a language model to reply. With no data given, it learns from a few real chats."""
     options, seed, is_training = config.data, config.train.seed, preprocessing is None
     files = functools.cache(lambda: find_files(options.train, options))
+    if is_training:
+        files()  # a wrong path is told before the model loads
+    model, tokenizers = _load(config.model)
+    known_tokens = len(tokenizers.prompt)
+    if config.model.chat_template is not None:
+        template.borrow(tokenizers.prompt, config.model.chat_template)
     if preprocessing is None:
-        preprocessing = {"tags_speakers": have_named_speakers(files(), options)}
-    model, encoder, added_tokens = _model_and_encoder(config, preprocessing["tags_speakers"])
+        preprocessing = data.survey(files(), options, template.has_one(tokenizers.prompt))
+        started_from = config.train.init_from and saved_preprocessing(config.train.init_from)
+        had_roles = started_from and "tags_speakers" in started_from and started_from.get("separator") is None
+        if had_roles and not template.has_one(tokenizers.prompt):
+            preprocessing["separator"] = None  # those weights have rows for the role tokens
+    encoder = _encoder(model, tokenizers, options, preprocessing["tags_speakers"], preprocessing.get("separator"))
+    pretrained.resize_embeddings(model, added_tokens := range(known_tokens, len(tokenizers.prompt)))
     weight_format = adapters.add(model, config.model, added_tokens, is_training=is_training)
     if options.candidates > 1:
         step.add_choice_head(model, Path(config.model.name))
@@ -66,19 +79,27 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
     return parts
 
 
-def _model_and_encoder(config: DialogueConfig, tags_speakers: bool) -> tuple[Any, Encoder, range]:
-    options = config.model
+def _load(options: Model) -> tuple[Any, Tokenizers]:
     if options.decoder is None:
-        model, tokenizers = pretrained.load(options)
+        return pretrained.load(options)
+    return pretrained.join_encoder_decoder(options, options.decoder)
+
+
+def _encoder(model: Any, tokenizers: Tokenizers, options: Data, tags_speakers: bool, separator: str | None) -> Encoder:
+    """Also sets up the tokenizer and the model to encode and to stop as in training, once they are exported."""
+    tokenizer, bare = tokenizers.prompt, None
+    if separator is None:
+        template.prepare(tokenizer, options.date, options.max_speakers if tags_speakers else 0)
     else:
-        model, tokenizers = pretrained.join_encoder_decoder(options, options.decoder)
-    added = template.prepare(tokenizers.prompt, config.data.date, config.data.max_speakers if tags_speakers else 0)
-    max_length = hub.max_length_for(model, config.data.max_length, pretrained.DEFAULT_MAX_LENGTH)
+        bare = template.bare(tokenizer, separator, model.config.is_encoder_decoder)
+        tokenizer.chat_template = tokenizer.chat_template if template.has_one(tokenizer) else bare
+    max_length = hub.max_length_for(model, options.max_length, pretrained.DEFAULT_MAX_LENGTH)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    encoder = Encoder(tokenizers, config.data, max_length, tags_speakers, start)
-    pretrained.resize_embeddings(model, added)
-    pretrained.set_eos_tokens(model, [encoder.end_of_turn, tokenizers.reply.eos_token_id])
-    return model, encoder, added
+    encoder = Encoder(tokenizers, options, max_length, tags_speakers, start, bare)
+    own = model.generation_config.eos_token_id  # a list may have the token that ends a tool call
+    ends = [encoder.end_of_turn, *(own if isinstance(own, list) else ()), tokenizers.reply.eos_token_id]
+    pretrained.set_eos_tokens(model, ends)
+    return encoder
 
 
 def _highlighted(example: Example, encoder: Encoder) -> str:

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samerun import listing, rng
+from samerun.readers import changes, progress
 from samerun.readers.cache import CacheEntry
 from samerun.readers.conversations.files import File, Reader
 from samerun.readers.conversations.types import Conversation
@@ -22,12 +22,13 @@ from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import identity_of
 
 from .encoder import Encoder
-from .template import TemplateRefusal
+from .oddities import Oddities
+from .rendering import TemplateRefusal
 
 logger = logging.getLogger(__name__)
 
 _MAX_DRAWS = 1000
-_VERSION = 3  # bump it when the same input gives different tokens
+_VERSION = 4  # bump it when the same input gives different tokens
 # A token is stored with its kind in the two lowest bits.
 _CONTEXT, _TARGET, _DISTRACTOR_START, _DISTRACTOR = range(4)
 _ROW = np.dtype(
@@ -112,7 +113,6 @@ class _Encoded(NamedTuple):
     thread: str | None
     group: int
     is_held_out: bool
-    anomalies: dict[str, int]
 
 
 def _cache_key(files: Sequence[File], encoder: Encoder) -> Any:
@@ -120,44 +120,44 @@ def _cache_key(files: Sequence[File], encoder: Encoder) -> Any:
     settings = encoder.options.model_dump(mode="json", exclude=_NOT_IN_CACHE_KEY)
     tokenizers = [identity_of(encoder.tokenizers.prompt), identity_of(encoder.tokenizers.reply)]
     has_candidates = encoder.options.candidates > 1
-    return [_VERSION, contents, settings, has_candidates, encoder.max_length, encoder.decoder_start, tokenizers]
+    encoding = [encoder.max_length, encoder.decoder_start, encoder.template.source, encoder.tags_speakers]
+    return [_VERSION, contents, settings, has_candidates, encoding, tokenizers]
 
 
 def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) -> dict[str, Any]:
     logger.info("Tokenising %s.", listing((file.path.name for file in files), most=3))
-    reader, end, number, thread = Reader(encoder.options), 0, 0, None
-    anomalies: Counter[str] = Counter()
+    reader, end, number, thread, unlearned = Reader(encoder.options), 0, 0, None, 0
+    encode = functools.partial(_encoded, encoder, Oddities(encoder))
+    encoded = map_in_order(encode, reader.read(files), workers, at_once=32)
     with (folder / "tokens").open("wb") as tokens, (folder / "rows").open("wb") as rows:
-        for each in map_in_order(functools.partial(_encoded, encoder), reader.read(files), workers, at_once=32):
+        for each in progress.counted(encoded, "Tokenising", "conversations"):
             if isinstance(each, BadRecord):
                 reader.rejects.add(each)
                 continue
             number += each.thread is None or each.thread != thread
             thread = each.thread
-            anomalies.update(each.anomalies)
+            unlearned += not each.examples and thread is None
             for packed, *sizes in each.examples:
                 start, end = end, end + tokens.write(packed) // 4
                 rows.write(np.array([(start, end, number, each.group, each.is_held_out, *sizes)], _ROW).tobytes())
-    return {"skipped": reader.rejects.count, "speakers": sorted(reader.speakers), **anomalies}
+    return {"skipped": reader.rejects.count + unlearned, "speakers": sorted(reader.speakers)}
 
 
-def _encoded(encoder: Encoder, conversation: Conversation) -> _Encoded | BadRecord:
+def _encoded(encoder: Encoder, oddities: Oddities, conversation: Conversation) -> _Encoded | BadRecord:
     try:
-        found = list(encoder.examples(conversation))
-    except TemplateRefusal as problem:
-        return BadRecord(conversation.location, str(problem))
-    replies = (each.tokens[reply] for each in found for reply in each.replies())
-    anomalies = {
-        "special": sum(bool(encoder.special_tokens.search(turn.text)) for turn in conversation.turns),
-        "unknown": 0 if encoder.unknown_token is None else sum(each.count(encoder.unknown_token) for each in replies),
-    }
+        with changes.recording() as noted:
+            found = list(encoder.examples(conversation))
+    except TemplateRefusal as refusal:
+        return BadRecord(conversation.location, *refusal.args)
+    changes.note_again(noted)
+    oddities.note(conversation, found)
     examples = [(_packed(each), len(each.tokens), sum(each.is_target), each.is_truncated) for each in found]
-    return _Encoded(examples, conversation.thread, _group_of(conversation), conversation.is_held_out, anomalies)
+    return _Encoded(examples, conversation.thread, _group_of(conversation), conversation.is_held_out)
 
 
 def _group_of(conversation: Conversation) -> int:
     """A hash of the content, so that duplicates of a conversation land on the same side of a split."""
-    content = conversation.thread or [turn.text for turn in conversation.turns]
+    content = conversation.thread or [turn.text.replace("\r\n", "\n").strip() for turn in conversation.turns]
     return int.from_bytes(hashlib.blake2b(json.dumps(content).encode(), digest_size=7).digest())
 
 

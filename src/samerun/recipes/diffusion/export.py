@@ -41,6 +41,11 @@ class PipelineFormat:
         else:
             self._write_pipeline(_under("unet.", state), folder)
 
+    def write_config(self, folder: Path) -> None:
+        """The part of an export that is tried before a large model trains."""
+        (self._model.controlnet or self._model.unet).save_config(folder)
+        _write_json(folder / "scheduler_config.json", self._pipeline.schedule)
+
     def read(self, folder: Path) -> State | None:
         if (folder / _ADAPTERS).exists():
             adapters = load_file(folder / _ADAPTERS)

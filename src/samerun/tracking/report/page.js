@@ -128,6 +128,14 @@ function summary() {
   for (const rows of runs.length > 1 ? [[...facts, ...scores]] : [facts, scores]) table(add(grid, "div"), rows);
 }
 
+function data() {
+  if (!runs.some((run) => run.record.data)) return;
+  add(main, "h2", "Data");
+  const count = Math.max(...runs.map((run) => run.record.data?.changes.length ?? 0));
+  const changes = Array.from({ length: count }, (_, at) => [at ? "" : "changes", (run) => run.record.data?.changes[at], "differs"]);
+  table(main, [["training", (run) => run.record.data?.train], ["validation", (run) => run.record.data?.valid], ...changes]);
+}
+
 function curves() {
   const all = union(runs.map((run) => Object.keys(run.curves)));
   const losses = all.filter((name) => /^(train\/loss|valid\/(.*\/)?loss)$/.test(name));
@@ -215,4 +223,4 @@ function settings() {
   table(main, rows, true);
 }
 
-for (const part of [summary, curves, time, matrices, samples, settings]) part();
+for (const part of [summary, data, curves, time, matrices, samples, settings]) part();

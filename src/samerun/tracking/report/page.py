@@ -43,7 +43,7 @@ def _run_data(run: RunFolder, name: str) -> dict[str, Any]:
     }
     return {
         "name": name,
-        "record": {key: record.get(key) for key in ("error", "step", "total_steps", "best", "git_commit")},
+        "record": {key: record.get(key) for key in ("error", "data", "step", "total_steps", "best", "git_commit")},
         "status": "killed" if record.get("status") == "running" and not run.is_live else record.get("status"),
         "starts": [{key: start.get(key) for key in ("step", "time", "layout")} for start in starts],
         "resumes": verification.summary(verified),
