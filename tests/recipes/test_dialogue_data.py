@@ -321,7 +321,7 @@ def test_prompts_and_completions_get_the_tokens_and_targets_that_trl_gives_them(
 
 
 def test_a_spreadsheet_of_requests_and_replies_is_read():
-    Path("pairs.csv").write_text('instruction,input,output,grade\nAdd,"1, 2",3,A\nGreet,,Hi,B\n')
+    Path("pairs.csv").write_text('Instruction,Input,Output,Grade\nAdd,"1, 2",3,A\nGreet,,Hi,B\n')
     experiment = built(saved(CONTENT_ONLY), "data.train=pairs.csv")
     assert (targets(experiment), "Add\n\n1, 2" in shown(experiment)[0]) == (["3", "Hi"], True)
     assert told(experiment) == {'records with the field "grade", which is not read': (2, "pairs.csv, line 2")}

@@ -91,7 +91,6 @@ def test_all_that_is_left_out_or_changed_is_counted_with_its_first_place_at_ever
     Path("folder/a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     Path("folder/empty.txt").touch(), Path("folder/notes.docx").touch(), Path("folder/tool.py").touch()
     file, words = tmp_path / "folder/a.jsonl", (talkers.saved(), "data.train=folder")
-    unread = "records with fields that are not read (completion, id, prompt; conversations are for the dialogue recipe)"
     for _ in range(2):
         assert tokens_and_notes(*words)[1] == {
             "files left out, since they are not named as text or records": (2, str(file.with_name("notes.docx"))),
@@ -99,7 +98,8 @@ def test_all_that_is_left_out_or_changed_is_counted_with_its_first_place_at_ever
             "documents whose Windows line endings or broken characters were replaced": (1, f"{file}, line 3"),
             "end tokens spelled out in a text, which end the document there": (2, f"{file}, line 3"),
             "records of a file's own validation split, which are read like the rest": (1, f"{file}, record 1 of valid"),
-            unread: (2, f"{file}, line 3"),
+            'records with the field "prompt", which is not read': (1, f"{file}, line 5"),
+            'records with the field "completion", which is not read': (1, f"{file}, line 5"),
         }
 
 

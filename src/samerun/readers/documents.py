@@ -60,26 +60,20 @@ def chunks(path: Path, container: str, field: str, encoding: str | None, rejects
     if container == "text":
         yield from _split_long((f"{line}\n" for line in text.lines(path, encoding)), str(path))
         return
-    unread, first, count = dict[str, None](), "", 0
     for record in records.from_file(path, container, encoding):
         if isinstance(record, BadRecord):
             rejects.add(record)
             continue
         given = record.value if isinstance(record.value, dict) else {field: record.value}
-        # Parquet has a null where JSON leaves a key out.
-        others = {name: None for name, value in given.items() if value is not None and name != field}
         if not isinstance(content := given.get(field), str):
-            rejects.add(BadRecord(record.location, _problem(field, given, others)))
+            rejects.add(BadRecord(record.location, _problem(field, given)))
             continue
-        if others:
-            unread, first, count = unread | others, first or record.location, count + 1
+        records.note_unread(given, [field], "records", record.location)
         if record.is_held_out:
             changes.note("records of a file's own validation split, which are read like the rest", record.location)
         if (clean := text.sanitised(content)) != content:
             changes.note("documents whose Windows line endings or broken characters were replaced", record.location)
         yield from _split_long([clean], record.location)
-    hint = "; conversations are for the dialogue recipe" * (not _CONVERSATION_KEYS.isdisjoint(unread))
-    changes.note(f"records with fields that are not read ({listing(sorted(unread))}{hint})", first, count)
 
 
 def _split_long(parts: Iterable[str], location: str) -> Iterator[Chunk]:
@@ -100,8 +94,8 @@ def _split_long(parts: Iterable[str], location: str) -> Iterator[Chunk]:
         yield Chunk(buffer, True, location)
 
 
-def _problem(field: str, record: dict[str, Any], others: dict[str, None]) -> str:
-    if record.get(field) is None and not _CONVERSATION_KEYS.isdisjoint(others):
+def _problem(field: str, record: dict[str, Any]) -> str:
+    if record.get(field) is None and any(map(record.get, _CONVERSATION_KEYS)):
         return f"it has no {field!r} and is a conversation, which is for the dialogue recipe"
     if field in record:
         return f"its {field} is not text"

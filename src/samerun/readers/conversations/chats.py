@@ -27,7 +27,7 @@ def chat(key: str, role: str, content: str, record: Record) -> Iterator[Conversa
 
 def completions(record: Record) -> Iterator[Conversation]:
     """A prompt and its completion, each a text or a list of messages. Replies in the prompt are only context."""
-    keys = next((pair for pair in PAIRS if all(field(record.value, key, object, ()) != () for key in pair)), PAIRS[0])
+    keys = max(PAIRS, key=lambda pair: sum(field(record.value, key, object, ()) != () for key in pair))
     turns: list[Turn] = []
     for key, speaker in zip(keys, ("user", "assistant"), strict=True):
         if isinstance(given := field(record.value, key, object), list):

@@ -76,7 +76,8 @@ class Reader:
         if file.format == "table":
             names = [*turns.expected_names(options.columns), *_FORMAT_BY_KEY, *itertools.chain(*chats.PAIRS)]
             table = read_table(path, names, encoding=options.encoding, rejects=self.rejects)
-            if (kind := _format_of_keys(table.cells)) in _BY_RECORD and not turns.has_speakers(table, options.columns):
+            kind = _format_of_keys([name.casefold() for name in table.cells])
+            if kind in _BY_RECORD and not turns.has_speakers(table, options.columns):
                 yield from self._by_record(turns.records(table), kind, forest, path)
             else:
                 yield from turns.conversations(table, options.columns)

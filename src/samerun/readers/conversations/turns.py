@@ -32,7 +32,7 @@ def has_speakers(table: Table, columns: Any) -> bool:
 def records(table: Table) -> Iterator[Record]:
     """For a table that has a whole conversation in each row instead."""
     for row, cells in enumerate(zip(*table.columns.values(), strict=True)):
-        value = {name: cell for name, cell in zip(table.cells, cells, strict=True) if cell}
+        value = {name.casefold(): cell for name, cell in zip(table.cells, cells, strict=True) if cell}
         yield Record(value, _place(table, row), is_trimmed=True)
 
 
