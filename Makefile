@@ -66,6 +66,7 @@ bench: $(BENCH_READY)
 	$(BENCH)/python benchmarks/batch_loss.py
 	$(BENCH)/python benchmarks/waiting.py
 	$(BENCH)/python benchmarks/growth.py
+	$(BENCH)/python benchmarks/tables.py
 	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/dialogue.py
 	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/fine_tuning.py
 

@@ -94,6 +94,7 @@ VARIANTS = {
     "pipes": text("|"),
     "BOM": text().encode("utf-8-sig"),
     "UTF-16": text("\t").encode("utf-16"),
+    "UTF-32": text().encode("utf-32"),
     "UTF-16 without a mark": text().encode("utf-16-be"),
     "Windows-1252": GERMAN.replace("\n", "\r\n").encode("cp1252"),
     "old Mac line ends": text().replace("\n", "\r"),
@@ -273,7 +274,7 @@ def test_a_column_of_numbers_reads_as_its_cells_do_one_by_one(cells):
     for decimal in ".,":
         found = read_numbers(Table("t", {"n": [*cells, ""]}, [1] * (len(cells) + 1), ";", decimal), "n", "")
         values = [None if is_word else value for value, is_word in zip(found.values, found.is_word, strict=True)]
-        assert values[:-1] == [parse(cell, decimal) for cell in cells]
+        assert np.array(values)[found.indices].tolist()[:-1] == [parse(cell, decimal) for cell in cells]
 
 
 def test_the_separator_is_not_taken_from_the_texts_in_a_column():
@@ -288,6 +289,17 @@ def test_the_first_accent_may_come_late_and_only_a_guess_is_noted(encoding, monk
     with changes.recording() as noted:
         assert list(decoding.lines(Path("late")))[499:] == ["plain", "£3 a naïve café"]
     assert [each["first"] for each in noted] == ["late, line 501"] * (encoding == "cp1252")
+
+
+@given(
+    before=st.integers(0, 600),
+    words=st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r\ufeff"), min_size=1),
+    times=st.integers(1, 200),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+def test_unicode_is_never_taken_for_another_encoding(before, words, times, encoding):
+    content = "plain text" + "a" * before + words * times
+    assert decoding.decode(content.encode(encoding), Path("text")) == content
 
 
 def test_the_content_overrules_a_files_name_and_a_byte_order_mark_the_stated_encoding():

@@ -36,6 +36,10 @@ def trained():
 @pytest.mark.usefixtures("trained")
 def test_inspect_names_what_is_used_left_out_and_skipped():
     summary = command("inspect", "run/config.yaml", "--json").json()
+    assert {each["what"]: each["count"] for each in summary["train"].pop("changes")} == {
+        "rows skipped, since they have no label": 2,
+        "columns left out, namely id (id-like), note (free text)": 2,
+    }
     assert summary["train"] == {
         "examples": 108,
         "skipped": 2,

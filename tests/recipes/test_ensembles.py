@@ -98,6 +98,16 @@ def test_an_ensemble_lines_classes_up_by_name_and_writes_each_row_once_in_pieces
     assert Path("p.csv").read_bytes() == before
 
 
+def test_an_ensemble_reports_what_it_changes_in_the_new_data_once_for_all_pieces(monkeypatch):
+    table = two_targets(250)
+    succeed(*TRAIN, "data.target=root", "run_dir=run")
+    table.loc[[5, 240], "x"] = np.nan
+    table.to_csv("new.csv", index=False)
+    monkeypatch.setattr(reading, "CELLS_PER_CHUNK", 1)
+    said = succeed("predict", "run", "run", "--data", "new.csv", "--out", "p.csv").err
+    assert said.count("filled in") == said.count("column's mean: 2 (first: new.csv, line 7, column 'x'") == 1
+
+
 def filled(template, *words, data="table.csv"):
     Path("template.csv").write_text(template)
     outcome = command("predict", "run", "--data", data, "--template", "template.csv", "--out", "filled.csv", *words)

@@ -12,6 +12,7 @@ from samerun.experiments.submission import SubmissionTemplate
 from samerun.experiments.trained import TrainedRun, as_plain
 from samerun.parallel.place import rank
 from samerun.parallel.world import join
+from samerun.readers import changes
 from samerun.readers.tables.writing import Columns, require_writable_format, write_table
 from samerun.tracking.folder import RunFolder
 
@@ -30,8 +31,8 @@ class Runs:
 def predict_command(runs: Runs, data: Path | None, out: Path, template: Path | None, id_column: str | None) -> None:
     join()
     first, *others = members = runs.opened()
-    with tempfile.TemporaryDirectory() as scratch:  # every rank has all predictions, and only rank 0's file is kept
-        path = Path(scratch, out.name) if rank() else out
+    with tempfile.TemporaryDirectory() as scratch, changes.recording() as noted:
+        path = Path(scratch, out.name) if rank() else out  # every rank has all predictions, and rank 0's are kept
         if others or template or "_classifier" in first.parts:
             ensemble = Ensemble(members)
             predictions = ensemble.predict(first.data_to_predict(data))
@@ -42,6 +43,7 @@ def predict_command(runs: Runs, data: Path | None, out: Path, template: Path | N
                 write_table(path, SubmissionTemplate(template, ensemble.classes, id_column).filled(predictions))
         else:
             first.predict(data, path)
+    changes.warn(noted)
     show(f"Wrote {out}")
 
 

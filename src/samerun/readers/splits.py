@@ -12,7 +12,12 @@ Split = tuple[list[int], list[int]]  # the rows to train on, and the rows to hol
 
 
 def stratified_split(labels: np.ndarray, fraction: float, seed: int) -> Split:
-    """Every class keeps a row to train on, however rare."""
+    is_held = held_out_rows(labels, fraction, seed)
+    return np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
+
+
+def held_out_rows(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A mask. Every class keeps a row to train on, however rare."""
     sizes = np.bincount(labels)
     exact = sizes * fraction
     held = np.minimum(exact.astype(int), sizes - 1).clip(0)
@@ -20,10 +25,10 @@ def stratified_split(labels: np.ndarray, fraction: float, seed: int) -> Split:
     by_remainder = [label for label in np.argsort(held - exact, kind="stable") if held[label] < sizes[label] - 1]
     held[by_remainder[:missing]] += 1
     shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
-    is_held = np.zeros(len(labels), dtype=bool)
+    is_held, shuffled_labels = np.zeros(len(labels), dtype=bool), labels[shuffled]
     for label, count in enumerate(held):
-        is_held[shuffled[labels[shuffled] == label][:count]] = True
-    return np.flatnonzero(~is_held).tolist(), np.flatnonzero(is_held).tolist()
+        is_held[shuffled[np.flatnonzero(shuffled_labels == label)[:count]]] = True
+    return is_held
 
 
 def random_split(count: int, fraction: float, seed: int) -> Split:
@@ -38,7 +43,7 @@ def fold_split(labels: np.ndarray, folds: int, fold: int, seed: int) -> Split:
         raise DataError(f"The data has {len(labels)} rows, which is fewer than data.folds. Lower it.")
     shuffled = np.random.RandomState(seed % 2**32).permutation(len(labels))
     held = shuffled[np.argsort(labels[shuffled], kind="stable")][fold::folds]
-    return np.setdiff1d(shuffled, held).tolist(), np.sort(held).tolist()
+    return np.delete(np.arange(len(labels)), held).tolist(), np.sort(held).tolist()
 
 
 def held_out_groups(groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:

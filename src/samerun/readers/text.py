@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import chardet
+import numpy as np
 from xopen import xopen
 
 from samerun.base.errors import DataError, SamerunError
@@ -20,6 +21,7 @@ BLOCK_BYTES = 1 << 20
 
 # Given more to choose from, chardet takes a table with a few accents for Big5 or Cyrillic.
 _DETECTED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NOT_ASCII = re.compile(rb"(?s)\A.{0,63}\0|[\x80-\xff]")  # UTF-16 has null bytes from its start
 _FIX = "Save it as UTF-8 or, for a data file, name its encoding, as in data.encoding=cp1251."
 
 
@@ -52,7 +54,7 @@ def blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     number, rest = 1, ""
     with opened(path) as file:
         for piece in _decoded(file, path, encoding):
-            if len(rest) + len(piece.partition("\n")[0]) > LONGEST_LINE:
+            if len(rest) + (piece.find("\n") if "\n" in piece else len(piece)) > LONGEST_LINE:
                 raise DataError(
                     f"{path}, line {number}, has over {LONGEST_LINE:,} characters. Save it with a record on each line."
                 )
@@ -78,16 +80,17 @@ def _decoded(file: BinaryIO, path: Path, encoding: str | None) -> Iterator[str]:
     newlines, number, guessed_at = io.IncrementalNewlineDecoder(None, translate=True), 1, ""
     try:
         decoder = codecs.getincrementaldecoder(encoding or "ascii")()
-        while piece := piece + file.read(min(BLOCK_BYTES, LONGEST_LINE)) + file.readline(min(256, LONGEST_LINE)):
-            if not encoding and (0 in piece or not piece.isascii()) and (odd := re.search(rb"[\0\x80-\xff]", piece)):
-                sample, line = piece[odd.start() & ~255 : odd.end() + 256], number + piece.count(b"\n", 0, odd.start())
+        while piece := piece + file.read(min(BLOCK_BYTES, LONGEST_LINE)):
+            if not encoding and (0 in piece[:64] or not piece.isascii()) and (odd := _NOT_ASCII.search(piece)):
+                piece += file.read(512)
+                sample, line = piece[odd.start() // 256 * 256 :][:512], number + piece.count(b"\n", 0, odd.start())
                 encoding = chardet.detect(sample, include_encodings=_DETECTED)["encoding"] or "utf-8"
                 decoder = codecs.getincrementaldecoder(encoding)()
                 guessed_at = f"{path}, line {line}" * (encoding == "Windows-1252")
             if guessed_at and (run := re.search(rb"[\x80-\xff]{4}", piece)):  # another script, and not accents
                 raise UnicodeDecodeError("cp1252", piece, *run.span(), "")
             yield newlines.decode(decoder.decode(piece))
-            number, piece = number + piece.count(b"\n"), b""
+            number, piece = number + int(np.count_nonzero(np.frombuffer(piece, np.uint8) == 10)), b""
         yield newlines.decode(decoder.decode(b"", final=True), final=True)
     except LookupError:
         raise DataError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gbk.") from None

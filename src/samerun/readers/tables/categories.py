@@ -24,9 +24,9 @@ def spellings(table: Table, column: str) -> tuple[list[str], np.ndarray]:
 def distinct_values(table: Table, column: str) -> Counter[str]:
     """How often each value occurs, under its usual spelling, the most common first."""
     (cells, indices), usual, given, counts = spellings(table, column), dict[str, str](), Counter[str](), Counter[str]()
-    for cell, count in zip(cells, np.bincount(indices).tolist(), strict=True):
+    for cell, count in zip(cells, np.bincount(indices, minlength=len(cells)).tolist(), strict=True):
         given[cell] += count
-    for cell, count in sorted(given.items(), key=lambda pair: (-pair[1], pair[0])):
+    for cell, count in sorted((+given).items(), key=lambda pair: (-pair[1], pair[0])):
         spelling = usual.setdefault(_normalised(cell), cell)
         counts[spelling if counts[spelling] >= _TYPO_RATIO * count else cell] += count
     return counts

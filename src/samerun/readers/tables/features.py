@@ -6,7 +6,6 @@ from typing import TypedDict
 import numpy as np
 
 from samerun.base.errors import DataError
-from samerun.readers import progress
 from samerun.readers.tables import categories, numbers
 from samerun.readers.tables.kinds import Kind, kind_of
 from samerun.readers.tables.table import Table, name_key
@@ -34,8 +33,7 @@ class Features(TypedDict):
 def fit_features(table: Table, columns: Collection[str], stated: dict[str, Kind]) -> Features:
     """`stated` has the column kinds that the user gave. The result does not depend on the order of the columns."""
     features = Features(numeric={}, categorical={}, left_out={})
-    ordered = sorted(columns, key=lambda name: (name_key(name), name))
-    for column in progress.counted(ordered, "Examining the table", "columns", len(ordered)):
+    for column in sorted(columns, key=lambda name: (name_key(name), name)):
         kind = stated.get(column) or kind_of(table, column)
         if kind == "numeric":
             unit = numbers.unit_of(table, column)
@@ -65,10 +63,12 @@ def encode(table: Table, features: Features) -> np.ndarray:
     matrix = np.zeros((numeric + len(features["categorical"]), len(table)), dtype=np.float32)
     for name, fitted in features["numeric"].items():
         column = table.require(name, "the model needs")
-        scaled = (_numbers(table, column, fitted["unit"], fitted["decimal"])[0] - fitted["mean"]) / fitted["scale"]
+        scaled = _numbers(table, column, fitted["unit"], fitted["decimal"])[0] - fitted["mean"]
+        scaled /= fitted["scale"]
         table.note("missing numbers filled in with their column's mean", column, is_missing := np.isnan(scaled))
-        table.note(f"numbers clipped to {_CLIP:g} standard deviations", column, np.abs(scaled) > _CLIP)
-        np.clip(scaled, -_CLIP, _CLIP, out=matrix[at], where=~is_missing)
+        table.note(f"numbers clipped to {_CLIP:g} standard deviations", column, (scaled < -_CLIP) | (scaled > _CLIP))
+        scaled[is_missing] = 0
+        np.clip(scaled, -_CLIP, _CLIP, out=matrix[at])
         matrix[at + 1 : at + 1 + fitted["flags_missing"]] = is_missing
         at += 1 + fitted["flags_missing"]
     for row, (name, known) in enumerate(features["categorical"].items(), at):
@@ -76,15 +76,16 @@ def encode(table: Table, features: Features) -> np.ndarray:
         why = "training did not see them" if len(known) < _MAX_CATEGORIES else f"only {len(known)} a column are kept"
         table.note(f"categories encoded as none, since {why}", column, found < 0)
         matrix[row], offset = np.where(found < 0, none, offset + found), offset + len(known)
-    return np.ascontiguousarray(matrix.T)
+    return matrix.T
 
 
 def _numbers(table: Table, column: str, unit: str, usual: str | None) -> tuple[np.ndarray, str | None]:
-    values, is_word, decimal = numbers.read_numbers(table, column, unit, usual)
-    for row in np.flatnonzero(is_word | (np.abs(values) >= 1e100))[:1].tolist():
-        what = "is not a number, in a column of numbers" if is_word[row] else "is too large to learn from"
+    found = numbers.read_numbers(table, column, unit, usual)
+    values, is_bad = found.values[found.indices], found.is_word | (found.values <= -1e100) | (found.values >= 1e100)
+    for row in np.flatnonzero(is_bad[found.indices])[:1].tolist() if is_bad.any() else ():
+        what = "is not a number, in a column of numbers" if np.isnan(values[row]) else "is too large to learn from"
         raise DataError(
-            f"{table.location(column, row)}: {table.cells[column][row].as_py()!r} {what}. Correct or empty the cell, "
+            f"{table.location(column, row)}: {table.cell(column, row)!r} {what}. Correct or empty the cell, "
             f"or remove the line if it holds units or totals. For categories, train with data.categorical={column}."
         )
-    return values, decimal
+    return values, found.decimal

@@ -48,8 +48,7 @@ def delimited(blocks: Iterator[str], separator: str, path: Path) -> Iterator[Blo
     """Arrow parses a block that has one even row on each line. It cannot number the lines of any other."""
     line = 1
     for content in blocks:
-        columns = _even_columns(content, separator)
-        if columns and len(columns[0]) == content.count("\n") and not columns[-1][-1].as_py().endswith("\n"):
+        if columns := _even_columns(content, separator):
             yield Block.of_columns(line, columns)
             line += len(columns[0])
         else:
@@ -122,7 +121,9 @@ def _even_columns(content: str, separator: str) -> list[Any]:
             pyarrow.csv.ParseOptions(delimiter=separator),
             pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False),
         )
-        return [column.chunk(0) for column in table.combine_chunks().columns]
+        lines = np.count_nonzero(np.frombuffer(encoded, np.uint8) == ord("\n"))
+        if len(table) == lines and not table.columns[-1][-1].as_py().endswith("\n"):  # in a quote that goes on
+            return [column.chunk(0) for column in table.combine_chunks().columns]
     return []
 
 

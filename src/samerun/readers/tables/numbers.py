@@ -33,8 +33,9 @@ _CELLS_OF_EVIDENCE = 2000
 
 
 class Numbers(NamedTuple):
-    values: np.ndarray  # for each row, NaN where it is missing or a word
+    values: np.ndarray  # of the whole table, with NaN for a missing value or a word
     is_word: np.ndarray
+    indices: Any  # of each row's value: only a column of plain numbers is parsed row by row
     decimal: str | None  # the decimal mark, if any number has one
 
 
@@ -70,39 +71,44 @@ def split_unit(cell: str) -> tuple[str, str]:
 
 def unit_of(table: Table, column: str) -> str:
     """The unit that most of the column's first cells carry, if there is one."""
-    cells = table.cells[column][:1000].to_pylist()
-    units = Counter(split_unit(cell)[1] for cell in cells if cell.casefold() not in _NO_NUMBER)
+    units, (table, _) = Counter[str](), table.origin
+    for cell, count in Counter(table.cells[column][:1000].to_pylist()).items():
+        units[split_unit(cell)[1]] += count * (cell.casefold() not in _NO_NUMBER)
     return units.most_common(1)[0][0] if units else ""
 
 
 def read_numbers(table: Table, column: str, unit: str, usual: str | None = None) -> Numbers:
     """`usual` is the decimal mark that the column had in training."""
+    whole, rows = table.origin
+    if (column, unit) not in whole.parsed:
+        whole.parsed[column, unit] = _parsed(whole, column, unit, usual)
+    values, is_word, indices, decimal = whole.parsed[column, unit]
+    return Numbers(values, is_word, rows if indices is None else indices[rows], decimal)
+
+
+def _parsed(table: Table, column: str, unit: str, usual: str | None) -> Numbers:
     cells = table.cells[column]
-    marks = {mark for content in map(bytes_of, cells.chunks) for mark in ".," if mark.encode() in content}
+    marks = {mark for mark in ".," if any(ord(mark) in bytes_of(chunk) for chunk in cells.chunks)}
     decimal = table.decimal or _decimal_mark(table, column, unit, usual, "," in marks)
-    if (key := (column, unit, decimal)) not in table.parsed and not unit and marks <= {decimal}:
+    if not unit and marks <= {decimal}:
         with suppress(pa.ArrowInvalid):  # most columns have only plain numbers and gaps
             plain = pc.replace_substring(cells, ",", ".") if "," in marks else cells
+            _plain_numbers(plain.chunk(0)[:100])  # Arrow takes long to fail on many cells
             values = np.concatenate(list(map(_plain_numbers, plain.chunks)))
-            table.parsed[key] = Numbers(values, np.zeros(len(values), bool), decimal if marks else None)
-    if key not in table.parsed:
-        distinct, indices = table.distinct(column)
-        is_given, values = ~are_absent(distinct, _NO_NUMBER), np.full(len(distinct), np.nan)
-        may_parse = is_given & (bool(unit) | ~np.asarray(pc.match_substring_regex(distinct, _NEVER_IN_A_NUMBER)))
-        bare = [_strip_unit(unit, cell) for cell in distinct.filter(may_parse).to_pylist()]
-        values[may_parse] = [parse(text, decimal) for text in bare]
-        has_mark = any("." in text or "," in text for text in bare)
-        table.parsed[key] = Numbers(values[indices], (is_given & np.isnan(values))[indices], decimal * has_mark or None)
-    return Numbers(*table.parsed[key])
+            return Numbers(values, np.zeros(len(values), bool), None, decimal if marks else None)
+    distinct, indices = table.distinct(column)
+    is_given, values = ~are_absent(distinct, _NO_NUMBER), np.full(len(distinct), np.nan)
+    may_parse = is_given & (bool(unit) | ~np.asarray(pc.match_substring_regex(distinct, _NEVER_IN_A_NUMBER)))
+    bare = [_strip_unit(unit, cell) for cell in distinct.filter(may_parse).to_pylist()]
+    values[may_parse] = [parse(text, decimal) for text in bare]
+    has_mark = any("." in text or "," in text for text in bare)
+    return Numbers(values, is_given & np.isnan(values), indices, decimal if has_mark else None)
 
 
 def _plain_numbers(cells: Any) -> np.ndarray:
-    is_gap = np.asarray(pc.binary_length(cells)) == 0
-    if np.frombuffer(bytes_of(cells), np.uint8).max(initial=0) > ord("9"):
-        is_gap = are_absent(cells, _NO_NUMBER)
-    values = np.full(len(cells), np.nan)
-    values[~is_gap] = (cells.filter(~is_gap) if is_gap.any() else cells).cast(pa.float64())
-    return values
+    has_letters = bytes_of(cells).max(initial=0) > ord("9")
+    is_gap = are_absent(cells, _NO_NUMBER) if has_letters else np.asarray(pc.binary_length(cells)) == 0
+    return np.asarray((pc.if_else(is_gap, None, cells) if is_gap.any() else cells).cast(pa.float64()))
 
 
 def _strip_unit(unit: str, cell: str) -> str:

@@ -47,7 +47,7 @@ def read_chunks(
     blocks, separator = _blocks(path, wanted, encoding, rejects or BadRecordPolicy("stop"))
     place, header, has_header = f"{path}, {'row' if separator is None else 'line'}", list[str](), True
     with progress.doing(f"Reading {path.name}", "rows") as activity:
-        for raw in filter(lambda block: bytes_of(block.cells).strip() or header or block.names, blocks):
+        for raw in filter(lambda block: header or block.names or bytes(bytes_of(block.cells)).strip(), blocks):
             block, start = raw._replace(cells=_cleaned(raw.cells)), 0
             if block.names is not None:
                 header = _cleaned(pa.array(block.names, pa.string())).to_pylist()
@@ -64,7 +64,8 @@ def read_chunks(
             size = max(_ROWS_TO_SNIFF, CELLS_PER_CHUNK // len(header))
             for part in (rows[at : at + size] for at in range(0, len(rows), size)):
                 activity.done += len(part)
-                yield whole if len(part) == len(whole) else whole.take(part)
+                # A copy, so that the rows that are skipped have no say in how a column is parsed.
+                yield whole if len(part) == len(whole) else Table.joined([whole.take(part)])
     if not activity.done:
         raise DataError(f"{path} has {'a header but no rows' if header else 'nothing in it'}. Export the table again.")
 
@@ -78,7 +79,7 @@ def _blocks(path: Path, wanted: set[str], encoding: str | None, rejects: Any) ->
     if magic == b"PAR1":
         return formats.parquet(path), None
     if magic == b"PK\x03\x04":
-        sheets = {title: sheet for title, sheet in formats.sheets(path).items() if bytes_of(sheet.cells).strip()}
+        sheets = {title: sheet for title, sheet in formats.sheets(path).items() if bytes_of(sheet.cells).any()}
         matches = {title: max(_matches(row, wanted) for row in _head(sheet)) for title, sheet in sheets.items()}
         titles = sorted(sheets, key=lambda title: (-matches[title], -np.count_nonzero(sheets[title].widths)))
         changes.note("sheets that are not read", f"{path}, {listing(titles[1:])}", len(titles[1:]))
@@ -100,10 +101,10 @@ def _blocks(path: Path, wanted: set[str], encoding: str | None, rejects: Any) ->
 
 def _cleaned(cells: Any) -> Any:
     """Without stray spaces, and with accents composed."""
-    content = bytes_of(cells)
-    if content.isascii() and np.frombuffer(content, np.uint8).min(initial=33) > 32:
+    codes = bytes_of(cells)
+    if codes.view(np.int8).min(initial=33) > 32:  # ASCII with no space
         return cells
-    if content.isascii() or unicodedata.is_normalized("NFC", content.decode()):
+    if unicodedata.is_normalized("NFC", str(codes.data, "utf-8")):
         return pc.utf8_trim(cells, _SPACES)
     return pa.array(unicodedata.normalize("NFC", cell.strip(_SPACES)) for cell in cells.to_pylist())
 
@@ -180,7 +181,7 @@ def _columns(block: Block, header: list[str], is_data: np.ndarray, path: Path) -
     return {
         name or f"Unnamed: {at}": cells or [""] * count
         for at, (name, cells) in enumerate(itertools.zip_longest(header, columns))
-        if name or (cells and bytes_of(cells.filter(is_data)))
+        if name or (cells and bytes_of(cells.filter(is_data)).size)
     }
 
 

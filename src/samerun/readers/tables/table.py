@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,9 +18,29 @@ from samerun.readers import changes
 
 
 @dataclass
+class Selection(Mapping[str, Any]):
+    """The columns of some rows of a table. They are not copied, and are parsed only once, in the whole table."""
+
+    whole: "Table"
+    rows: np.ndarray
+
+    def __getitem__(self, name: str) -> Any:
+        return self.whole.cells[name].filter(np.bincount(self.rows, minlength=len(self.whole)) > 0)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.whole.cells
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.whole.cells)
+
+    def __len__(self) -> int:
+        return len(self.whole.cells)
+
+
+@dataclass
 class Table:
     source: str
-    cells: dict[str, Any]  # each column as an Arrow array of strings; lists are converted
+    cells: Mapping[str, Any]  # each column as an Arrow array of strings; lists are converted
     lines: Any  # becomes a NumPy array
     separator: str | None = None  # `None` for a file whose numbers are stored as numbers
     decimal: str | None = None  # as the user stated it
@@ -30,10 +50,11 @@ class Table:
 
     def __post_init__(self) -> None:
         self.lines = np.asarray(self.lines, np.int64)
-        self.cells = {
-            name: each if isinstance(each, pa.ChunkedArray) else pa.chunked_array([each], pa.string())
-            for name, each in self.cells.items()
-        }
+        if not isinstance(self.cells, Selection):
+            self.cells = {
+                name: each if isinstance(each, pa.ChunkedArray) else pa.chunked_array([each], pa.string())
+                for name, each in self.cells.items()
+            }
 
     @staticmethod
     def joined(parts: Sequence["Table"]) -> "Table":
@@ -57,12 +78,22 @@ class Table:
         """Whether the rows are the files in a folder, and so have no line numbers."""
         return self.lines[:1].tolist() == [0]  # type: ignore[no-any-return]
 
+    @property
+    def origin(self) -> tuple["Table", Any]:
+        """The table that this one was taken from, and the index of its rows there."""
+        return (self.cells.whole, self.cells.rows) if isinstance(self.cells, Selection) else (self, slice(None))
+
     def distinct(self, column: str) -> tuple[Any, np.ndarray]:
-        """The column's different cells in order of appearance, and each row's index among them."""
-        if column not in self.parsed:
-            encoded = self.cells[column].dictionary_encode().combine_chunks()
-            self.parsed[column] = encoded.dictionary, encoded.indices.to_numpy()
-        return self.parsed[column]  # type: ignore[no-any-return]
+        """The column's different cells in the whole table, where some may be of other rows, and each row's index."""
+        whole, rows = self.origin
+        if column not in whole.parsed:
+            encoded = whole.cells[column].dictionary_encode().combine_chunks()
+            whole.parsed[column] = encoded.dictionary, encoded.indices.to_numpy()
+        return whole.parsed[column][0], whole.parsed[column][1][rows]
+
+    def cell(self, column: str, row: int) -> str:
+        whole, rows = self.origin
+        return str(whole.cells[column][row if whole is self else rows[row]].as_py())
 
     def find(self, name: str) -> str | None:
         """The column called `name`, allowing for another case, spacing or punctuation. -1 is the last one."""
@@ -81,9 +112,8 @@ class Table:
 
     def take(self, rows: Sequence[int] | np.ndarray) -> "Table":
         """`rows` ascend."""
-        mask = np.bincount(np.asarray(rows, np.int64), minlength=len(self)) > 0
-        kept = pa.array(mask)
-        return replace(self, cells={name: c.filter(kept) for name, c in self.cells.items()}, lines=self.lines[mask])
+        (whole, own), rows = self.origin, np.asarray(rows, np.int64)
+        return replace(self, cells=Selection(whole, rows if whole is self else own[rows]), lines=self.lines[rows])
 
     def location(self, column: str, cell: str | int) -> str:
         """Of a row, or of the first with the text `cell` in `column`."""
@@ -95,7 +125,7 @@ class Table:
     def note(self, what: str, column: str, is_changed: np.ndarray) -> None:
         if count := np.count_nonzero(is_changed):
             row = int(is_changed.argmax())
-            changes.note(what, f"{self.location(column, row)}: {self.cells[column][row].as_py()[:40]!r}", int(count))
+            changes.note(what, f"{self.location(column, row)}: {self.cell(column, row)[:40]!r}", int(count))
 
     def fingerprint(self) -> str:
         """The hash of `json.dumps([name, cells])` for each column. Runs are found by it, so it may not change."""
@@ -103,7 +133,8 @@ class Table:
         for name in sorted(self.cells):
             digest.update(f"[{json.dumps(name)}, [".encode())
             for at, chunk in enumerate(filter(len, self.cells[name].chunks)):
-                digest.update(b", " * (at > 0) + _as_json(chunk))
+                for part in (b', "' if at else b'"', _as_json(chunk), b'"'):
+                    digest.update(part)
             digest.update(b"]]")
         return digest.hexdigest()[:16]
 
@@ -112,15 +143,16 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\-.]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def bytes_of(cells: Any) -> bytes:
-    """All cells of an Arrow array end to end, which is far quicker to search than they are one by one."""
+def bytes_of(cells: Any) -> np.ndarray:
+    """A view of all cells of an Arrow array end to end, which is far quicker to search than they are one by one."""
     _, offsets, content = cells.buffers()
-    start, stop = np.frombuffer(offsets, np.int32)[[cells.offset, cells.offset + len(cells)]]
-    return bytes(content[start:stop]) if stop > start else b""
+    ends = np.frombuffer(offsets, np.int32)
+    return np.frombuffer(content or b"", np.uint8)[ends[cells.offset] : ends[cells.offset + len(cells)]]
 
 
-def _as_json(cells: Any) -> bytes:
-    codes = np.frombuffer(content := bytes_of(cells), np.uint8)
-    if codes.min(initial=32) < 32 or codes.max(initial=0) > 126 or b'"' in content or b"\\" in content:
-        return json.dumps(cells.to_pylist())[1:-1].encode()
-    return b'"%b"' % bytes_of(pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], cells), '", "'))
+def _as_json(cells: Any) -> Any:
+    """Without the first and the last quote."""
+    codes = bytes_of(cells)
+    if codes.min(initial=32) < 32 or codes.max(initial=0) > 126 or ord('"') in codes or ord("\\") in codes:
+        return json.dumps(cells.to_pylist())[2:-2].encode()
+    return bytes_of(pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], cells), '", "'))

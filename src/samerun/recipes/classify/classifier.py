@@ -78,7 +78,7 @@ class Classifier:
         table = part.table
         location = Path(table.columns[rows.FILE][row]) if part.table.lists_files else f"line {table.lines[row]}"
         shown = dict.fromkeys([*self.heads.classes, *self.kind.columns(self.fitted["features"])[:_COLUMNS_SHOWN]])
-        return f"{location}: " + ", ".join(f"{name}={table.cells[name][row]}" for name in shown if name != rows.FILE)
+        return f"{location}: " + ", ".join(f"{name}={table.cell(name, row)}" for name in shown if name != rows.FILE)
 
     def summary(self) -> dict[str, Any]:
         return {"classes": self.heads.classes, **self.kind.summary()}

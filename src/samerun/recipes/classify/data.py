@@ -1,5 +1,6 @@
 """From the config to labelled rows for training and validation, and what is fitted on them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -7,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from samerun import ConfigError, DataError, listing
-from samerun.readers import changes, splits
+from samerun.readers import changes, progress, splits
 from samerun.readers.datasets import resolved
 
 from . import inputs, labels, rows
@@ -39,11 +40,11 @@ def prepare(config: ClassifyConfig) -> tuple[Facts, dict[str, Rows]]:
     whole, targets = _training_rows(config)
     kind = inputs.kind_for(whole, targets, config)
     whole = inputs.KINDS[kind].checked(labels.labelled(whole, targets), config, None)
-    classes = {target: labels.classes_of(whole.table, target) for target in targets}
-    train, valid = _split(whole, classes, config) if data.valid is None else (whole, whole.take([]))
-    fingerprint = whole.fingerprint()
-    del whole  # frees a copy of the table
-    features = inputs.KINDS[kind].fit(train, targets, config)
+    with progress.doing("Examining the data"), ThreadPoolExecutor(1) as pool:
+        hashed = pool.submit(whole.fingerprint)
+        classes = {target: labels.classes_of(whole.table, target) for target in targets}
+        train, valid = _split(whole, classes, config) if data.valid is None else (whole, whole.take([]))
+        features, fingerprint = inputs.KINDS[kind].fit(train, targets, config), hashed.result()
     fitted = Preprocessing(
         classes=classes,
         class_weights=labels.weights_of(train.table, classes, config.model.class_weights),
@@ -112,12 +113,13 @@ def _split(whole: Rows, classes: dict[str, list[str]], config: ClassifyConfig) -
         strata = np.maximum(labels.encode(whole.table, {finest: classes[finest]})[:, 0], -1)
     strata -= strata.min()  # rows without that label are a class of their own
     if folds is not None:
-        train, valid = splits.fold_split(strata, folds, fold, config.train.seed)
+        train, valid = map(np.array, splits.fold_split(strata, folds, fold, config.train.seed))
     elif fraction == 0:
         return whole, replace(whole.take([]), skipped=0)
     else:
-        train, valid = splits.stratified_split(strata, fraction, config.train.seed)
-    if not valid:
+        is_held = splits.held_out_rows(strata, fraction, config.train.seed)
+        train, valid = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+    if not len(valid):
         raise DataError(
             f"{whole.table.source} has one row per class, so none can be held out. Set data.valid_fraction=0."
         )

@@ -1,6 +1,7 @@
 """The target columns: their classes and class weights."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ def labelled(rows: Rows, targets: list[str]) -> Rows:
         raise DataError(f"Column {empty[0]!r} of {table.source} has no labels in it. Name a table that has them.")
     is_skipped = np.asarray(are_absent.all(0))
     table.note("rows skipped, since they have no label", columns[0], is_skipped)
-    return rows.take(np.flatnonzero(~is_skipped), are_others_skipped=True) if is_skipped.any() else rows
+    if not is_skipped.any():
+        return rows
+    kept = rows.take(np.flatnonzero(~is_skipped), are_others_skipped=True)
+    return replace(kept, table=Table.joined([kept.table]))  # a copy, so that they have no say in how a column is parsed
 
 
 def classes_of(table: Table, target: str) -> list[str]:
@@ -89,7 +93,7 @@ def _positions(table: Table, column: str, classes: Sequence[str]) -> np.ndarray:
     found, is_absent = categories.positions(table, column, classes), _are_absent(table, column)
     for row in np.flatnonzero((found < 0) & ~is_absent)[:1].tolist():
         raise DataError(
-            f"{table.location(column, row)}: {table.cells[column][row].as_py()!r} is not among the classes of the "
+            f"{table.location(column, row)}: {table.cell(column, row)!r} is not among the classes of the "
             f"training data ({listing(classes)}). Correct it, or add that class to the training data."
         )
     return np.where(is_absent, _IGNORE_INDEX, found)

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from samerun.readers import changes
-from samerun.readers.cache import CacheEntry
+from samerun.readers.cache import CacheEntry, file_stamp
 from samerun.readers.datasets import resolved
 
 from . import data, rows
@@ -35,20 +36,21 @@ def encoded(config: ClassifyConfig) -> tuple[data.Facts, dict[str, Any]]:
     def write(folder: Path) -> dict[str, Any]:
         facts, parts = data.prepare(config)
         classifier = Classifier(config, facts["fitted"])
-        for split in list(parts):  # popped, which frees the text
-            for name, tensor in zip("xy", classifier.dataset(parts.pop(split)) or (), strict=False):
-                tensor.numpy().tofile(folder / f"{split}.{name}")
+        for split, part in parts.items():
+            for name, tensor in zip("xy", classifier.dataset(part) or (), strict=False):
+                tensor.numpy().T.tofile(folder / f"{split}.{name}")  # column by column, as the features lie
         return {"facts": facts}
 
     named = {"train": config.data.train, "validation": config.data.valid}
-    files = [file for split, path in named.items() if path and (file := resolved(path, split)).is_file()]
+    files = [file_stamp(resolved(path, split)) for split, path in named.items() if path]
     settings = config.model_dump(mode="json", include={"data": True, "model": {"name", "class_weights"}})
     entry = CacheEntry.of("tables", [_VERSION, files, settings, config.train.seed], write)
+    pa.default_memory_pool().release_unused()  # or Arrow keeps the text's memory for the whole run
     facts: data.Facts = entry.metadata["facts"]
 
     def tensors(split: str, count: int) -> Any:
         arrays = entry.array(f"{split}.x", np.float32), entry.array(f"{split}.y", np.int64)
-        return tuple(torch.tensor(each).view(count, -1) for each in arrays)
+        return tuple(torch.from_numpy(each.reshape(-1, count).T.copy()) for each in arrays)
 
     counts = {split: each["examples"] for split, each in facts["counts"].items()}
     return facts, {split: tensors(split, count) if count else None for split, count in counts.items()}

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from samerun import ConfigError, DataError, listing
-from samerun.readers import changes
+from samerun.readers import changes, progress
 from samerun.readers.tables import kinds
 from samerun.readers.tables.features import Features, encode, fit_features, widths_of
 
@@ -45,7 +45,8 @@ class Tabular(InputKind):
         return networks.mlp(self.config.model, sum(widths_of(self.features)), len(outputs))
 
     def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
-        return torch.from_numpy(encode(rows.table, self.features)), y
+        with progress.doing("Encoding the table"):
+            return torch.from_numpy(encode(rows.table, self.features)), y
 
     def logits(self, model: Any, x: Any) -> torch.Tensor:
         return torch.as_tensor(model(one_hot(x, self.features)))
