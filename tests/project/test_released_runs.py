@@ -112,11 +112,23 @@ def test_a_run_whose_tokens_a_fix_changes_is_found_and_goes_on_only_if_that_is_a
     assert len(runs()) == 2
 
 
+def test_the_folds_of_a_table_whose_last_row_the_release_dropped_are_found(released_source):
+    rows = [f"{number % 7},{number % 5},{'ab'[number % 2]}" for number in range(40)]
+    Path("table.csv").write_text("\n".join(["kind,x,y", *(f"k{row}" for row in rows), "total,3,a"]))
+    words = ["train", "classify", "data.train=table.csv", "data.target=y", "data.folds=2", "train.epochs=2"]
+    name = run_the_release(released_source, words)
+    assert "data.content" in refuse(*words)
+    assert "Resuming from step 1 " in succeed(*words, "--accept-changes").err
+    assert succeed(*words).err.count("already finished") == 2
+    assert runs() == {name}
+
+
 def test_a_key_that_the_release_lacked_is_a_change_like_any_other(released_source):
     words = [*dialogue(talkers.TEMPLATE, ASKED, {"role": "assistant", "content": "#"}), "run_dir=run"]
     run_the_release(released_source, words)
-    assert "model.revision: was None, is now main" in refuse(*words, "model.revision=main")
-    assert "Resuming from step 1 " in succeed(*words, "model.revision=main", "--accept-changes").err
+    Path("same.jinja").write_text(talkers.TEMPLATE)
+    assert "model.chat_template: was None" in refuse(*words, "model.chat_template=same.jinja")
+    assert "Resuming from step 1 " in succeed(*words, "model.chat_template=same.jinja", "--accept-changes").err
 
 
 def test_other_data_and_a_fresh_start_leave_a_paused_run_of_the_release_alone(released_source):

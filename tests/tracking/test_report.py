@@ -122,6 +122,7 @@ def test_the_page_shows_a_run_offline_with_values_on_hover_and_users_text_as_tex
 def test_several_runs_are_overlaid_with_the_settings_that_differ():
     words = [pictures.class_folders(each=3, colours=["red", "blue"]), "train.steps=2"]
     Path("photos/red").rename("photos/<b>red")
+    Path("photos/<b>notes.txt").touch()
     for run, rate in (("slow", 0.001), ("fast", 0.02)):
         succeed("train", "classify", *words, f"train.lr={rate}", "data.valid_fraction=0.4", f"run_dir={run}")
     succeed("report", "slow", "fast")
@@ -129,6 +130,7 @@ def test_several_runs_are_overlaid_with_the_settings_that_differ():
     assert {"slow train/loss", "fast train/loss"} <= {each["name"] for each in seen["traces"]}
     assert "Settings that differslowfasttrain.lr0.0010.02Config" in seen["text"]
     assert ("<b>red" in seen["text"], seen["trouble"]) == (True, [])
+    assert "changesFiles left out, since they are not images: 1 (photos/<b>notes.txt)" in seen["text"]
 
 
 @needs_a_browser

@@ -7,7 +7,7 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samerun.base import nested
 from samerun.base.errors import SamerunError
@@ -23,11 +23,20 @@ from samerun.training.settings import differences
 
 logger = logging.getLogger(__name__)
 
+Defaults = dict[str, dict[str, Any]]  # by section
+
+
+class _Started(NamedTuple):
+    time: str
+    is_by_this_version: bool
+    path: Path
+    runs: list[RunFolder]  # one, or its folds
+
 
 @dataclass(frozen=True)
 class EarlierRun:
     path: Path
-    kept: dict[str, dict[str, Any]]  # by section: the defaults that it began with, and that have changed since
+    kept: Defaults  # those that it began with, and that have changed since
     content: str | None  # the fingerprint of its data
     is_waiting: bool  # it is unfinished, and this version has not trained it yet
     step: int
@@ -51,42 +60,47 @@ class EarlierRun:
 
 def find(config: Config) -> EarlierRun | None:
     """The run that this command last started, if another version began it."""
-    if config.recipe not in BUILT_IN:
+    paths = [Path(config.run_dir).expanduser()] if config.run_dir else RUNS.glob(f"{config.recipe}-{'?' * 8}")
+    started = sorted(filter(None, map(_started, paths)), reverse=True) if config.recipe in BUILT_IN else []
+    if all(each.is_by_this_version for each in started):
         return None
-    found = []
-    for path in (
-        [Path(config.run_dir).expanduser()] if config.run_dir else sorted(RUNS.glob(f"{config.recipe}-{'?' * 8}"))
-    ):
-        with suppress(SamerunError, OSError, LookupError):  # such a folder is told of when a command uses it
-            runs = folds.folds_in(path) if folds.holds_folds(path) else [RunFolder(path)]
-            record = runs[0].read_record()
-            began, latest = record["starts"][0], record["starts"][-1]
+    for _, is_by_this_version, path, runs in started:
+        with suppress(SamerunError, LookupError):  # a damaged folder is reported when a command uses it
             saved = saved_config(runs[0], (), config.recipe)[1]
-            is_ours = began["versions"]["samerun"] == __version__
-            kept = {} if is_ours else _kept_defaults(config, saved)
+            kept = {} if is_by_this_version else _kept_defaults(config, saved)
             if config.run_dir or _is_same_command(_with((config.folds() or [config])[0], kept), saved):
-                is_unfinished = any(run.read_record().get("status") != "finished" for run in runs)
-                is_waiting = is_unfinished and latest["versions"]["samerun"] != __version__
-                known = record["settings"]
-                new = _new_settings(_with(config, kept), saved, known)
-                run = EarlierRun(path, kept, known.get("data.content"), is_waiting, record["step"], new)
-                found.append(((began["time"], is_ours), None if is_ours else run))
-    return max(found, key=lambda each: each[0])[1] if found else None
+                return None if is_by_this_version else _earlier_run(path, runs, kept, config, saved)
+    return None
 
 
-def _new_settings(config: Config, saved: Config, known: dict[str, str]) -> dict[str, tuple[Any, Any]]:
-    changed = differences(hashing.command(saved), hashing.command(config))
-    return {key: pair for key, pair in changed.items() if key.startswith(("data.", "model.")) and key not in known}
+def _started(path: Path) -> _Started | None:
+    with suppress(SamerunError, OSError, LookupError):
+        runs = folds.folds_in(path) if folds.holds_folds(path) else [RunFolder(path)]
+        first = runs[0].read_record()["starts"][0]
+        return _Started(first["time"], first["versions"]["samerun"] == __version__, path, runs)
+    return None
 
 
-def _kept_defaults(config: Config, saved: Config) -> dict[str, dict[str, Any]]:
+def _earlier_run(path: Path, runs: list[RunFolder], kept: Defaults, config: Config, saved: Config) -> EarlierRun:
+    records = [run.read_record() for run in runs]
+    is_unfinished = any(record.get("status") != "finished" for record in records)
+    is_taken_over = any(start["versions"]["samerun"] == __version__ for r in records for start in r.get("starts", ()))
+    known = records[0]["settings"]
+    changed = differences(hashing.command(saved), hashing.command(_with(config, kept)))
+    new = {key: pair for key, pair in changed.items() if key.startswith(("data.", "model.")) and key not in known}
+    return EarlierRun(
+        path, kept, known.get("data.content"), is_unfinished and not is_taken_over, records[0]["step"], new
+    )
+
+
+def _kept_defaults(config: Config, saved: Config) -> Defaults:
     return {
         name: {key: value for key, value in former.items() if config[name][key] is None and saved[name][key] == value}
         for name, former in config._FORMER_DEFAULTS.items()
     }
 
 
-def _with(config: Config, values: dict[str, dict[str, Any]]) -> Config:
+def _with(config: Config, values: Defaults) -> Config:
     for section, changed in values.items():
         config = config.changed(section, **changed)
     return config

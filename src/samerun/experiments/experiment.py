@@ -230,7 +230,7 @@ class RecipeRecord:
 
 def size_of(facts: Mapping[str, Any]) -> str:
     """Of one split in `Experiment.data_summary`."""
-    counts = {"target tokens": facts.get("target_tokens"), "skipped": facts["skipped"]}
+    counts = {"target tokens": facts.get("target_tokens", facts.get("tokens")), "skipped": facts["skipped"]}
     examples = "a stream" if facts["examples"] is None else f"{facts['examples']:,} examples"
     return ", ".join([examples, *(f"{count:,} {name}" for name, count in counts.items() if count)])
 

@@ -223,4 +223,4 @@ function settings() {
   table(main, rows, true);
 }
 
-for (const part of [summary, data, curves, time, matrices, samples, settings]) part();
+for (const part of [summary, curves, data, time, matrices, samples, settings]) part();
