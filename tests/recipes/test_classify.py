@@ -15,7 +15,6 @@ from processes import command, refuse, succeed
 
 import samerun.cli.train
 import samerun.recipes.classify.recipe  # noqa: F401
-from samerun.readers import changes
 from samerun.recipes.classify import data, large_tables
 
 LABELS = ["007", "=cmd()", "-1", "thé, \x1b[31mvert"]
@@ -118,8 +117,9 @@ def test_a_large_table_is_read_once_and_gives_what_it_would_without_the_cache(mo
     write("train.csv", [["x", "kind", "y"], *rows])
 
     def built(*words):
-        with changes.recording() as noted:
-            parts = talkers.experiment("data.train=train.csv", "data.target=y", *words, recipe="classify").parts
+        experiment = talkers.experiment("data.train=train.csv", "data.target=y", *words, recipe="classify")
+        parts, noted = experiment.parts, experiment.changes
+        assert noted
         tensors = [torch.cat(parts[split], 1).tolist() for split in ("train", "valid") if parts[split]]
         return tensors, noted, [parts[key] for key in ("fingerprint", "preprocessing", "summary")], parts["_describe"]
 
@@ -133,7 +133,9 @@ def test_a_large_table_is_read_once_and_gives_what_it_would_without_the_cache(mo
         *found, describe = built()
     assert (*found, describe(3)) == (*expected[0][:3], expected[0][3](3))
     write("train.csv", [["x", "kind", "y"], *rows[::-1]])
-    assert built()[0] != found[0]
+    assert (reversed_rows := built()[0]) != found[0]
+    monkeypatch.setenv("SAMERUN_CACHE", "train.csv/no-folder")
+    assert built()[0] == reversed_rows
 
 
 def test_preprocessing_is_fitted_on_the_training_part_alone():

@@ -170,6 +170,7 @@ def _in_folder(folder: Path, options: ReadOptions) -> list[File]:
     return files
 
 
+@changes.recording()  # what it meets is noted when the file is read
 def _detect(path: Path, encoding: str | None, stated: str | None) -> File:
     with text.opened(path) as file:
         magic = file.read(4)

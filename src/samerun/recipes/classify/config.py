@@ -17,7 +17,7 @@ Weight = Annotated[float, Field(ge=0)]
 
 class Data(Switches):
     train: InputPath | None = None
-    """A table (text, xlsx or Parquet), or a folder of images for each class; null is scikit-learn's digits."""
+    """A table, a data set, or a folder of images for each class; null is scikit-learn's digits."""
     target: Annotated[Names, PlainSerializer(lambda names: names[0] if len(names) == 1 else names)] = Field(default=[])
     """The column to predict, or several; -1 is the last one."""
     valid: InputPath | None = None
@@ -54,7 +54,7 @@ class Data(Switches):
     """What images are resized to; null is a pretrained model's own size, or else the median size, at most 64."""
     augment: Augment | None = Augment()
     on_error: Literal["stop", "skip"] = "stop"
-    """At a broken image: stop, or skip and count it."""
+    """At a broken image or record of JSON: stop, or skip and count it."""
 
     @model_validator(mode="after")
     def _require_one_way_to_split(self) -> Self:

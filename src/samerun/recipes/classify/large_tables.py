@@ -1,5 +1,6 @@
 """A large table is encoded once. A resume, and every other process of the run, takes it from the cache."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from samerun import StorageError
 from samerun.readers import changes
 from samerun.readers.cache import CacheEntry, file_stamp
 from samerun.readers.datasets import resolved
@@ -14,6 +16,8 @@ from samerun.readers.datasets import resolved
 from . import data, rows
 from .classifier import Classifier
 from .config import ClassifyConfig
+
+logger = logging.getLogger(__name__)
 
 SMALLEST_BYTES = 1 << 22
 
@@ -30,8 +34,8 @@ def is_large_table(config: ClassifyConfig) -> bool:
         return next(rows.chunks(path, keys, keys.target, keys.target)).image_column() is None
 
 
-def encoded(config: ClassifyConfig) -> tuple[data.Facts, dict[str, Any]]:
-    """The facts, and the tensors of "train" and "valid"."""
+def encoded(config: ClassifyConfig) -> tuple[data.Facts, dict[str, Any]] | None:
+    """The facts, and the tensors of "train" and "valid". `None` if the cache cannot be written."""
 
     def write(folder: Path) -> dict[str, Any]:
         facts, parts = data.prepare(config)
@@ -44,7 +48,13 @@ def encoded(config: ClassifyConfig) -> tuple[data.Facts, dict[str, Any]]:
     named = {"train": config.data.train, "validation": config.data.valid}
     files = [file_stamp(resolved(path, split)) for split, path in named.items() if path]
     settings = config.model_dump(mode="json", include={"data": True, "model": {"name", "class_weights"}})
-    entry = CacheEntry.of("tables", [_VERSION, files, settings, config.train.seed], write)
+    try:
+        entry = CacheEntry.of("tables", [_VERSION, files, settings, config.train.seed], write)
+    except StorageError:
+        logger.warning(
+            "The cache cannot be written, so each start reads the table anew. Set SAMERUN_CACHE to a folder."
+        )
+        return None
     pa.default_memory_pool().release_unused()  # or Arrow keeps the text's memory for the whole run
     facts: data.Facts = entry.metadata["facts"]
 

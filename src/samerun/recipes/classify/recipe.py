@@ -18,8 +18,8 @@ def build(config: ClassifyConfig, preprocessing: Preprocessing | None = None) ->
         parts = _parts(classifier := Classifier(config, preprocessing), is_training=False)
         parts["valid"] = lambda: classifier.dataset(classifier.validation_rows())
         return parts
-    is_large = large_tables.is_large_table(config)
-    facts, found = large_tables.encoded(config) if is_large else data.prepare(config)
+    cached = large_tables.encoded(config) if large_tables.is_large_table(config) else None
+    (facts, found), is_large = cached or data.prepare(config), cached is not None
     parts = _parts(classifier := Classifier(config, facts["fitted"]), is_training=True)
     parts["train"] = found["train"] if is_large else classifier.dataset(found["train"], is_training=True)
     parts["valid"] = found["valid"] if is_large else classifier.dataset(found["valid"])
