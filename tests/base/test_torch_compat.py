@@ -23,6 +23,8 @@ OF_OTHER_LIBRARIES = {
     *("_attn_implementation", "_init_weights", "_model_mapping", "_no_split_modules", "_tied_weights_keys", "_tp_plan"),
     *("_defaults", "_reductions", "_to_sync", "_update_count"),  # torchmetrics
     "_ex_iterable",  # datasets
+    "_hf_peft_config_loaded",  # transformers
+    "_compatibles",  # diffusers
 }
 
 
@@ -44,7 +46,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
     sources = {path: path.read_text() for path in Path(sr.__file__).parent.rglob("*.py")}
     assert {"_foreach_norm", "_compile", "_schedulers"} <= set(private_names(sources.pop(Path(torch_compat.__file__))))
     # Our own classes reach into each other under these names.
-    ours = {"_ASSEMBLY", "_asked", "_values", "_tree", "_rows", "_read", "_subscriptions"}
+    ours = {"_ASSEMBLY", "_FORMER_DEFAULTS", "_asked", "_values", "_tree", "_rows", "_read", "_subscriptions"}
     ours |= {"_is_frozen", "_set_trainable", "_modules"}
     ours |= {"_checkpoint_options", "_executor", "_layout", "_progress", "_step", "_train_data", "_update"}
     ours |= {"_plan", "_read_in_training"}

@@ -303,11 +303,10 @@ def test_every_phase_and_any_name_is_timed_and_summed_up(caplog):
     assert re.search(r"Time: .*vae [\d.]+ s \(\d+%\)", caplog.text)
 
 
-@pytest.mark.parametrize(("data", "has_hint"), [(6.0, True), (2.0, False)])
-def test_the_summary_has_a_hint_only_when_data_loading_dominates(data, has_hint):
-    first, *hint = summarise_time({"data": data, "forward": 1.0, "backward": 2.0, "vae": 0.5, "log": 7 - data})
-    assert f"data {data:.2f} s ({data * 10:.0f}%)" in first
-    assert ["num_workers" in line for line in hint] == [True] * has_hint
+def test_the_summary_of_the_time_ranks_the_timers_and_counts_a_users_own_within_the_others():
+    assert summarise_time({"data": 6.0, "forward": 1.0, "backward": 3.0, "vae": 0.5}) == [
+        "Time: data 6.00 s (60%), backward 3.00 s (30%), forward 1.00 s (10%), vae 0.50 s (5%)."
+    ]
 
 
 def test_what_steps_and_handlers_log_is_averaged_over_samples_and_can_choose_the_best():

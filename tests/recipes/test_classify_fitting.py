@@ -88,9 +88,9 @@ def test_texts_that_are_cut_are_counted_at_every_start(words, count, line):
 
 def test_images_that_are_stretched_are_counted():
     words = [pictures.class_folders(each=3), "data.image_size=16", "data.valid_fraction=0"]  # 16 to 18 pixels high
-    with changes.recording() as noted:
-        experiment = talkers.experiment(*words, recipe="classify")
-    (stretched,) = [each for each in noted + getattr(experiment, "changes", []) if "stretched" in each["what"]]
+    (stretched,) = [
+        each for each in talkers.experiment(*words, recipe="classify").changes if "stretched" in each["what"]
+    ]
     assert (stretched["count"], Path(stretched["first"]).name) == (6, "blue1.png")
 
 

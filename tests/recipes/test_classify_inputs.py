@@ -227,3 +227,16 @@ def test_a_mistake_is_refused_with_its_fix(words, message):
     )
     Path("files.csv").write_text("file,y\nred0.png,a\nred9.png,b\n")
     assert message in refuse("train", "classify", *words)
+
+
+def test_empty_texts_and_lists_in_place_of_a_text_or_a_label_are_reported():
+    records = [{"text": f"say {at}", "label": "ab"[at % 2]} for at in range(8)]
+    records += [{"label": "a"}, {"text": ["say", "red"], "label": "b"}, *[{"text": "red", "label": ["a", "b"]}] * 2]
+    Path("texts.jsonl").write_text("\n".join(map(json.dumps, records)))
+    words = [talkers.saved_bert(), "data.train=texts.jsonl", "data.text=text", "data.target=label"]
+    noted = talkers.experiment(*words, "data.valid_fraction=0", recipe="classify").changes
+    assert {each["what"]: each["count"] for each in noted} == {
+        "labels that hold a list, each taken as one class": 2,
+        "texts that are empty or missing": 1,
+        "texts that are a list, and are read as it is printed": 1,
+    }

@@ -106,6 +106,65 @@ def test_a_short_part_that_the_template_leaves_out_is_not_mistaken_for_the_same_
         built(saved(template), written(record))
 
 
+def calls(*each, text=None):
+    return bot(text, tool_calls=[made["tool_calls"][0] for made in each])
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "lost"),
+    [
+        ("smollm2", calls(call("time"), text="Let me check the time."), "tool calls"),
+        ("smollm2", calls(call("weather", city="Paris"), text="The weather in the city of Paris."), "tool calls"),
+        ("gptoss", calls(call("add", a=1), call("add", a=1)), "tool calls"),
+        ("smollm2", bot("It is 4.", thinking="4"), "reasoning"),
+    ],
+)
+def test_a_lost_part_is_found_although_the_reply_has_its_words(template, reply, lost):
+    with pytest.raises(sr.DataError, match=f"cannot show {lost}"):
+        built(saved((TRL_TEMPLATES / f"{template}.jinja").read_text()), written(chat(user("Hi"), reply)))
+
+
+def test_the_arguments_of_a_call_are_read_under_each_of_their_names():
+    spellings = [{key: {"a": 1}} for key in ("arguments", "parameters", "args")] + [{"arguments": "", "input": 1}]
+    records = [chat(user("Sum?"), bot(None, tool_calls=[{"name": "add", **each}])) for each in spellings]
+    experiment = built(saved(QWEN), written(*records))
+    assert [json.loads(each.split("\n")[1])["arguments"] for each in targets(experiment)] == [{"a": 1}] * 3 + [{}]
+    assert told(experiment) == {'tool calls with the field "input", which is not read': (1, "chats.jsonl, line 4")}
+
+
+@pytest.mark.parametrize("template", ["qwen3_6", "gptoss", "gemma4"])
+def test_a_long_run_of_calls_loses_its_oldest_calls_and_keeps_its_request(template):
+    steps = [(call("look", page=n), {"role": "tool", "content": f"page {n} " + "z" * 300}) for n in range(4)]
+    record = chat(user("Find it"), *(each for step in steps for each in step), bot("Found"))
+    model = saved((TRL_TEMPLATES / f"{template}.jinja").read_text())
+    experiment = built(model, written(record), "data.max_length=1000")
+    last = shown(experiment)[-1]
+    assert [text in last for text in ("Find it", "page 0", "page 3", "Found")] == [True, False, True, True]
+    assert len(targets(experiment)) == 5
+
+
+def test_a_reply_may_follow_the_system_prompt_on_a_template_that_needs_a_request():
+    record = chat({"role": "system", "content": "Greet"}, bot("Hello"), user("Hi"), bot("Ho"))
+    assert targets(built(saved((TRL_TEMPLATES / "qwen3_6.jinja").read_text()), written(record))) == ["Hello", "Ho"]
+
+
+def test_what_may_be_an_instructions_input_and_chats_without_roles_are_reported():
+    model = saved(CONTENT_ONLY)
+    experiment = built(model, written({"instruction": "Translate", "source": "Good day", "output": "Bonjour", "id": 1}))
+    assert list(told(experiment)) == ['records with the field "source", which is not read']
+    written(chat(user("Hi"), bot("Ho")), name="valid.jsonl")
+    experiment = built(model, written({"prompt": "a", "completion": "b"}), "data.valid=valid.jsonl")
+    assert told(experiment) == {
+        "chats that are encoded without roles, like the training data": (1, "valid.jsonl, line 1")
+    }
+
+
+def test_a_prompt_that_the_tokenizer_cannot_spell_is_reported():
+    words = [talkers.saved("GPT2"), talkers.saved_bert(), "model.decoder=base"]
+    experiment = built(*words, written(chat(user("say red"), bot("red")), chat(user("say mauve"), bot("mauve"))))
+    assert told(experiment) == {"examples with text that the tokenizer does not know": (1, "chats.jsonl, line 2")}
+
+
 def test_another_models_template_brings_its_tokens_and_is_exported():
     saved(QWEN, "lender")
     words = [talkers.saved(), written(TIDES), "model.chat_template=lender", "data.valid_fraction=0", "train.epochs=1"]
@@ -201,8 +260,11 @@ def test_labels_are_honoured_and_weights_that_cannot_be_are_told():
         "messages not learned in spite of their weight or flag, since they are no replies": (1, "chats.jsonl, line 3"),
         "weights that are neither 0 nor 1, and are taken as 1": (1, "chats.jsonl, line 3"),
     }
-    with pytest.raises(sr.DataError, match="line 1: \"weight\" is 'heavy', and must be a number"):
-        built(model, written(chat(user("A"), bot("B", weight="heavy"))))
+    odd = chat(user("A"), bot("B", weight="heavy", train="", tool_calls="", reasoning={"effort": "low"}))
+    assert (targets(experiment := built(model, written(odd))), len(experiment.changes)) == (["B"], 2)
+    assert set(told(experiment)) == {
+        f'messages with the field "{key}", which is not read' for key in ("weight", "reasoning")
+    }
 
 
 def test_parts_and_weights_as_llama_factory_writes_them_are_read():
@@ -248,6 +310,9 @@ def test_the_same_records_give_the_same_tokens_in_every_container():
     model, expected = saved(QWEN), written(*records)
     for source in ("chats.parquet", "folder", "untyped"):
         assert shown(built(model, f"data.train={source}")) == shown(built(model, expected)), source
+    mixed = [chat(user("Half?"), call("halve", n=number)) for number in (2.5, 3)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(mixed), "chats.parquet")
+    assert list(told(built(model, "data.train=chats.parquet")).values()) == [(1, "chats.parquet, row 2")]
 
 
 def test_train_inspect_and_the_report_tell_what_was_cut_and_skipped_on_every_start():
@@ -325,6 +390,10 @@ def test_a_spreadsheet_of_requests_and_replies_is_read():
     experiment = built(saved(CONTENT_ONLY), "data.train=pairs.csv")
     assert (targets(experiment), "Add\n\n1, 2" in shown(experiment)[0]) == (["3", "Hi"], True)
     assert told(experiment) == {'records with the field "grade", which is not read': (2, "pairs.csv, line 2")}
+    Path("pairs.tsv").write_text('prompt\tcompletion\nHi\t"Ho, ""you"""\nQuote\t"To be" he said\n')
+    experiment = built("model.name=base", "data.train=pairs.tsv", "data.format=completions")
+    assert targets(experiment) == ['Ho, "you"', "To be he said"]
+    assert told(experiment) == {"cells that open with a quotation, whose quotes are removed": (1, "pairs.tsv, line 3")}
 
 
 def test_a_speaker_is_one_person_in_any_case_and_monologues_are_counted():

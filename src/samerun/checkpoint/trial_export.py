@@ -11,7 +11,6 @@ from torch import nn
 
 from samerun.base import seeds
 from samerun.base.errors import ConfigError, SamerunError
-from samerun.base.files import writing
 from samerun.base.modules import is_pretrained, is_users, quiet_transformers, unwrap
 from samerun.checkpoint import adapters, weights
 from samerun.checkpoint.codec import identity_of
@@ -28,7 +27,12 @@ def require_exportable(model: nn.Module, parts: Iterable[Any], peers: Peers) -> 
     state = {name: each for name, each in weights.model_state(model).items() if weights.is_exportable(each)}
 
     def attempt() -> None:
-        with seeds.preserved(), writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        try:
+            scratch = tempfile.TemporaryDirectory()
+        except OSError as error:
+            logger.warning("The export is not tried before training, since there is no temporary folder (%s).", error)
+            return
+        with seeds.preserved(), scratch as folder:
             try:
                 _write_weights(unwrap(model), state, Path(folder))
             except Exception as error:  # each library has errors of its own

@@ -68,7 +68,7 @@ def chunks(path: Path, container: str, field: str, encoding: str | None, rejects
         if not isinstance(content := given.get(field), str):
             rejects.add(BadRecord(record.location, _problem(field, given)))
             continue
-        records.note_unread(given, [field], "records", record.location)
+        records.note_unread(given, [field, *records.DESCRIPTIVE], "records", record.location)
         if record.is_held_out:
             changes.note("records of a file's own validation split, which are read like the rest", record.location)
         if (clean := text.sanitised(content)) != content:

@@ -13,12 +13,12 @@ from samerun.readers import changes, text
 _SPLITS = {"train": False, "valid": True, "validation": True, "dev": True}  # whether each is held out
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _LINES_TO_SNIFF = 20
-# Fields that identify or describe a record, and that nobody expects a model to see.
 _BOOKKEEPING = re.compile(
-    r"(^|_)(u?u?ids?|idx|index|hash|source|dataset|split|url|licen[cs]e|lang|language|date|time|timestamp|created)$"
-    r"|^(meta|metadata|category|topic|tags|model|__index_level_0__)$",
+    r"(^|_)(u?u?ids?|idx|index|hash|dataset|split|url|licen[cs]e|timestamp|created)$|^(meta|metadata|__index_level_0__)$",
     re.IGNORECASE,
 )
+# Beside a whole conversation or document these only describe it. Beside an instruction they may be its input.
+DESCRIPTIVE = ("source", "lang", "language", "date", "time", "category", "topic", "tags", "model")
 
 
 class Record(NamedTuple):

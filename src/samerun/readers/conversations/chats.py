@@ -7,14 +7,13 @@ from typing import Any
 from samerun.readers import changes
 from samerun.readers.conversations import messages
 from samerun.readers.conversations.types import Conversation, Turn
-from samerun.readers.records import Record, RecordError, field, note_unread
+from samerun.readers.records import DESCRIPTIVE, Record, RecordError, field, note_unread
 
 SILENCE = "__SILENCE__"  # PersonaChat's first turn, where the assistant opens
 PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("input", "output"))
 
 _VERDICTS = ("label", "kto_tag")  # in unpaired preferences, false marks a bad reply
 _FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
-_IN_ANY_RECORD = {"system", *_FOR_THE_TEMPLATE, *messages.WEIGHT_KEYS}
 
 
 def chat(key: str, role: str, content: str, record: Record) -> Iterator[Conversation]:
@@ -22,7 +21,7 @@ def chat(key: str, role: str, content: str, record: Record) -> Iterator[Conversa
     items = messages.decoded(field(record.value, key, list | str))
     if not isinstance(items, list):
         raise RecordError(f'"{key}" must be a list')
-    yield _conversation([messages.turn(item, role, content, record) for item in items], {key}, record)
+    yield _conversation([messages.turn(item, role, content, record) for item in items], {key, *DESCRIPTIVE}, record)
 
 
 def completions(record: Record) -> Iterator[Conversation]:
@@ -73,8 +72,9 @@ def _conversation(turns: list[Turn], read: set[str], record: Record) -> Conversa
     """Adds what any record may have beside its turns."""
     value = record.value
     verdicts = {key: word for key in _VERDICTS if (word := str(value.get(key)).lower()) in ("true", "false")}
-    note_unread(value, {*read, *verdicts, *_IN_ANY_RECORD}, "records", record.location)
-    if "false" in verdicts.values() or messages.is_wanted(value, record) is False:
+    weights = messages.weights_of(value)
+    note_unread(value, {*read, *verdicts, *weights, *_FOR_THE_TEMPLATE, "system"}, "records", record.location)
+    if "false" in verdicts.values() or messages.is_wanted(weights, record) is False:
         changes.note("records not learned, as their label or weight asks", record.location)
         turns = [replace(turn, is_context=True) for turn in turns]
     extras = {key: messages.structure(messages.decoded(value.get(key)), record) or None for key in _FOR_THE_TEMPLATE}

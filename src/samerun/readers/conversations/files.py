@@ -183,6 +183,8 @@ def _detect(path: Path, encoding: str | None, stated: str | None) -> File:
             raise DataError(f"{path} has nothing in it. Export it again.")
         first = next(filter(None, records.without_comments(head)), "")
         is_json = first.lstrip().startswith(("[", "{")) and not transcripts.IRC_LINE.match(first)
+        if not is_json and stated in ("alpaca", "completions"):  # each row is a record
+            return File(path, "table", "text")
         if not (is_json or stated in (*_BY_RECORD, "tree")):
             return File(path, _format_of_text(head, stated), "text")
         container = "json"

@@ -22,6 +22,7 @@ from samerun.readers import changes, records, text
 
 _LONGEST_CELL = 1 << 24
 _ROWS_PER_BLOCK = 8192
+_OPENS_WITH_A_QUOTE = re.compile(r'(?m)(^|\t)"[^"\t\n]+" *[^"\t\n ]')  # text with tabs is often written unquoted
 
 
 class Block(NamedTuple):
@@ -48,6 +49,11 @@ def delimited(blocks: Iterator[str], separator: str, path: Path) -> Iterator[Blo
     """Arrow parses a block that has one even row on each line. It cannot number the lines of any other."""
     line = 1
     for content in blocks:
+        if separator == "\t" and '"' in content and (found := list(_OPENS_WITH_A_QUOTE.finditer(content))):
+            first = line + content.count("\n", 0, found[0].end())
+            changes.note(
+                "cells that open with a quotation, whose quotes are removed", f"{path}, line {first}", len(found)
+            )
         if columns := _even_columns(content, separator):
             yield Block.of_columns(line, columns)
             line += len(columns[0])

@@ -49,6 +49,8 @@ def classes_of(table: Table, target: str) -> list[str]:
             f"({listing(classes, most=3)}), so it holds measurements or ids rather than classes. "
             "Set data.target to another column, or group the values into classes."
         )
+    for label in (label for label in classes if label[0] + label[-1] in ("[]", "{}")):
+        changes.note("labels that hold a list, each taken as one class", table.location(target, label), counts[label])
     total = sum(value * counts[label] for label, value in zip(classes, values, strict=True))
     for label, value in ((label, value) for label, value in zip(classes, values, strict=True) if counts[label] == 1):
         where = f"{table.location(target, label)}: {label!r}"

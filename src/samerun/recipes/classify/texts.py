@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
 import torch
 from torch.utils.data import DataLoader
 
@@ -77,6 +79,10 @@ class Texts(InputKind):
         table = rows.table
         names = [table.require(name, "the model needs") for name in self.columns(self.features)]
         texts = list(zip(*(table.cells[name].to_pylist() for name in names), strict=True))
+        for name in names:
+            table.note("texts that are empty or missing", name, np.asarray(pc.equal(table.cells[name], "")))
+            is_list = np.asarray(pc.match_substring_regex(table.cells[name], r"^\['.*'\]$"))
+            table.note("texts that are a list, and are read as it is printed", name, is_list)
         cut = _cached_too_long(self._tokenizer, texts) if is_training else _too_long(self._tokenizer, texts)
         if cut["count"]:
             limit, kind = self._tokenizer.model_max_length, "texts" if len(names) == 1 else "pairs of texts"

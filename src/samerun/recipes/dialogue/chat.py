@@ -23,7 +23,7 @@ class Chat:
         from transformers import TextStreamer
 
         encoder = self._encoder
-        if encoder.is_bare:  # it has learned single exchanges
+        if encoder.separator is not None:  # it has learned single exchanges
             self._turns = [turn for turn in self._turns if turn.speaker == "system"]
         self._turns.append(Turn("somebody", message))  # named, so that a multi-speaker model sees speaker 1
         prompt = encoder.prompt(self._turns, min(self._sampling.max_tokens, encoder.max_length // 2), self._speaker)

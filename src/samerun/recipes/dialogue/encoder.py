@@ -15,7 +15,7 @@ from samerun.recipes.language.pretrained import Tokenizers
 from . import verification
 from .config import Data
 from .rendering import Options, Rendered, Template, TemplateRefusal, shared_length
-from .template import SHARED_SPEAKER, speaker_token
+from .template import SHARED_SPEAKER, bare, speaker_token
 from .verification import Message
 
 # An upper bound on the mean token length, so that turns too far back to fit are never rendered.
@@ -31,7 +31,7 @@ class _Encoded(NamedTuple):
 class Encoder:
     """`decoder_start` is set for an encoder-decoder, whose replies are tokenised without the chat template.
 
-    A `bare` template takes the place of the tokenizer's own.
+    With a `separator`, which then follows each request, the texts are joined without the tokenizer's chat template.
     """
 
     def __init__(
@@ -41,14 +41,15 @@ class Encoder:
         max_length: int,
         tags_speakers: bool,
         decoder_start: int | None,
-        bare: str | None = None,
+        separator: str | None = None,
     ) -> None:
         self.tokenizers, self.tokenizer = tokenizers, tokenizers.prompt
-        self.template = Template(self.tokenizer, bare)
+        self.separator = separator
+        source = None if separator is None else bare(self.tokenizer, separator, has_encoder=decoder_start is not None)
+        self.template = Template(self.tokenizer, source)
         self.options = options
         self.max_length = max_length
         self.decoder_start = decoder_start
-        self.is_bare = bare is not None
         own_end = self.template.end_of_turn if decoder_start is None else None
         self.end_of_turn: int = tokenizers.reply.eos_token_id if own_end is None else own_end
         self.tags_speakers = tags_speakers
@@ -95,7 +96,7 @@ class Encoder:
 
     def _example(self, history: list[Turn], turn: Turn, conversation: Conversation) -> Example | None:
         reply: Message = {"role": "assistant", "content": turn.text, **turn.extras}
-        options, place = {"tools": conversation.tools, **conversation.template_options}, conversation.location
+        options, place = _options_of(conversation), conversation.location
         recent = self._limit_characters(history)
         prompt, target, text = self._encoded(messages := self._messages(recent, turn.speaker), reply, options)
         is_truncated = len(prompt) + len(target) > self.max_length or recent != self._limit_turns(history)
@@ -123,6 +124,10 @@ class Encoder:
         """Refuses or counts what the template has left out. Returns whether enough of the reply is left to learn."""
         place = conversation.location
         before, own = verification.of_prompt(messages, text.prompt), verification.of_reply(reply, text.reply)
+        if (marked := verification.marked([*messages, reply])) != [*messages, reply]:
+            again = self._rendered(marked[:-1], marked[-1], _options_of(conversation))
+            before.lost.extend(verification.of_prompt(marked[:-1], again.prompt).lost)
+            own.lost.extend(verification.of_reply(marked[-1], again.reply).lost)
         lost = list(dict.fromkeys([*own.lost, *before.lost]))
         if lost and self.options.on_unshown != "drop":
             raise TemplateRefusal(
@@ -130,7 +135,8 @@ class Encoder:
                 "Name one that can in model.chat_template (a Jinja file, or a model), "
                 "train without that part with data.on_unshown=drop",
             )
-        if unlearned := [kind for kind in own.lost if kind != verification.THOUGHT]:
+        has_more = reply["content"].strip() or "tool_calls" in reply
+        if unlearned := [kind for kind in own.lost if kind != verification.THOUGHT or not has_more]:
             changes.note(f"replies not learned, since the chat template cannot show {unlearned[0]}", place)
             return False
         for kind in lost:
@@ -144,16 +150,20 @@ class Encoder:
             changes.note(what, f"{place}: {text.left_out[:40]!r}")
         return True
 
+    def _rendered(self, messages: list[Message], reply: Message, options: Options) -> Rendered:
+        if self.decoder_start is None:
+            return self.template.prompt_and_reply(messages, reply, options)
+        calls = (json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ()))
+        return Rendered(self.template.prompt(messages, options), " ".join(filter(None, [reply["content"], *calls])))
+
     def _encoded(self, messages: list[Message], reply: Message, options: Options) -> _Encoded:
-        if self.decoder_start is not None:
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in reply.get("tool_calls", ()))
-            text = Rendered(self.template.prompt(messages, options), " ".join(filter(None, [reply["content"], *calls])))
-            return _Encoded(self.template.tokens(text.prompt), self._tokenise_alone(text.reply), text)
-        text = self.template.prompt_and_reply(messages, reply, options)
+        text = self._rendered(messages, reply, options)
         prompt = self.template.tokens(text.prompt)
+        if self.decoder_start is not None:
+            return _Encoded(prompt, self._tokenise_alone(text.reply), text)
         # Tokenise the reply in context if the prompt's tokens stay the same. With distractors, treat all alike.
         whole = self.template.tokens(text.prompt + text.reply) if self.options.candidates == 1 else []
-        if self.is_bare:  # a completion may start inside a token, which is then its first target
+        if self.separator is not None:  # a completion may start inside a token, which is then its first target
             prompt = prompt[: shared_length(prompt, whole)] or prompt
         is_in_place = whole[: len(prompt)] == prompt
         tokens = self._with_end(whole[len(prompt) :]) if is_in_place else self._tokenise_alone(text.reply)
@@ -172,13 +182,13 @@ class Encoder:
 
     def _limit_turns(self, history: list[Turn]) -> list[Turn]:
         system, rest = _system_and_rest(history)
-        return system + rest[-(self.options.max_history or len(rest) or 1) :]
+        return system + _newest(rest, self.options.max_history or len(rest))
 
     def _limit_characters(self, history: list[Turn]) -> list[Turn]:
         system, rest = _system_and_rest(self._limit_turns(history))
         lengths = list(itertools.accumulate(len(turn.text) + 1 for turn in reversed(rest)))
         count = bisect.bisect(lengths, _MAX_CHARACTERS_PER_TOKEN * self.max_length) + 1
-        return system + rest[-count:]
+        return system + _newest(rest, count)
 
     def _truncated(self, history: list[Turn], speaker: str, options: Options, reply_length: int) -> list[Message]:
         """Truncates by dropping the oldest turns, then the start of the last one. The system prompt stays."""
@@ -191,15 +201,20 @@ class Encoder:
             return length(turns) <= room
 
         # However long the reply, the history keeps a quarter of the room that the system prompt leaves.
-        fixed = length([replace(turn, text="") for turn in rest[-1:]])
+        fewest = _newest(rest, 1)
+        fixed = length([replace(turn, text="") for turn in fewest])
         room = max(self.max_length - reply_length, fixed + (self.max_length - fixed) // 4)
-        dropped = bisect.bisect_left(range(len(rest)), True, key=lambda count: fits(rest[count:]))
+        dropped = bisect.bisect_left(range(len(rest)), True, key=lambda count: fits(_newest(rest, len(rest) - count)))
         if dropped < len(rest) or not rest:
-            return self._messages(system + rest[dropped:], speaker)
-        last = rest[-1]
-        starts = range(max(0, len(last.text) - _MAX_CHARACTERS_PER_TOKEN * self.max_length), len(last.text))
-        cut = starts.start + bisect.bisect_left(starts, True, key=lambda at: fits([replace(last, text=last.text[at:])]))
-        return self._messages([*system, replace(last, text=last.text[cut:])], speaker)
+            return self._messages(system + _newest(rest, len(rest) - dropped), speaker)
+        longest = max(fewest, key=lambda turn: len(turn.text))
+
+        def cut(start: int) -> list[Turn]:
+            return [replace(turn, text=turn.text[start:]) if turn is longest else turn for turn in fewest]
+
+        starts = range(max(0, len(longest.text) - _MAX_CHARACTERS_PER_TOKEN * self.max_length), len(longest.text))
+        start = starts.start + bisect.bisect_left(starts, True, key=lambda at: fits(cut(at)))
+        return self._messages(system + cut(start), speaker)
 
     def _messages(self, turns: list[Turn], replier: str) -> list[Message]:
         """The turns from `replier`'s side. Other speakers become the user, and named ones get numbered tags."""
@@ -232,6 +247,20 @@ def _merged(turns: Sequence[Turn]) -> list[Turn]:
         else:
             merged.append(turn)
     return merged
+
+
+def _newest(turns: list[Turn], count: int) -> list[Turn]:
+    """The last `count` turns. A result keeps its call, and a call the request for it, since templates need them."""
+    start = max(len(turns) - count, 0)
+    while 0 < start < len(turns) and turns[start].speaker == "tool":
+        start -= 1
+    speakers = {turn.speaker for turn in turns[start:]}
+    requests = [turn for turn in turns[:start] if turn.speaker == "user"]
+    return (requests[-1:] if "tool" in speakers and "user" not in speakers else []) + turns[start:]
+
+
+def _options_of(conversation: Conversation) -> Options:
+    return {"tools": conversation.tools, **conversation.template_options}
 
 
 def _system_and_rest(turns: list[Turn]) -> tuple[list[Turn], list[Turn]]:

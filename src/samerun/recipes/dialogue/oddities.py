@@ -13,39 +13,44 @@ _LAYOUT = re.compile(r"[\n\t]|  ")
 
 class Oddities:
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder, tokenizer = encoder, encoder.tokenizers.reply
-        # GPT-2 reuses its end token for unknown ones.
-        self._unknown = None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
+        self._encoder, tokenizers = encoder, (encoder.tokenizers.prompt, encoder.tokenizers.reply)
+        # Outside the targets and in them. GPT-2 reuses its end token for unknown ones.
+        self._unknown = [None if each.unk_token_id == each.eos_token_id else each.unk_token_id for each in tokenizers]
         added = encoder.tokenizer.added_tokens_decoder.values()
         self._special = re.compile("|".join(re.escape(each.content) for each in added if each.special))
-        self._keeps_layout = "\n  " in tokenizer.decode(tokenizer("a\n  b").input_ids)
+        self._keeps_layout = all("\n  " in each.decode(each("a\n  b").input_ids) for each in tokenizers)
 
     def note(self, conversation: Conversation, examples: list[Example]) -> None:
-        place, template = conversation.location, self._encoder.template
+        def note(what: str, count: int) -> None:
+            changes.note(what, conversation.location, count)
+
+        encoder, spoken = self._encoder, [turn for turn in conversation.turns if turn.speaker != "system"]
         if not examples:
-            is_meant = all(turn.is_context or turn.speaker == "system" for turn in conversation.turns)
-            is_one_path = conversation.thread is not None and len(conversation.turns) > 1
-            what = "conversations skipped, since they have no reply to learn"
-            changes.note(what, place, not is_one_path and not (is_meant and conversation.turns))
+            is_meant = bool(spoken) and all(turn.is_context for turn in spoken)  # and so is noted already
+            is_one_path = conversation.thread is not None and len(spoken) > 1
+            note("conversations skipped, since they have no reply to learn", not (is_meant or is_one_path))
             return
         turns = [turn for turn in conversation.turns if not (turn.is_context and conversation.thread)]
-        replies = [each.tokens[reply] for each in examples for reply in each.replies()]
-        counts: dict[str, int] = {
-            "turns that spell a special token, which is read as that token": sum(
-                bool(self._special.search(turn.text)) for turn in turns
-            ),
-            "tokens of replies that the tokenizer does not know": sum(
-                token == self._unknown for reply in replies for token in reply
-            ),
-            "turns whose line breaks or indentation the tokenizer cannot keep": not self._keeps_layout
-            and sum(bool(_LAYOUT.search(turn.text)) for turn in turns),
-            'messages with the field "name", which the chat template does not show': not template.shows_names
-            and sum("name" in turn.extras and turn.speaker != "tool" for turn in turns),
-            "plain prompts and completions that are put in the chat template": conversation.is_plain
-            and not (self._encoder.is_bare or self._encoder.options.use_chat_template),
-        }
-        for key in conversation.template_options:
-            is_unread = key not in template.source
-            counts[f'records with "{key}" in chat_template_kwargs, which the chat template does not read'] = is_unread
-        for what, count in counts.items():
-            changes.note(what, place, count)
+        spelled = sum(bool(self._special.search(turn.text)) for turn in turns)
+        note("turns that spell a special token, which is read as that token", spelled)
+        note("examples with text that the tokenizer does not know", sum(map(self._has_unknown_token, examples)))
+        if not self._keeps_layout:
+            laid_out = sum(bool(_LAYOUT.search(turn.text)) for turn in turns)
+            note("turns whose line breaks or indentation the tokenizer cannot keep", laid_out)
+        if not encoder.template.shows_names:
+            named = sum("name" in turn.extras and turn.speaker != "tool" for turn in turns)
+            note('messages with the field "name", which the chat template does not show', named)
+        for key in (key for key in conversation.template_options if key not in encoder.template.source):
+            note(f'records with "{key}" in chat_template_kwargs, which the chat template does not read', 1)
+        if encoder.options.use_chat_template is None and conversation.is_plain:
+            note(
+                "plain prompts and completions that are encoded as a chat, like the other data", encoder.separator != ""
+            )
+        elif encoder.options.use_chat_template is None and encoder.separator is not None:
+            note(
+                "chats that are encoded without roles, like the training data", len(spoken) > 2 or not encoder.separator
+            )
+
+    def _has_unknown_token(self, example: Example) -> bool:
+        pairs = zip(example.tokens, example.is_target, strict=True)
+        return self._unknown != [None, None] and any(token == self._unknown[is_target] for token, is_target in pairs)

@@ -87,15 +87,13 @@ def _load(options: Model) -> tuple[Any, Tokenizers]:
 
 def _encoder(model: Any, tokenizers: Tokenizers, options: Data, tags_speakers: bool, separator: str | None) -> Encoder:
     """Also sets up the tokenizer and the model to encode and to stop as in training, once they are exported."""
-    tokenizer, bare = tokenizers.prompt, None
     if separator is None:
-        template.prepare(tokenizer, options.date, options.max_speakers if tags_speakers else 0)
-    else:
-        bare = template.bare(tokenizer, separator, model.config.is_encoder_decoder)
-        tokenizer.chat_template = tokenizer.chat_template if template.has_one(tokenizer) else bare
+        template.prepare(tokenizers.prompt, options.date, options.max_speakers if tags_speakers else 0)
     max_length = hub.max_length_for(model, options.max_length, pretrained.DEFAULT_MAX_LENGTH)
     start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    encoder = Encoder(tokenizers, options, max_length, tags_speakers, start, bare)
+    encoder = Encoder(tokenizers, options, max_length, tags_speakers, start, separator)
+    if not template.has_one(tokenizers.prompt):
+        tokenizers.prompt.chat_template = encoder.template.source
     own = model.generation_config.eos_token_id  # a list may have the token that ends a tool call
     ends = [encoder.end_of_turn, *(own if isinstance(own, list) else ()), tokenizers.reply.eos_token_id]
     pretrained.set_eos_tokens(model, ends)

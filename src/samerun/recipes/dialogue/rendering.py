@@ -48,8 +48,9 @@ class Template:
         calling: list[Message] = [user, {"role": "assistant", "content": "", "tool_calls": [call]}]
         self._wants_json_text = not self._renders(calling)
         self._wants_json_text &= self._renders(calling)
-        self._takes_system = self._renders([{"role": "system", "content": _SENTINEL}, user])
-        self._assistant_may_start = self._renders([reply, user])
+        system = {"role": "system", "content": _SENTINEL}
+        self._takes_system = self._renders([system, user])
+        self._assistant_may_start = self._renders([reply, user]) and (self._renders([system]) or not self._takes_system)
         self.shows_names = self._renders([user | {"name": _SENTINEL}])
         self.end_of_turn = self._end_token([user, reply])
         # The history is rendered again for each reply. No token spans this one, so turns can be cached separately.

@@ -1,5 +1,6 @@
 """Finding the parts of a conversation that a chat template has left out or altered."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -39,9 +40,12 @@ def split_thought(message: Message) -> tuple[str, str]:
 
 
 def of_reply(reply: Message, rendered: str) -> Faults:
-    parts = [Part(THOUGHT, split_thought(reply)[0].strip()), *_parts(reply)]
-    altered = [part.kind for part in parts if not part.is_data and part.text not in rendered]
-    return Faults([part.kind for part in parts if _end(part, rendered, 0) is None], altered)
+    thought, parts = Part(THOUGHT, split_thought(reply)[0].strip()), list(_parts(reply))
+    start = _end(thought, rendered, 0)  # the rest follows the thought, and must not be mistaken for it
+    lost = [part.kind for part in parts if _end(part, rendered, start or 0) is None]
+    if start is None or (lost and all(_end(part, rendered, 0) is not None for part in parts)):
+        lost = [THOUGHT, *(part.kind for part in parts if _end(part, rendered, 0) is None)]
+    return Faults(lost, [part.kind for part in (thought, *parts) if not part.is_data and part.text not in rendered])
 
 
 def of_prompt(history: list[Message], rendered: str) -> Faults:
@@ -59,6 +63,20 @@ def of_prompt(history: list[Message], rendered: str) -> Faults:
     return faults
 
 
+def marked(messages: list[Message]) -> list[Message]:
+    """Gives each call and result a word of its own. Their real words often recur, as a tool's name does in a reply."""
+
+    def with_marks(at: int, message: Message) -> Message:
+        calls = [
+            call | {"function": call["function"] | {"name": f"{call['function'].get('name')}_mark{at}x{number}x"}}
+            for number, call in enumerate(message.get("tool_calls", ()))
+        ]
+        result = {"content": f"{message['content']} mark{at}x"} if message["role"] == "tool" else {}
+        return message | result | ({"tool_calls": calls} if calls else {})
+
+    return list(itertools.starmap(with_marks, enumerate(messages)))
+
+
 def lists_tools(tools: list[Any], rendered: str) -> bool:
     described = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
     return all(str(each.get("name", "")) in rendered for each in described if isinstance(each, dict))
@@ -74,9 +92,9 @@ def _parts(message: Message) -> Iterator[Part]:
 
 
 def _strings(value: Any) -> Iterator[str]:
-    """The keys and the texts in it. Templates spell numbers and truth values in too many ways."""
-    if isinstance(value, str):
-        yield value
+    """The keys, texts and whole numbers in it. Templates spell the rest in too many ways."""
+    if type(value) in (str, int):
+        yield str(value)
     elif isinstance(value, dict | list):
         for each in [*value, *value.values()] if isinstance(value, dict) else value:
             yield from _strings(each)
