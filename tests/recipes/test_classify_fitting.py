@@ -11,7 +11,6 @@ import transformers
 from processes import succeed
 
 import samerun as sr
-from samerun.readers import changes
 
 PAIRS = [(f"say {one} cat", f"{other} again") for one in talkers.COLOURS[:3] for other in talkers.COLOURS[:3]]
 PAIRS += [("red " * 9 + "cat", "blue " * 5 + "hat"), ("red cat", ""), ("", "red cat")]
@@ -79,9 +78,7 @@ def test_a_wrong_second_column_is_refused(words, cause):
 def test_texts_that_are_cut_are_counted_at_every_start(words, count, line):
     name = talkers.saved_bert()
     for _ in ("measured", "from the cache"):
-        with changes.recording() as noted:
-            experiment = built(name, *words)
-        noted += getattr(experiment, "changes", [])
+        noted = built(name, *words).changes
         cut = [(each["count"], each["first"]) for each in noted if "data.max_length" in each["what"]]
         assert cut == [(count, f"{Path('pairs.csv').absolute()}, line {line}, column 'first'")] * bool(count)
 

@@ -58,8 +58,9 @@ def is_wanted(weights: dict[str, float], record: Record) -> bool | None:
 
 def decoded(value: Any) -> Any:
     """Files often hold a part of a record as a string of JSON."""
-    with suppress(ValueError, TypeError, RecursionError):
-        return json.loads(value)
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
     return value
 
 
