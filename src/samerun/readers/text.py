@@ -18,6 +18,7 @@ from samerun.readers.paths import missing
 
 LONGEST_LINE = 1 << 29
 BLOCK_BYTES = 1 << 20
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Given more to choose from, chardet takes a table with a few accents for Big5 or Cyrillic.
 _DETECTED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -71,7 +72,7 @@ def decode(content: bytes, path: Path) -> str:
 
 def sanitised(text: str) -> str:
     """Normalises line endings and replaces lone surrogates, which JSON allows and tokenizers refuse."""
-    return re.sub("[\ud800-\udfff]", "\ufffd", text).replace("\r\n", "\n")
+    return LONE_SURROGATE.sub("\ufffd", text).replace("\r\n", "\n")
 
 
 def _decoded(file: BinaryIO, path: Path, encoding: str | None) -> Iterator[str]:

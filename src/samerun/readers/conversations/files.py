@@ -143,7 +143,7 @@ def _clean(content: str) -> str:
 def _encodable(value: Any, location: str) -> Any:
     """JSON allows half of a surrogate pair, and tokenizers do not."""
     if isinstance(value, str) and not value.isascii():
-        value, count = re.subn("[\ud800-\udfff]", "\ufffd", value)
+        value, count = text.LONE_SURROGATE.subn("\ufffd", value)
         changes.note("broken characters, which are replaced by \ufffd", location, count)
     elif isinstance(value, dict):
         value = {key: _encodable(each, location) for key, each in value.items()}

@@ -33,7 +33,7 @@ def records(table: Table) -> Iterator[Record]:
     """For a table that has a whole conversation in each row instead."""
     for row, cells in enumerate(zip(*table.columns.values(), strict=True)):
         value = {name.casefold(): cell for name, cell in zip(table.cells, cells, strict=True) if cell}
-        yield Record(value, _place(table, row), is_trimmed=True)
+        yield Record(value, f"{table.source}, {table.place(row)}", is_trimmed=True)
 
 
 def conversations(table: Table, columns: Iterable[tuple[str, list[str]]]) -> Iterator[Conversation | BadRecord]:
@@ -48,15 +48,11 @@ def conversations(table: Table, columns: Iterable[tuple[str, list[str]]]) -> Ite
         if any(ids[row]) and any(speakers[row]):
             rows[ids[row]].append(row)
         else:
-            yield BadRecord(_place(table, row), "its conversation or its speaker is empty")
+            yield BadRecord(f"{table.source}, {table.place(row)}", "its conversation or its speaker is empty")
     for members in rows.values():
         members.sort(key=lambda row: list(map(_in_natural_order, orders[row])))
         turns = [Turn(" ".join(filter(None, speakers[row])), "\n".join(filter(None, texts[row]))) for row in members]
-        yield Conversation(turns, _place(table, members[0]))
-
-
-def _place(table: Table, row: int) -> str:
-    return f"{table.source}, {'row' if table.separator is None else 'line'} {table.lines[row]}"
+        yield Conversation(turns, f"{table.source}, {table.place(members[0])}")
 
 
 def _columns(table: Table, role: str, named: list[str]) -> list[str]:

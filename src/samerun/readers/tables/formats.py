@@ -161,7 +161,7 @@ def _uneven_rows(content: str, more: Iterator[str], separator: str, path: Path, 
 
 def _text(value: object) -> str:
     if isinstance(value, str):
-        return value if value.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", value)
+        return value if value.isascii() else text.LONE_SURROGATE.sub("\ufffd", value)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():

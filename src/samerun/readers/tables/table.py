@@ -119,8 +119,12 @@ class Table:
         """Of a row, or of the first with the text `cell` in `column`."""
         if self.lists_files:
             return self.source
-        line = self.lines[pc.index(self.cells[column], cell).as_py() if isinstance(cell, str) else cell]
-        return f"{self.source}, {'row' if self.separator is None else 'line'} {line}, column {column!r}"
+        row = pc.index(self.cells[column], cell).as_py() if isinstance(cell, str) else cell
+        return f"{self.source}, {self.place(row)}, column {column!r}"
+
+    def place(self, row: int) -> str:
+        """Such as "line 7". Only delimited text has lines."""
+        return f"{'row' if self.separator is None else 'line'} {self.lines[row]}"
 
     def note(self, what: str, column: str, is_changed: np.ndarray) -> None:
         if count := np.count_nonzero(is_changed):

@@ -76,8 +76,7 @@ class Classifier:
 
     def describe(self, part: Rows, row: int) -> str:
         table = part.table
-        unit = "row" if table.separator is None else "line"
-        location = Path(table.columns[rows.FILE][row]) if table.lists_files else f"{unit} {table.lines[row]}"
+        location = Path(table.columns[rows.FILE][row]) if table.lists_files else table.place(row)
         shown = dict.fromkeys([*self.heads.classes, *self.kind.columns(self.fitted["features"])[:_COLUMNS_SHOWN]])
         return f"{location}: " + ", ".join(f"{name}={table.cell(name, row)}" for name in shown if name != rows.FILE)
 

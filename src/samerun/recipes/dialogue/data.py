@@ -35,9 +35,10 @@ def survey(files: list[File], options: Data, has_template: bool) -> dict[str, An
 
     def write(folder: Path) -> dict[str, Any]:
         with changes.recording(), progress.doing("Looking through the conversations"):  # tokenising notes them
-            tags_speakers = _have_named_speakers(files, options)
+            if _have_named_speakers(files, options):
+                return {"found": {"tags_speakers": True, "separator": None}}
             separator = _separator(Reader(options).read(files), options.use_chat_template, has_template)
-        return {"found": {"tags_speakers": tags_speakers, "separator": None if tags_speakers else separator}}
+        return {"found": {"tags_speakers": False, "separator": separator}}
 
     key = [_VERSION, [file_stamp(file.path) for file in files], options.model_dump(mode="json"), has_template]
     return dict(CacheEntry.of("surveys", key, write).metadata["found"])

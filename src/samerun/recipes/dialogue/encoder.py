@@ -99,11 +99,12 @@ class Encoder:
         options, place = _options_of(conversation), conversation.location
         recent = self._limit_characters(history)
         prompt, target, text = self._encoded(messages := self._messages(recent, turn.speaker), reply, options)
-        is_truncated = len(prompt) + len(target) > self.max_length or recent != self._limit_turns(history)
+        lacks_turns = recent != self._limit_turns(history)
+        is_truncated = len(prompt) + len(target) > self.max_length or lacks_turns
         if is_truncated:
             whole_prompt, messages = prompt, self._truncated(recent, turn.speaker, options, len(target))
             prompt, target, text = self._encoded(messages, reply, options)
-            is_shorter = prompt != whole_prompt or recent != self._limit_turns(history)
+            is_shorter = prompt != whole_prompt or lacks_turns
             changes.note(f"prompts that lose their start to data.max_length={self.max_length}", place, is_shorter)
         if not prompt:
             raise TemplateRefusal("its reply has nothing before it")

@@ -40,8 +40,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         handlers.append(lora.Reference(model, config.model.name, preprocessing))
     packer = routes.packer_for(model, length, config.runtime.compile and is_training)
 
-    def read(paths: list[Path]) -> list[Span]:
-        name = "train" if paths is options.train else "validation"
+    def read(paths: list[Path], name: str) -> list[Span]:
         return [corpus.tokenised(path, name, options, tokenizer, config.runtime.workers) for path in paths]
 
     def loader(spans: list[Span], *, is_training: bool = False) -> DataLoader[Any] | None:
@@ -51,8 +50,8 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         return DataLoader(windows, shuffle=shuffle, sampler=mixture, collate_fn=collate) if spans else None
 
     def split() -> tuple[list[Span], list[Span]]:
-        whole = read(options.train)
-        return (whole, read(options.valid)) if options.valid else _held_out(whole, options.valid_fraction)
+        whole = read(options.train, "train")
+        return (whole, read(options.valid, "validation")) if options.valid else _held_out(whole, options.valid_fraction)
 
     parts = Parts(
         model=model,
@@ -65,7 +64,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         weight_format=weight_format,
     )
     if not is_training:
-        parts["valid"] = lambda: loader(read(options.valid) or split()[1])
+        parts["valid"] = lambda: loader(read(options.valid, "validation") or split()[1])
         return parts
     train, valid = split()
     parts["train"], parts["valid"] = loader(train, is_training=True), loader(valid)
