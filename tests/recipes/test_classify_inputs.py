@@ -229,7 +229,8 @@ def test_a_mistake_is_refused_with_its_fix(words, message):
     assert message in refuse("train", "classify", *words)
 
 
-def test_empty_texts_and_lists_in_place_of_a_text_or_a_label_are_reported():
+def test_empty_texts_and_lists_in_place_of_a_text_or_a_label_are_reported(monkeypatch):
+    monkeypatch.setenv("SAMERUN_CACHE", "texts.jsonl/no-folder")  # texts need no cache
     records = [{"text": f"say {at}", "label": "ab"[at % 2]} for at in range(8)]
     records += [{"label": "a"}, {"text": ["say", "red"], "label": "b"}, *[{"text": "red", "label": ["a", "b"]}] * 2]
     Path("texts.jsonl").write_text("\n".join(map(json.dumps, records)))

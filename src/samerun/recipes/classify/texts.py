@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import torch
 from torch.utils.data import DataLoader
 
-from samerun import ConfigError, Parts, listing
+from samerun import ConfigError, Parts, StorageError, listing
 from samerun.modeling import hub
 from samerun.readers import changes, progress
 from samerun.readers.cache import CacheEntry
@@ -131,4 +131,7 @@ def _cached_too_long(tokenizer: Any, texts: Sequence[tuple[str, ...]]) -> dict[s
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         digest.update(json.dumps(texts[start : start + _TEXTS_AT_ONCE]).encode())
     key = [hub.vocabulary_of(tokenizer), tokenizer.model_max_length, digest.hexdigest()]
-    return CacheEntry.of("text-lengths", key, lambda folder: _too_long(tokenizer, texts)).metadata
+    try:
+        return CacheEntry.of("text-lengths", key, lambda folder: _too_long(tokenizer, texts)).metadata
+    except StorageError:  # the cache only saves time here
+        return _too_long(tokenizer, texts)
