@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from samerun.base import torch_compat
+from samerun.base.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,31 @@ def deterministic_kernels(setting: Deterministic, device: torch.device, reported
             stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)
             stack.enter_context(_reporting_missing_kernels(reported))
+        yield
+
+
+@contextmanager
+def refusing_other_kernels() -> Iterator[None]:
+    """Explain torch's error for an operation with no deterministic kernel, whose own advice does not apply."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (match := _NO_KERNEL.match(str(error))):
+            raise
+        raise ConfigError(
+            f"{match[1]} has no deterministic kernel on this device, so bitwise=True cannot hold. "
+            "Replace that operation, or train without bitwise."
+        ) from error
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """A kernel on the CPU splits its sums among torch's threads, so their number changes bits."""
+    before = torch.get_num_threads()
+    with ExitStack() as stack:
+        if count is not None and count != before:
+            stack.callback(torch.set_num_threads, before)
+            torch.set_num_threads(count)
         yield
 
 

@@ -1,5 +1,6 @@
 """`log` and `timer`: ways for a step or a handler to add to the logs of whichever run is calling it."""
 
+import itertools
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -18,7 +19,8 @@ _current: ContextVar["LogBuffer | None"] = ContextVar("log_buffer", default=None
 
 _RESERVED = ("step", "epoch", "train/loss", "valid/loss")
 
-LoggedSums = tuple[dict[str, tuple[float, int]], dict[str, str | Picture]]
+# By name: the weighted numbers and their total weight; and a text or a picture with the position that it came from.
+LoggedSums = tuple[dict[str, tuple[list[Any], int]], dict[str, tuple[int, str | Picture]]]
 
 
 class Timers:
@@ -88,14 +90,14 @@ class _CudaSpan:
 class LogBuffer:
     """What has been logged since the last `take`. Numbers under one name are averaged, each with `weight`.
 
-    Within `with buffer:`, `log` and `timer` write to it.
+    Within `with buffer:`, `log` and `timer` write to it. The result does not depend on which rank has logged what.
     """
 
     def __init__(self, timers: Timers) -> None:
         self.timers = timers
-        self.weight = 1
-        self._sums: dict[str, tuple[Any, int]] = {}
-        self._media: dict[str, str | Picture] = {}
+        self.weight, self.position = 1, 0  # of the micro-batch that is running
+        self._sums: dict[str, tuple[list[Any], int]] = {}
+        self._media: dict[str, tuple[int, str | Picture]] = {}
         self._tokens: list[Any] = []
 
     def __enter__(self) -> None:
@@ -107,42 +109,50 @@ class LogBuffer:
     def add(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = value.detach().reshape(()).to(torch.float32 if value.is_mps else torch.float64)
+            value = value.item() if value.is_cpu else value
         elif isinstance(value, Real) or getattr(value, "size", None) == 1:
             value = float(value if isinstance(value, Real) else value.item())
         else:
-            self._media[name] = value if isinstance(value, str) else Picture.of(value, name)
+            self._media[name] = self.position, value if isinstance(value, str) else Picture.of(value, name)
             return
-        total, weight = self._sums.get(name, (0.0, 0))
-        self._sums[name] = (total + value * self.weight, weight + self.weight)
+        self._add_numbers(name, [value * self.weight], self.weight)
 
     def take(self) -> dict[str, Any]:
         if not (self._sums or self._media):
             return {}
         sums, media = self.hand_over()
-        return {name: total / weight for name, (total, weight) in sums.items()} | media
+        means = {name: sum(sorted(numbers)) / weight for name, (numbers, weight) in sums.items()}
+        return means | {name: value for name, (_, value) in media.items()}
 
     def fetch(self, others: list[torch.Tensor | float]) -> list[float]:
-        """Convert `others` to floats, and move the logged sums to the host in the same device sync."""
+        """Convert `others` to floats, and move the logged numbers to the host in the same device sync."""
         if not self._sums:
             return to_floats(others)
-        values = to_floats([*others, *(total for total, _ in self._sums.values())])
-        for (name, (_, weight)), total in zip(self._sums.items(), values[len(others) :], strict=True):
-            self._sums[name] = total, weight
+        values = to_floats([*others, *(each for numbers, _ in self._sums.values() for each in numbers)])
+        logged = iter(values[len(others) :])
+        for numbers, _ in self._sums.values():
+            numbers[:] = itertools.islice(logged, len(numbers))
         return values[: len(others)]
 
     def hand_over(self) -> LoggedSums:
-        """Return and clear the unaveraged sums, so that they can be added to those of other ranks."""
+        """Return and clear the unaveraged numbers, so that they can be joined with those of other ranks."""
         if self._sums:
             self.fetch([])
         sums, media, self._sums, self._media = self._sums, self._media, {}, {}
         return sums, media
 
-    def take_over(self, share: LoggedSums) -> None:
-        sums, media = share
-        self._media |= media
-        for name, (total, weight) in sums.items():
-            earlier = self._sums.get(name, (0.0, 0))
-            self._sums[name] = (earlier[0] + total, earlier[1] + weight)
+    def take_over(self, *shares: LoggedSums) -> None:
+        """Of the ranks' texts or pictures under one name, that of the last micro-batch stays."""
+        for sums, _ in shares:
+            for name, (numbers, weight) in sums.items():
+                self._add_numbers(name, numbers, weight)
+        if media := [entry for _, own in shares for entry in own.items()]:
+            self._media.update(sorted(media, key=lambda entry: entry[1][0]))
+
+    def _add_numbers(self, name: str, numbers: list[Any], weight: int) -> None:
+        held, earlier = self._sums.get(name, ([], 0))
+        held += numbers
+        self._sums[name] = held, earlier + weight
 
 
 def current_timers() -> Timers:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 # Tensors
 
 foreach_copy_, foreach_lerp_, foreach_mul_ = torch._foreach_copy_, torch._foreach_lerp_, torch._foreach_mul_
-foreach_norm = torch._foreach_norm
+foreach_norm, chunk_cat = torch._foreach_norm, torch._chunk_cat
 HAS_LINEAR_CROSS_ENTROPY = torch.__version__ >= "2.13"
 
 
@@ -73,6 +73,11 @@ def hooks_of(module: nn.Module) -> list[Any]:
     tables = [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
     tables += [each._backward_hooks or {} for each in module.parameters(recurse=False)]
     return [hook for table in tables for hook in table.values()]
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    """Whether it is a BatchNorm or an InstanceNorm that tracks them."""
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -191,6 +196,9 @@ def causal_flash_attention_backward(*inputs: Any, dropout: float, rng_state: tor
 
 _COLLECTIVE = re.compile(r"_?(all_?(gather|reduce|to)|barrier|broadcast|gather|reduce|scatter)")
 
+# The first name is from torch 2.13, which deprecates the second.
+all_gather_single = getattr(torch.distributed, "all_gather_single", torch.distributed.all_gather_into_tensor)
+
 
 def collectives_begun(group: Any) -> int:
     backends = {group._get_backend(device) for device in group._device_types}
@@ -225,10 +233,9 @@ def before_collectives(hook: Callable[[str, Any], None]) -> Iterator[None]:
             setattr(kind, name, method)
 
 
-def broadcast_in_buckets(tensors: list[torch.Tensor], bucket_bytes: int) -> None:
-    """Broadcast from rank 0."""
+def broadcast_in_buckets(tensors: list[torch.Tensor], bucket_bytes: int, source: int) -> None:
     everyone: Any = torch.distributed.group.WORLD
-    torch.distributed._broadcast_coalesced(everyone, tensors, bucket_bytes, 0)
+    torch.distributed._broadcast_coalesced(everyone, tensors, bucket_bytes, source)
 
 
 def local_chunk(dtensor: Any) -> Any:

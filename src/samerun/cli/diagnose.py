@@ -9,8 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from samerun.base.errors import CheckpointError, ConfigError
 from samerun.checkpoint.finding import store_of
 from samerun.cli.output import number, rows, show
@@ -60,8 +58,9 @@ def replay_command(
     if config.runtime.micro_batch_size is None:  # split as in the run, so that dropout masks match
         ranks = layout["processes"] // layout["tensor_parallel"]
         config = config.changed("runtime", micro_batch_size=-(-config.train.batch_size // ranks))
-    torch.set_num_threads(layout["threads"])
-    experiment = Experiment(recipe, config.changed("runtime", compile=False, log_level="error"))
+    compiles = config.runtime.compile and config.runtime.bitwise  # it takes long, and changes only the last bits
+    config = config.changed("runtime", threads=layout["threads"], compile=compiles, log_level="error")
+    experiment = Experiment(recipe, config)
     origin, checkpoint = _checkpoint_before(folder, step)
     show(f"Replaying from {checkpoint or 'the start'}, for {step - origin} updates.", sys.stderr)
     if origin < since:

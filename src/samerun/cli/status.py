@@ -39,6 +39,7 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
         "weights": {
             name: str(path) for name, path in (("best", folder.best), ("final", folder.final)) if path.is_dir()
         },
+        "fingerprint": record.get("fingerprint"),
         "starts": len(record.get("starts", ())),
         "verified": record.get("verified", []),
     }
@@ -56,6 +57,7 @@ def format_status(facts: Mapping[str, Any]) -> str:
         "best": best and f"{scores(best['metrics'])} at step {best['step']} ({best['of']})",
         "checkpoints": listing(reversed(facts["checkpoints"])),
         **{f"{name} weights": path for name, path in facts["weights"].items()},
+        "fingerprint": facts["fingerprint"],
         "starts": facts["starts"],
         "resumes": verification.summary(facts["verified"]),
     }

@@ -192,6 +192,8 @@ def _final_summary(experiment: Experiment, folder: RunFolder) -> str:
     results = {"final model": f"{folder.final}  {scores(facts['metrics'])}"} if folder.final.is_dir() else {}
     if facts["best"] is not None and folder.best.is_dir():
         results["best model"] = f"{folder.best}   {scores(facts['best']['metrics'])} (step {facts['best']['step']})"
+    if facts["fingerprint"]:
+        results["fingerprint"] = facts["fingerprint"]
     if folder.report.is_file():
         results["report"] = str(folder.report)
     run = shlex.quote(str(folder.path))

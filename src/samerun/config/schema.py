@@ -102,6 +102,10 @@ class Runtime(Section):
     """Run training through torch.compile."""
     deterministic: bool | Literal["auto"] = "auto"
     """Use deterministic GPU kernels. If an operation has none, auto warns and true stops."""
+    bitwise: bool = False
+    """The same bits on any number of processes. It needs a number as micro_batch_size."""
+    threads: Count | None = None
+    """torch's threads in each process; null leaves them as they are or, in a new bitwise run, is 1."""
     shard: bool = False
     """Split weights, gradients and optimizer over the processes (FSDP2)."""
     shard_size: Count | None = None

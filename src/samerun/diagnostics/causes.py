@@ -1,6 +1,7 @@
 """Where two trials first differ, and why."""
 
 import math
+from dataclasses import replace
 
 from samerun.base.errors import listing
 from samerun.base.hidden import GENERATOR
@@ -141,6 +142,16 @@ def of_sharing(alone: Record, shared: Record) -> str | None:
     last = max(alone.steps.keys() & shared.steps.keys())
     cause = _hidden_cause(alone.steps[last], shared.steps[last]) or "The model or the data depends on the rank."
     return f"{found[2]} {cause}"
+
+
+def of_other_bits(alone: Record, shared: Record) -> str | None:
+    """Rank 0 of two has only some of the samples, so the data is not compared."""
+    steps = {step: replace(seen, data=alone.steps.get(step, seen).data) for step, seen in shared.steps.items()}
+    if not (found := first_difference(alone, replace(shared, steps=steps))):
+        return None
+    step, where = found
+    cause = _hidden_cause(alone.steps[step], shared.steps[step]) if step in alone.steps.keys() & steps.keys() else None
+    return f"{where} {cause or 'The step, the data or a handler depends on the rank or on the number of processes.'}"
 
 
 def batch_norm(record: Record) -> str:

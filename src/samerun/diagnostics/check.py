@@ -30,11 +30,13 @@ class Verdicts(dict[str, Verdict]):
 
 
 _ONE_SAMPLE = "A batch has one sample, so it is never split."
+_ONE_GPU = "It needs two GPUs, or Runtime(device='cpu')."
 _CLAIMS = {
     "repeatable": "Repeatable",
     "resumable": "Resumable",
     "micro_batch": "Independent of the micro-batch",
     "processes": "Independent of the number of processes",
+    "bitwise": "The same bits on any number of processes",
     "evaluation": "Evaluation leaves no trace",
     "gradients": "Every parameter gets a gradient",
 }
@@ -69,6 +71,7 @@ def verdicts(build: Build, steps: int, *, only_forks: bool = False) -> Iterator[
         "resumable": trials.resumable,
         "micro_batch": trials.micro_batch,
         "processes": trials.processes,
+        "bitwise": trials.bitwise,
         "evaluation": trials.evaluation,
     }.items():
         yield name, test() if repeatable.outcome == "passed" else Verdict("skipped", "It needs a run that repeats.")
@@ -110,7 +113,7 @@ class _Trials:
     def processes(self) -> Verdict:
         """As the user would run it: unless the micro-batch is fixed, two processes halve the batch."""
         if not self.usual.has_a_gpu_for_each:
-            return Verdict("skipped", "It needs two GPUs, or Runtime(device='cpu').")
+            return Verdict("skipped", _ONE_GPU)
         if self.usual.largest_batch == 1:
             return Verdict("skipped", _ONE_SAMPLE)
         is_fixed = self.usual.fixes_micro_batch and self._size < self.usual.largest_batch
@@ -121,6 +124,13 @@ class _Trials:
             return verdict
         verdict = self._of_splitting(size)
         return Verdict(verdict.outcome, verdict.reason and f"Two processes split the batch. {verdict.reason}")
+
+    def bitwise(self) -> Verdict:
+        if not self.usual.is_bitwise:
+            return Verdict("skipped", "That is promised under Runtime(bitwise=True), or runtime.bitwise=true.")
+        if not self.usual.has_a_gpu_for_each:
+            return Verdict("skipped", _ONE_GPU)
+        return _judged(causes.of_other_bits, self.usual, self._run(replace(self._usual, processes=2)))
 
     def evaluation(self) -> Verdict:
         if not self.usual.can_evaluate:

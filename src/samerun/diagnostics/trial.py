@@ -81,6 +81,7 @@ class Record:
     largest_micro_batch: int = 0
     has_ready_batches: bool = False
     fixes_micro_batch: bool = False
+    is_bitwise: bool = False
     rounding: float = 0.0
     step_draws: bool = False
     has_ignored_labels: bool = False
@@ -143,6 +144,7 @@ def _redirect(trainer: Trainer, trial: Trial, folder: Path) -> None:
         del trainer.parts[name]
     TensorBoard(enabled=False).attach(trainer)
     runtime = dataclasses.replace(runtime, micro_batch_size=trial.micro_batch_size or runtime.micro_batch_size)
+    runtime, executor.threads = dataclasses.replace(runtime, threads=1), 1
     if trial.is_at_rest:
         runtime, executor.precision = dataclasses.replace(runtime, mixed_precision=None), None
         trainer._plan = dataclasses.replace(trainer._plan, evaluate_every=trainer._plan.evaluate_every and _NEVER)
@@ -191,6 +193,7 @@ class _Observer(Handler):
         self._roots = {"model": trainer.model, **trainer._read_in_training(), **self._handlers}
         self._record.has_ready_batches = trainer._train_data.items_are_batches
         self._record.fixes_micro_batch = trainer.runtime.fixed_micro_batch_size is not None
+        self._record.is_bitwise = trainer.runtime.bitwise
 
     def before_update(self, trainer: Trainer) -> None:
         self._record.start = self._record.start or _digests(trainer.model)
@@ -280,13 +283,9 @@ class _WithoutDropout(TorchFunctionMode):
 
 
 def _digests(model: nn.Module) -> dict[str, str]:
-    return {
-        name: hidden.digest_of(shards.local(each) if torch.is_tensor(each) else each)
-        for name, each in model_state(model).items()
-    }
+    return {name: hidden.digest_of(shards.whole(each)) for name, each in model_state(model).items()}
 
 
 def _spread(gradient: torch.Tensor) -> torch.Tensor:
-    whole = gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
-    flat = whole.detach().to_dense().reshape(-1)
+    flat: torch.Tensor = shards.whole(gradient).detach().to_dense().reshape(-1)
     return flat[:: 1 + len(flat) // _VALUES_OF_A_GRADIENT].cpu().clone()

@@ -25,6 +25,8 @@ class MetricLike(Protocol):
     is_running: bool
     has_own_source: bool
 
+    @property
+    def depends_on_order(self) -> bool: ...
     def default_usage(self) -> Usage: ...
     def reset(self) -> None: ...
     def drop_samples(self) -> None: ...
@@ -111,7 +113,7 @@ class MetricCollection(dict[str, MetricLike]):
                     _update(source, usage, self._last, layout)
                 source.finish_iteration()
             elif layout is not None and not _is_always_merged(source, usage):
-                source.synchronize(layout)
+                _merge(source, layout)
         self._last = ()
 
     def report(self, prefix: str = "", *, only_running: bool = False, if_computable: bool = False) -> dict[str, Any]:
@@ -134,15 +136,20 @@ class MetricCollection(dict[str, MetricLike]):
 
     def states_by_rank(self, layout: Layout) -> list[dict[str, Any]]:
         """Each rank's state, unmerged: merging would change the order of summation in the rest of the epoch."""
-        return layout.gather("the training metrics", nested.to_device(self.state_dict(), torch.device("cpu")))
+        states = self.state_dict()
+        if layout.is_bitwise and layout.rank > 0:  # where the ranks take turns, rank 0 has all the samples
+            in_turns = {name for name in self if all(each.depends_on_order for each in self[name].sources())}
+            states = {name: each for name, each in states.items() if name not in in_turns}
+        return layout.gather("the training metrics", _on_cpu(states))
 
     def load_own_share(self, by_rank: list[dict[str, Any]], layout: Layout) -> None:
         """Load this rank's saved state. With fewer ranks than before, the extra states are assigned round-robin."""
         self.reset()
         for name in by_rank[0].keys() & self.keys():
-            metric, saved = self[name], [states[name] for states in by_rank]
+            metric, saved = self[name], [states[name] for states in by_rank if name in states]
             is_merged = _is_always_merged(metric, self._usages.get(name, metric.default_usage()))
-            if own := saved[:1] if is_merged else saved[layout.rank :: layout.size]:
+            share = saved * (layout.rank == 0) if layout.is_bitwise else saved[layout.rank :: layout.size]
+            if own := saved[:1] if is_merged else share:
                 metric.load_merged(own)
 
     def _sources(self) -> Iterable[tuple[MetricLike, Usage]]:
@@ -164,9 +171,40 @@ def _is_always_merged(metric: MetricLike, usage: Usage) -> bool:
 
 def _update(source: MetricLike, usage: Usage, iteration: Sequence[StepOutput], layout: Layout | None) -> None:
     merging = layout if _is_always_merged(source, usage) else None
+    if layout is not None and layout.is_bitwise and layout.size > 1 and source.depends_on_order:
+        _take_turns(source, iteration, layout)
+        if merging is None and layout.rank > 0:
+            source.drop_samples()
+        return
     if merging is not None and merging.rank > 0:  # every rank holds the earlier samples, which must count once
         source.drop_samples()
     for step in iteration:
         source.observe(step)
     if merging is not None:
-        source.synchronize(merging)
+        _merge(source, merging)
+
+
+def _take_turns(source: MetricLike, steps: Sequence[StepOutput], layout: Layout) -> None:
+    """Hand rank 0's state from rank to rank, so that it sees the micro-batches in the order of one process."""
+    own = {step.position: step for step in steps}
+    first = None if layout.rank else _on_cpu(source.state_dict())
+    offers = layout.gather("the turns at a metric", (list(own), first))
+    state: Any = offers[0][1]
+    for position, rank in sorted((position, rank) for rank, (held, _) in enumerate(offers) for position in held):
+        if rank == layout.rank:
+            source.load_state_dict(state)
+            source.observe(own[position])
+        state = layout.gather("a turn at a metric", _on_cpu(source.state_dict()) if rank == layout.rank else None)[rank]
+    source.load_state_dict(state)
+
+
+def _merge(source: MetricLike, layout: Layout) -> None:
+    if layout.is_bitwise and (layout.size == 1 or source.depends_on_order):
+        # One process too computes the value on the CPU, where a merged state is.
+        source.load_state_dict(layout.gather("the metrics", _on_cpu(source.state_dict()))[0])
+    else:
+        source.synchronize(layout)
+
+
+def _on_cpu(state: dict[str, Any]) -> Any:
+    return nested.to_device(state, torch.device("cpu"))

@@ -44,6 +44,10 @@ class Counting(Classification):
         self._num_classes = num_classes
         super().__init__(output_transform, is_multilabel, device, **options)
 
+    @property
+    def depends_on_order(self) -> bool:
+        return getattr(self, "_average", None) == "samples"  # all other state is whole numbers
+
     def reset(self) -> None:
         vars(self).update(dict.fromkeys(self.merge, 0))
 

@@ -179,6 +179,10 @@ class RunningAverage(Metric):
         self.higher_is_better = self._src.higher_is_better
         super().__init__()
 
+    @property
+    def depends_on_order(self) -> bool:
+        return any(source.depends_on_order for source in self._src.sources())
+
     def default_usage(self) -> Usage:
         return self._usage
 

@@ -88,6 +88,11 @@ class Metric(ABC):
     def is_attached(self, engine: Engine, usage: str | Usage | None = None) -> bool:
         return bool(engine.attached_metrics.names_of(self, self._chosen(usage)))
 
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether the state's last bits depend on the order of the batches. Under `bitwise`, ranks then take turns."""
+        return any(rule not in ("cat", "min", "max") for rule in self.merge.values())
+
     def default_usage(self) -> Usage:
         return RUNNING_BATCH_WISE if self.is_running else EPOCH_WISE
 

@@ -17,6 +17,10 @@ class TorchMetric(Metric):
         self.higher_is_better = getattr(metric, "higher_is_better", None)
         super().__init__(output_transform)
 
+    @property
+    def depends_on_order(self) -> bool:
+        return not all(isinstance(each, list) for part in self._parts().values() for each in part._defaults.values())
+
     def reset(self) -> None:
         self._metric.reset()
         self._is_on_device = self._has_samples = False

@@ -25,19 +25,23 @@ _IDLE = (
 _OURS = (
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
+    "samerun.parallel.ordered_sum",
     "samerun.parallel.replicated",
     "samerun.parallel.sharded",
 )
 
 
 class CollectiveGuard:
-    """Around the passes over a micro-batch beside which the other ranks have none, or one of another size."""
+    """Around the passes over a micro-batch beside which the other ranks have none, or one of another size.
+
+    Under `bitwise` it is around every forward pass, and allows no collective.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self._has_warned = layout, False
 
     @contextmanager
-    def in_forward(self, imbalance: Imbalance) -> Iterator[None]:
+    def in_forward(self, imbalance: Imbalance | None) -> Iterator[None]:
         """A functional or compiled collective passes no hook, so the watchdog looks out for those."""
         watchdog = self._layout.world.watchdog
         is_watched = watchdog is not None and imbalance == "idle" and not self._layout.splits_weights
@@ -48,10 +52,10 @@ class CollectiveGuard:
         ):
             yield
 
-    def in_backward(self, imbalance: Imbalance) -> AbstractContextManager[None]:
+    def in_backward(self, imbalance: Imbalance | None) -> AbstractContextManager[None]:
         return torch_compat.before_collectives(functools.partial(self._check, imbalance))
 
-    def _check(self, imbalance: Imbalance, name: str, group: Any) -> None:
+    def _check(self, imbalance: Imbalance | None, name: str, group: Any) -> None:
         frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         modules = [frame.f_globals.get("__name__", "") for frame in frames]
         at = next((at for at, each in enumerate(modules) if not each.startswith(("torch.distributed", "samerun."))), 0)
@@ -60,6 +64,8 @@ class CollectiveGuard:
             return
         called = [each for each in frames[:at] if each.f_code.co_name != "wrapper"][-1].f_code.co_name
         call = f"The step calls {called} in {frames[at].f_code.co_filename}, line {frames[at].f_lineno}"
+        if self._layout.is_bitwise:
+            raise ConfigError(f"{call}, whose result depends on the number of processes, against bitwise=True. {_FIX}")
         if imbalance == "idle":
             raise ConfigError(f"{call}, {_IDLE}")
         if not self._has_warned and (imbalance == "unknown" or "gather" in name):

@@ -4,6 +4,7 @@ The ranks form a mesh of replicas x shards x tensor-parallel ranks. The ranks of
 the same samples, so `rank` and `size` here count along the first two.
 """
 
+import itertools
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -28,9 +29,18 @@ class Layout:
     shard_size: int = 1
     tensor_size: int = 1
     world: World = field(default_factory=World)
+    is_bitwise: bool = False  # whatever is summed over the ranks must come to the bits of one process
 
     @classmethod
-    def of(cls, world: World, device: str | torch.device, shard: bool, shard_size: int | None, tensor: int) -> "Layout":
+    def of(
+        cls,
+        world: World,
+        device: str | torch.device,
+        shard: bool,
+        shard_size: int | None,
+        tensor: int,
+        is_bitwise: bool = False,
+    ) -> "Layout":
         rank, processes = world.peers.rank, world.peers.size
         if processes % tensor:
             raise ConfigError(
@@ -49,7 +59,7 @@ class Layout:
         if processes > 1 and own.type == "cuda":
             require_a_gpu_each(own, world.peers)
             world.gpu = own
-        return cls(own, rank // tensor, size, shard_size, tensor, world)
+        return cls(own, rank // tensor, size, shard_size, tensor, world, is_bitwise)
 
     @property
     def peers(self) -> Peers:
@@ -76,6 +86,12 @@ class Layout:
     def assign(self, count: int, first_to: int = 0) -> range:
         """The indices of this rank's micro-batches, assigned round-robin from rank `first_to`."""
         return range((self.rank - first_to) % self.size, count, self.size)
+
+    def in_order(self, by_rank: list[list[T]]) -> list[T]:
+        """Undo `assign`: from each rank's values for its own micro-batches, those of all in their order."""
+        if len(by_rank) == 1:
+            return by_rank[0]
+        return [each for row in itertools.zip_longest(*by_rank) for each in row if each is not None]
 
     def imbalance(self, number: int, count: int | None, is_last_short: bool) -> Imbalance | None:
         """Of the micro-batch `number`, counted from 0, among `count` that are assigned round-robin."""
@@ -105,7 +121,8 @@ class Layout:
             "shards": self.shard_size,
             "tensor-parallel": self.tensor_size,
         }
-        return " x ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
+        text = " x ".join(f"{count} {name}" for name, count in ways.items() if count > 1) or "one process"
+        return text + ", bitwise" * self.is_bitwise
 
 
 def _divisors(number: int) -> list[int]:

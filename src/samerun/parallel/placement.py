@@ -17,8 +17,9 @@ from samerun.parallel.blocks import find_blocks
 from samerun.parallel.compiling import compiled, compiled_for_any_length, declared_varying_axes
 from samerun.parallel.layout import Layout
 from samerun.parallel.materialise import Blueprint
+from samerun.parallel.ordered_sum import ALIGNMENT
 from samerun.parallel.recompute import leave_to_transformers, recomputing
-from samerun.parallel.replicated import Replicated
+from samerun.parallel.replicated import Replicated, ReplicatedInOrder
 from samerun.parallel.rounded import keep_float32_results
 from samerun.parallel.runner import Forwards, Runner
 
@@ -54,7 +55,7 @@ class Placement:
         runner = self._again(model, earlier) if earlier else self._first_time(model, modules, optimizers)
         for optimizer in optimizers:
             _point_at_successors(optimizer)
-            if layout.splits_weights and not isinstance(optimizer, torch.optim.Adam):
+            if layout.splits_weights and not (layout.is_bitwise or isinstance(optimizer, torch.optim.Adam)):
                 for group in (group for group in optimizer.param_groups if group.get("fused")):
                     group["fused"] = False  # only Adam's takes DTensors, and it is only a choice of kernel
         if earlier and layout.peers.size > 1:  # a loss or an optimizer may bring parameters of its own
@@ -68,6 +69,8 @@ class Placement:
         layout, blocks = self.layout, find_blocks(model)
         if layout.peers.size > 1:
             _start_from_rank_zero(modules, optimizers, layout)
+        if layout.is_bitwise:
+            _store_as_when_gathered(model)
         if self.gathers_in_bf16:
             keep_float32_results(model)
         own_forwards = {block: block.forward for block in blocks.values()}
@@ -91,7 +94,8 @@ class Placement:
     def _split(self, model: nn.Module, modules: nn.Module, blocks: list[nn.Module], forwards: Forwards) -> Runner:
         layout = self.layout
         if not layout.splits_weights:
-            return (Replicated if layout.size > 1 else Runner)(modules, layout, forwards)
+            replicated = ReplicatedInOrder if layout.is_bitwise else Replicated
+            return (replicated if layout.size > 1 else Runner)(modules, layout, forwards)
         # Imported here, since DTensor takes a second to load.
         from samerun.parallel import sharded, tensor_plan
 
@@ -130,7 +134,9 @@ class Placement:
             covered = leave_to_transformers(model) if self.recompute else set()
             left = [block for block in own if self.recompute and block not in covered]
             # A compiled graph cannot reach across the gathering or recomputing of a block.
-            by_block = self.compile and (left or (self.layout.splits_weights and self.layout.size > 1))
+            # Under `bitwise` the graphs must be the same on every layout.
+            is_sharded = self.layout.splits_weights and self.layout.size > 1
+            by_block = self.compile and (left or is_sharded or self.layout.is_bitwise)
             forwards = {block: compiled(forward) for block, forward in own.items()} if by_block else {}
         return forwards | {block: recomputing(block, forwards.get(block, own[block])) for block in left}
 
@@ -147,6 +153,14 @@ def _start_from_rank_zero(modules: nn.Module, optimizers: list[Optimizer], layou
             staged = tensor.detach().to(layout.device).contiguous()
             dist.broadcast(staged.reshape(-1).view(torch.uint8), 0)  # as bytes, since gloo lacks some types
             tensor.detach().copy_(staged)
+
+
+def _store_as_when_gathered(model: nn.Module) -> None:
+    """FSDP's weights are contiguous and aligned. On others, such as those mapped from a file, kernels may differ."""
+    for parameter in model.parameters():
+        is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+        if is_plain and (not parameter.is_contiguous() or (parameter.is_cpu and parameter.data_ptr() % ALIGNMENT)):
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
 
 def successor_of(value: Any) -> Any:

@@ -1,7 +1,7 @@
-"""DDP: every rank has the whole model."""
+"""Every rank has the whole model: DDP, and its counterpart for `bitwise`."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from samerun.parallel.runner import DataParallel, Loss, Runner
+from samerun.parallel.layout import Layout
+from samerun.parallel.runner import DataParallel, Forwards, Loss, Runner
 
 ONE_BUCKET = 25 << 20  # DDP's, in bytes
 
@@ -56,6 +57,60 @@ class Replicated(DataParallel):
 
     def reset(self) -> None:
         self._wrapper = None
+
+
+class ReplicatedInOrder(DataParallel):
+    """The gradients of every micro-batch go into an `OrderedSum`, bucket by bucket during its backward pass."""
+
+    def __init__(self, modules: nn.Module, layout: Layout, forwards: Forwards) -> None:
+        super().__init__(modules, layout, forwards)
+        self._hooks = ExitStack()
+        self._is_in_backward = self._has_unused = False
+
+    def begin_backward(self, parameters: list[torch.Tensor]) -> None:
+        self._sum = self._begin_ordered_sum(parameters)
+        for parameter in self._sum.names:
+            self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._take))
+
+    def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
+        self._sum.begin_step(is_last)
+        return super().forward(work, is_last)
+
+    def backward(self, loss: Loss) -> None:
+        if self._has_unused and loss is not None:  # or their buckets would hold up all later ones until the end
+            self._sum.mark_ready(self._sum.names.keys() - _leaves_of(loss))
+        self._is_in_backward = True
+        super().backward(loss)
+        self._is_in_backward = False
+        self._has_unused |= loss is not None and len(self._sum.reached_in_step) < len(self._sum.names)
+        self._sum.end_step()
+
+    def end_backward(self, parameters: list[torch.Tensor]) -> set[int]:
+        unreached = self._sum.finish(parameters)
+        self.reset()
+        return unreached
+
+    def reset(self) -> None:
+        self._hooks.close()
+        self._is_in_backward = False
+        vars(self).pop("_sum", None)  # which would keep these gradients alive beside the next
+
+    def _take(self, parameter: torch.Tensor) -> None:
+        self._sum.take(parameter, parameter)
+        if self._is_in_backward:
+            self._sum.mark_ready([parameter])
+
+
+def _leaves_of(loss: torch.Tensor) -> set[torch.Tensor]:
+    """The tensors that a backward pass from it will give a gradient."""
+    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node] if loss.requires_grad else []
+    seen = {None, *nodes}
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 class _Shell(nn.Module):

@@ -15,10 +15,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samerun.base import torch_compat
-from samerun.base.modules import buffer_slots, cache_key, can_change, modules_with_unsaved_state
+from samerun.base.modules import buffer_slots, cache_key, can_change, modules_with_unsaved_state, own_parameters
 from samerun.parallel import shards
 from samerun.parallel.checks import require_equal_gradients
 from samerun.parallel.layout import Layout
+from samerun.parallel.ordered_sum import OrderedSum
+from samerun.parallel.stepping import step_on_shards
 
 T = TypeVar("T")
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -82,31 +84,22 @@ class Runner:
         """Digests, for `share_buffers`."""
         return []
 
-    def share_buffers(self, shapes_by_rank: list[list[int]]) -> None:
-        """Broadcast rank 0's buffers. A resume gives all ranks those, so every update must too."""
+    def share_buffers(self, shapes_by_rank: list[list[int]], source: int = 0) -> None:
+        """Broadcast one rank's buffers. A resume gives all ranks the same, so every update must too."""
 
     def step(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
         """Call `step(optimizer)`, in a way that suits how its parameters are split."""
-        if not self._layout.splits_weights:
+        if self._layout.splits_weights:
+            step_on_shards(optimizer, step, self._layout.is_bitwise)
+        else:
             step(optimizer)
-            return
-        groups = optimizer.param_groups
-        try:
-            if isinstance(optimizer, torch.optim.Muon):
-                _step_on_whole_matrices(optimizer, step)
-                return
-            # An optimizer's foreach kernels need all of a group's tensors on one device mesh, or none on any.
-            parts = [_by_mesh(group) for group in groups]
-            optimizer.param_groups = [part for each in parts for part in each]
-            step(optimizer)
-        finally:
-            optimizer.param_groups = groups
-        for group, each in zip(groups, parts, strict=True):  # some optimizers count their steps in the group
-            group.update(*each[:1], params=group["params"])
 
     def without_gradients(self, work: Callable[[], T]) -> T:
         """All ranks call this together. Within it, each may run the model as often as it needs to."""
         return work()
+
+    def catch_up(self) -> None:
+        """Within `without_gradients`, all ranks call this before a collective, since some may still need the others."""
 
     def forget_outside_backward(self) -> None:
         """A backward pass that is not one of ours has reached the parameters, or is about to."""
@@ -133,7 +126,7 @@ class DataParallel(Runner):
         forms = ((own, *(each.shape for each in group)) for own, group in zip(keys, self._groups(), strict=True))
         return list(map(hash, forms))
 
-    def share_buffers(self, shapes_by_rank: list[list[int]]) -> None:
+    def share_buffers(self, shapes_by_rank: list[list[int]], source: int = 0) -> None:
         """Non-persistent ones are caches, and stay each rank's own, if their shapes or their `cache_key` differ."""
         are_alike = [len(set(each)) == 1 for each in zip(*shapes_by_rank, strict=True)]
         if not are_alike[0]:
@@ -143,7 +136,16 @@ class DataParallel(Runner):
             fix = "Each must have one shape on all ranks. Register a cache that grows with persistent=False."
             self._layout.peers.require_same("their buffers", shapes, fix)
         if buffers := [each for group in itertools.compress(self._groups(), are_alike) for each in group]:
-            torch_compat.broadcast_in_buckets(buffers, _BYTES_PER_BROADCAST)
+            torch_compat.broadcast_in_buckets(buffers, _BYTES_PER_BROADCAST, source)
+
+    def _begin_ordered_sum(self, parameters: list[torch.Tensor]) -> OrderedSum:
+        """The model's last parameters come first, and those that stay whole under sharding after all others."""
+        names: dict[torch.Tensor, str] = {each: name for name, each in own_parameters(self._modules).items()}
+        places = {parameter: place for place, parameter in enumerate(names)}
+        trainable = [each for each in parameters if each.requires_grad]
+        trainable.sort(key=lambda each: (shards.is_sharded(each), places.get(each, -1)), reverse=True)
+        named = {each: names.get(each, "A parameter outside the model") for each in trainable}
+        return OrderedSum(named, self._sparse, self._layout)
 
     def _suits_ddp(self, parameter: torch.Tensor) -> bool:
         """DDP takes neither sparse gradients, nor a parameter that the user has left on another device."""
@@ -187,31 +189,6 @@ class DataParallel(Runner):
             [b.detach() for b in each if b is not None and not shards.is_sharded(b) and can_change(b)]
             for each in groups
         ]
-
-
-def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
-    members: dict[Any, list[torch.Tensor]] = {}
-    for parameter in group["params"]:
-        members.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return [group | {"params": parameters} for parameters in members.values()]
-
-
-def _step_on_whole_matrices(optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
-    """Muon orthogonalises in bfloat16, where the result on shards would depend on how the matrix is split."""
-
-    def whole(tensor: Any) -> Any:
-        return tensor.detach().full_tensor() if shards.is_sharded(tensor) else tensor.detach()
-
-    for group in list(optimizer.param_groups):
-        for parameter in (each for each in group["params"] if each.grad is not None):
-            matrix = whole(parameter)
-            matrix.grad = whole(parameter.grad)
-            optimizer.state[matrix] = {key: whole(value) for key, value in optimizer.state[parameter].items()}
-            optimizer.param_groups = [group | {"params": [matrix]}]
-            step(optimizer)
-            state = optimizer.state.pop(matrix)
-            optimizer.state[parameter] = {key: shards.placed_like(parameter, value) for key, value in state.items()}
-            shards.local(parameter).detach().copy_(shards.local(shards.placed_like(parameter, matrix)))
 
 
 def _summed_rows(gradient: torch.Tensor) -> torch.Tensor:

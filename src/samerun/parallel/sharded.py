@@ -6,6 +6,8 @@ those that it does not call. The ranks take further laps for as long as any of t
 
 FSDP sees none of the model's activations, only a dummy scalar, the token, that is handed from block to block. So the
 backward pass too visits every block on every rank, whatever the loss has reached.
+
+Under `bitwise`, FSDP only gathers the weights. Each gradient is taken away before it sees it, for an `OrderedSum`.
 """
 
 import functools
@@ -26,6 +28,7 @@ from samerun.parallel import shards
 from samerun.parallel.blocks import own_parameters_by_block
 from samerun.parallel.checks import OUTSIDE_ITS_BLOCK, explain
 from samerun.parallel.layout import Layout
+from samerun.parallel.ordered_sum import OrderedSum
 from samerun.parallel.rounded import may_be_rounded
 from samerun.parallel.runner import DataParallel, Forwards, Loss, NeedsAllWeights
 
@@ -54,6 +57,8 @@ class Sharded(DataParallel):
         self._may_gather_in_bf16 = self._gathers_in_bf16 = in_bf16
         self._rounded_units: list[Any] = []
         self._reached: dict[torch.Tensor, torch.Tensor] = {}  # sharded parameters with a gradient, each with its whole
+        self._sum: OrderedSum | None = None  # within a backward call, under `bitwise`
+        self._visited: set[Any] = set()  # the units, in this pass
         self._token: torch.Tensor | None = None
         self._next = 0
         self._is_in_backward = False
@@ -81,9 +86,12 @@ class Sharded(DataParallel):
 
     def begin_backward(self, parameters: list[torch.Tensor]) -> None:
         self._reached.clear()
+        self._sum = self._begin_ordered_sum(parameters) if self._layout.is_bitwise else None
 
     def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
         self._root.set_requires_all_reduce(is_last)  # hybrid sharding all-reduces between replicas only once
+        if self._sum is not None:
+            self._sum.begin_step(is_last)
         loss, token = self._take_laps(work)
         return token if loss is None else loss + token
 
@@ -98,8 +106,15 @@ class Sharded(DataParallel):
             self._is_in_backward = False
         for unit in self._units if self._keeps_weights else ():
             unit.reshard()
+        if self._sum is not None:
+            for parameter in self._sum.names:
+                self._sum.take(parameter, parameter)  # of those that stay whole
+            self._sum.end_step()
 
     def end_backward(self, parameters: list[torch.Tensor]) -> set[int]:
+        if (ordered := self._sum) is not None:
+            self._sum = None
+            return ordered.finish(parameters)
         super().end_backward(parameters)
         trainable = [at for at, parameter in enumerate(parameters) if parameter.requires_grad]
         whole = {at for at in trainable if not shards.is_sharded(parameters[at])}
@@ -113,6 +128,11 @@ class Sharded(DataParallel):
             gathered.grad = None
         self.reset()  # which shards again what the root has gathered
         return result
+
+    def catch_up(self) -> None:
+        self._pass_through(len(self._units))
+        while self._units and self._another_lap(None):
+            self._pass_through(len(self._units))
 
     def reset(self) -> None:
         torch_compat.reset_fsdp(self._root)
@@ -159,11 +179,10 @@ class Sharded(DataParallel):
                 self._pass_through(len(self._units))
                 self._another_lap("all weights")
                 raise
-            self._pass_through(len(self._units))
-            while self._units and self._another_lap(None):
-                self._pass_through(len(self._units))
+            self.catch_up()
             return result
 
+        self._visited.clear()
         self._token = torch.zeros((), device=self._layout.device, requires_grad=torch.is_grad_enabled())
         try:
             return self._visit(self._root, laps), self._token
@@ -236,11 +255,20 @@ class Sharded(DataParallel):
         outcome: list[Any] = []
         with_gradients, before_gathering = torch.is_grad_enabled(), [slot[name] for slot, name in unit.slots]
 
+        is_first_visit = unit not in self._visited
+        self._visited.add(unit)
+
+        def after_backward(_: torch.Tensor) -> None:
+            if self._sum is None:
+                _fill_in_gradients(unit)
+            elif is_first_visit:  # which the backward pass comes to last
+                self._sum.mark_ready(before_gathering)
+
         def inside(token: torch.Tensor) -> torch.Tensor:
             self._token = token
             self._notice_gradients(unit, before_gathering)
             if token.requires_grad:
-                token.register_hook(lambda _: _fill_in_gradients(unit))
+                token.register_hook(after_backward)
             try:
                 with torch.set_grad_enabled(with_gradients):
                     outcome.append(work())
@@ -260,9 +288,14 @@ class Sharded(DataParallel):
         for (slot, name), sharded in zip(unit.slots, before_gathering, strict=True):
             gathered = slot[name]
             if gathered.requires_grad and gathered is not sharded and not torch_compat.has_gradient_hooks(gathered):
-                gathered.register_post_accumulate_grad_hook(functools.partial(self._reached.__setitem__, sharded))
+                gathered.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, sharded))
                 if not torch_compat.has_gradient_hooks(sharded):
                     sharded.register_hook(self._refuse_gradient_of_a_shard)
+
+    def _on_gradient(self, sharded: torch.Tensor, gathered: torch.Tensor) -> None:
+        self._reached[sharded] = gathered
+        if self._sum is not None:
+            self._sum.take(sharded, gathered)
 
     def _refuse_gradient_of_a_shard(self, gradient: torch.Tensor) -> None:
         """From a step, it would come from this rank's samples alone."""

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from samerun.base import torch_compat
 
@@ -24,6 +25,11 @@ def local(tensor: Any) -> torch.Tensor:
     return part
 
 
+def whole(value: Any) -> Any:
+    """All the shards of a DTensor as one tensor, which is a collective. Any other value is returned as it is."""
+    return value.detach().full_tensor() if is_sharded(value) else value
+
+
 def box(tensor: Any) -> Box:
     """Where this rank's part lies in the whole."""
     if not is_sharded(tensor):
@@ -42,10 +48,10 @@ def from_local(like: Any, part: torch.Tensor) -> torch.Tensor:
     if not is_sharded(like):
         return part
     mesh, placements = like.device_mesh, like.placements
-    whole: torch.Tensor = type(like).from_local(
+    joined: torch.Tensor = type(like).from_local(
         part.to(mesh.device_type), mesh, placements, shape=like.shape, stride=like.stride()
     )
-    return whole
+    return joined
 
 
 def placed_like(like: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
@@ -56,8 +62,8 @@ def placed_like(like: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 def replicated(like: Any, value: torch.Tensor) -> torch.Tensor:
     """`value` as a replicated DTensor if `like` is a DTensor, so that the two can be combined."""
-    whole: torch.Tensor = value.to(like.device)
-    return type(like).from_local(whole, like.device_mesh) if is_sharded(like) else whole
+    copy: torch.Tensor = value.to(like.device)
+    return type(like).from_local(copy, like.device_mesh) if is_sharded(like) else copy
 
 
 def is_partial(tensor: Any) -> bool:
@@ -72,6 +78,27 @@ def summed(tensor: Any) -> torch.Tensor:
 
         result = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
     return result
+
+
+def norms_of_wholes(tensors: list[Any]) -> list[torch.Tensor]:
+    """The norm of each of FSDP's tensors, to the bits that it has unsharded. Each is sent whole to just one rank."""
+    group = tensors[0].device_mesh.get_group("shard")
+    rank, size = group.rank(), group.size()
+    norms = torch.zeros(len(tensors), dtype=torch.float64, device=tensors[0].device)
+    by_size = sorted(range(len(tensors)), key=lambda at: tensors[at].numel())
+    for start in range(0, len(tensors), size):
+        chosen = by_size[start : start + size]
+        parts = [local(tensors[at]).reshape(-1).view(torch.uint8) for at in chosen]
+        to_send = [len(each) for each in parts] + [0] * (size - len(parts))
+        own = tensors[chosen[rank]] if rank < len(chosen) else norms[:0]
+        received = torch.empty(own.shape, dtype=own.dtype, device=norms.device)
+        to_receive = [each.nbytes for each in received.chunk(size)]
+        to_receive += [0] * (size - len(to_receive))
+        dist.all_to_all_single(received.view(-1).view(torch.uint8), torch.cat(parts), to_receive, to_send, group)
+        if rank < len(chosen):
+            norms[chosen[rank]] = torch.nn.utils.get_total_norm(received)
+    dist.all_reduce(norms, group=group)
+    return [norm.to(tensor.dtype.to_real()) for norm, tensor in zip(norms, tensors, strict=True)]
 
 
 @functools.cache

@@ -39,7 +39,7 @@ class Verification:
             for start in earlier
             for part in ("layout", "versions")
             for name, value in now[part].items()
-            if start[part].get(name, value) != value
+            if start[part].get(name, value) != value and not changes_no_bit(name, start["layout"], now["layout"])
         }
         layouts = [start["layout"] for start in (*earlier, now)]
         self._is_on_cpu = all(each["device"] == "cpu" for each in layouts)
@@ -104,6 +104,11 @@ class Verification:
             "changed code or data" + f" (it was commit {old_commit})" * (old_commit != self._now["git_commit"])
         )
         return f"Likely causes: {'; '.join(causes)}. samerun check, or sr.check, can tell which."
+
+
+def changes_no_bit(condition: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether it is free to differ between two starts with these conditions."""
+    return condition in ("processes", "shard_size") and bool(before.get("bitwise") and now.get("bitwise"))
 
 
 def starts_to_repeat(record: Mapping[str, Any], now: Start, settings: Mapping[str, str]) -> list[Start]:

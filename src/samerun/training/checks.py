@@ -11,6 +11,7 @@ from samerun.checkpoint.manager import Checkpoints
 from samerun.data.spec import DataSpec, is_plain_iterator, outline_of
 from samerun.engine.engine import Engine
 from samerun.engine.metric_collection import MetricCollection
+from samerun.parallel.layout import Layout
 from samerun.training.executor import Executor
 from samerun.training.handler import Handler
 from samerun.training.options import Plan, Runtime
@@ -49,8 +50,13 @@ def require_rollback_possible(handler: Handler, run_dir: Path | None, train: Dat
         raise ConfigError(f"{name} reads data again, which an iterator cannot. Pass a list or an iterable.")
 
 
-def require_mergeable(metrics: MetricCollection) -> None:
-    for source in metrics.sources():
+def require_mergeable(evaluation: MetricCollection, training: MetricCollection, layout: Layout) -> None:
+    """Under `bitwise` also on one process, since it promises the same on many."""
+    if layout.peers.size == 1 and not layout.is_bitwise:
+        return
+    for source in training.sources():
+        source.prepare_to_merge()
+    for source in evaluation.sources():
         source.prepare_to_merge()
         if source.is_running:
             raise ConfigError(
@@ -89,8 +95,6 @@ def require_same_on_all_ranks(
     data: Mapping[str, DataSpec],
     metrics: MetricCollection,
 ) -> None:
-    for source in engine.attached_metrics.sources():
-        source.prepare_to_merge()
     alike = {
         **settings,
         **{f"{prefix}data": outline_of(spec.dataset) for prefix, spec in data.items()},
@@ -98,6 +102,7 @@ def require_same_on_all_ranks(
         "run_dir": engine.run_dir and str(engine.run_dir),
         "checkpoints": checkpoints,
         "micro_batch_size": (executor.runtime.micro_batch_size, executor.runtime.eval_batch_size),
+        "bitwise": executor.runtime.bitwise and (True, executor.runtime.threads),
         "metrics": (sorted(metrics), sorted(engine.attached_metrics)),
         "handlers": [name for name, part in sorted(engine.parts.items()) if isinstance(part, Handler)],
     }

@@ -11,9 +11,9 @@ from torch import nn
 from samerun.base import nested, seeds
 from samerun.base.errors import ConfigError, DataError
 from samerun.base.log_buffer import LogBuffer, LoggedSums, current_timers
-from samerun.base.scalars import to_floats, widest
+from samerun.base.scalars import to_floats
 from samerun.data import rows
-from samerun.data.batches import MicroBatch, Position
+from samerun.data.batches import GlobalBatch, MicroBatch, Position
 from samerun.data.loader import BatchLoader
 from samerun.data.spec import DataSpec, for_evaluation, is_plain_iterator
 from samerun.engine.metric_collection import MetricCollection, StepOutput
@@ -25,14 +25,13 @@ from samerun.training.executor import Executor
 from samerun.training.steps import Step, StepFn
 
 T = TypeVar("T")
-MicroBatches = Iterator[tuple[MicroBatch, bool]]  # each with whether the data has others
+Batches = Iterator[GlobalBatch]
 
 
 class _Measured(NamedTuple):
     """By one rank."""
 
-    sums: dict[str, float]
-    totals: losses.Counts
+    losses: list[tuple[int, dict[str, float], losses.Counts]]  # each micro-batch's position, terms and counts
     logged: LoggedSums
 
 
@@ -69,7 +68,7 @@ class Evaluator:
             keeps_whole = isinstance(self._step.evaluate, BatchLoss)
             shares = layout.gather("the end of evaluate", self._over(spec, self._measure, keeps_whole))
             self._metrics.synchronize(layout)
-        means, totals = losses.add_up(each.sums for each in shares), losses.add_up(each.totals for each in shares)
+        means, totals = self._sum_in_order(shares)
         if totals and not means:
             error = DataError(
                 "The evaluation data has no targets: the count of every batch is 0. "
@@ -78,8 +77,7 @@ class Evaluator:
             raise on_every_rank(error)
         if not self._step.is_sum:
             means = {name: total / totals.get(name, totals[losses.UNNAMED]) for name, total in means.items()}
-        for share in shares:
-            log.take_over(share.logged)
+        log.take_over(*(share.logged for share in shares))
         logged = {name.removeprefix("train/").removeprefix("valid/"): value for name, value in log.take().items()}
         results = losses.summarise(means) | self._metrics.report()
         return results | {name: value for name, value in logged.items() if name not in results}
@@ -91,9 +89,9 @@ class Evaluator:
             size = spec.batch_size and min(spec.batch_size, limit)
             spec = dataclasses.replace(spec, batch_size=size, loader_options={}, max_batches=-(-limit // (size or 1)))
 
-        def outputs_of(micro_batches: MicroBatches, most: int | None) -> rows.Parts:
+        def outputs_of(batches: Batches, most: int | None) -> rows.Parts:
             own = []
-            for micro, _ in micro_batches:
+            for micro in (micro for batch in batches for micro in batch.micro_batches):
                 own.append((micro.position, micro.size, rows.kept(executor.run(step_fn, micro), to_cpu=True)))
                 if limit is not None and sum(size for _, size, _ in own) >= limit:
                     break
@@ -105,26 +103,56 @@ class Evaluator:
         outputs, count = rows.join(parts), sum(size for _, size, _ in parts)
         return outputs if limit is None else nested.select(outputs, count, slice(limit))
 
-    def _measure(self, micro_batches: MicroBatches, most: int | None) -> _Measured:
-        layout, step, log = self._executor.layout, self._step, LogBuffer(current_timers())
+    def _measure(self, batches: Batches, most: int | None) -> _Measured:
+        layout, log = self._executor.layout, LogBuffer(current_timers())
         self._metrics.reset()
-        sums: dict[str, torch.Tensor] = {}
-        totals: losses.Counts = {}
-        for micro, is_split in micro_batches:
-            log.weight = micro.size
-            with log:
-                if isinstance(step.evaluate, BatchLoss):
-                    output = self._batch_loss(step.evaluate, micro, most, log)
-                else:
-                    output = self._executor.run(step.evaluate, micro)
-            if losses.has_loss(output):
-                counts = self._counter.count(step.count_fn, micro, is_split)
-                for name, (term, counted) in losses.counted_terms(output, counts, counts | totals).items():
-                    term = term.to(widest(term.device))
-                    sums[name] = sums.get(name, 0) + (term if step.is_sum else term * counts[counted])
-                totals = losses.add_up([totals, counts])
-            self._metrics.observe([StepOutput(output, micro.data, micro.size, micro.position, layout.device)])
-        return _Measured(dict(zip(sums, to_floats(list(sums.values())), strict=True)), totals, log.hand_over())
+        takes_turns = layout.is_bitwise and layout.size > 1
+        takes_turns &= any(source.depends_on_order for source in self._metrics.sources())
+        found: list[tuple[int, dict[str, Any], losses.Counts]] = []
+        waiting: list[StepOutput] = []  # until every rank has had a batch
+
+        def observe_in_turns() -> None:
+            self._executor.runner.catch_up()
+            self._metrics.observe(waiting, layout)
+            waiting.clear()
+
+        for number, batch in enumerate(batches, 1):
+            for micro in batch.micro_batches:
+                output = self._output(micro, most, log)
+                if losses.has_loss(output):
+                    is_split = batch.parts > 1 or number > 1 or not batch.after.ends_pass
+                    counts = self._counter.count(self._step.count_fn, micro, is_split)
+                    terms = {
+                        name: _kept(term) for name, (term, _) in losses.counted_terms(output, counts, counts).items()
+                    }
+                    found.append((micro.position, terms, counts))
+                waiting.append(StepOutput(output, micro.data, micro.size, micro.position, layout.device))
+                if not takes_turns:
+                    self._metrics.observe([waiting.pop()])
+            if takes_turns and number % layout.size == 0:
+                observe_in_turns()
+        if takes_turns:
+            observe_in_turns()
+        values = iter(to_floats([term for _, terms, _ in found for term in terms.values()]))
+        on_host = [(at, {name: next(values) for name in terms}, counts) for at, terms, counts in found]
+        return _Measured(on_host, log.hand_over())
+
+    def _sum_in_order(self, shares: list[_Measured]) -> tuple[dict[str, float], losses.Counts]:
+        """Each term's weighted sum over the data, and the total counts."""
+        found = sorted((each for share in shares for each in share.losses), key=lambda each: each[0])
+        totals, sums = losses.add_up(counts for _, _, counts in found), dict[str, float]()
+        for _, terms, counts in found:
+            for name, value in terms.items():
+                if count := counts.get(name if name in totals else losses.UNNAMED):
+                    sums[name] = sums.get(name, 0.0) + (value if self._step.is_sum else value * count)
+        return sums, totals
+
+    def _output(self, micro: MicroBatch, most: int | None, log: LogBuffer) -> Any:
+        log.weight, log.position = micro.size, micro.position
+        with log:
+            if isinstance(self._step.evaluate, BatchLoss):
+                return self._batch_loss(self._step.evaluate, micro, most, log)
+            return self._executor.run(self._step.evaluate, micro)
 
     def _batch_loss(self, step: BatchLoss, batch: MicroBatch, most: int | None, log: LogBuffer) -> Any:
         """One rank has the whole batch, and runs the model on at most `most` of its samples at once."""
@@ -137,7 +165,7 @@ class Evaluator:
         log.weight = batch.size
         return self._executor.run(step.loss_fn, dataclasses.replace(batch, data=batch_loss.joined(parts)))
 
-    def _over(self, spec: DataSpec, consume: Callable[[MicroBatches, int | None], T], keeps_whole: bool) -> T:
+    def _over(self, spec: DataSpec, consume: Callable[[Batches, int | None], T], keeps_whole: bool) -> T:
         """With `keeps_whole`, `consume` gets whole batches, and splits them itself to the size that it is given."""
         runtime, size = self._executor.runtime, 1
         # One rank of many cannot start over by itself, so they all go by the size that fits in training.
@@ -145,18 +173,18 @@ class Evaluator:
         phase = "evaluation" if is_alone or runtime.eval_batch_size else "training"
         may_shrink = runtime.micro_batch_size == "auto" and not runtime.eval_batch_size and is_alone
 
-        def noting_sizes(micro_batches: MicroBatches, most: int | None) -> MicroBatches:
+        def noting_sizes(batches: Batches, most: int | None) -> Batches:
             nonlocal size
-            for micro, is_split in micro_batches:
-                size = min(micro.size, most or micro.size)
-                yield micro, is_split
+            for batch in batches:
+                size = min(batch.largest_part, most or batch.largest_part)
+                yield batch
 
         def attempt() -> T:
             most = self._fitted_sizes.get(phase)
             if keeps_whole or spec.items_are_batches:
                 most = most or runtime.eval_batch_size or runtime.fixed_micro_batch_size
-            with self._micro_batches(spec, None if keeps_whole else most) as micro_batches:
-                return self._executor.runner.without_gradients(lambda: consume(noting_sizes(micro_batches, most), most))
+            with self._batches(spec, None if keeps_whole else most) as batches:
+                return self._executor.runner.without_gradients(lambda: consume(noting_sizes(batches, most), most))
 
         while True:
             try:
@@ -178,7 +206,7 @@ class Evaluator:
             self._fitted_sizes["evaluation"] = memory.halved(size, "evaluation")
 
     @contextmanager
-    def _micro_batches(self, spec: DataSpec, most: int | None) -> Iterator[MicroBatches]:
+    def _batches(self, spec: DataSpec, most: int | None) -> Iterator[Batches]:
         executor = self._executor
         if most is not None and not spec.items_are_batches:
             spec = dataclasses.replace(spec, batch_size=min(most, spec.batch_size or most))
@@ -191,11 +219,12 @@ class Evaluator:
             closing(loader.batches(Position())) as batches,
         ):
             try:
-                yield (
-                    (micro, batch.parts > 1 or number > 0 or not batch.after.ends_pass)
-                    for number, batch in enumerate(batches)
-                    for micro in batch.micro_batches
-                )
+                yield batches
             except Exception as error:
                 memory.mark_if_repeatable(error)
                 raise
+
+
+def _kept(term: torch.Tensor) -> torch.Tensor | float:
+    """On a GPU it stays there, since reading it would wait for the device."""
+    return term.item() if term.is_cpu else term.detach().clone()

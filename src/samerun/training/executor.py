@@ -1,7 +1,7 @@
 """The model on its layout, and running a step on it: on the right device, in the right precision, with its own seed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from samerun.base import seeds
-from samerun.base.determinism import Deterministic, deterministic_kernels
+from samerun.base.determinism import Deterministic, deterministic_kernels, refusing_other_kernels, using_threads
 from samerun.data.batches import MicroBatch
 from samerun.data.loader import BatchLoader
 from samerun.data.spec import DataSpec
@@ -39,10 +39,18 @@ class Executor:
         self.modules = nn.ModuleDict({"model": model, "loss_fn": loss_fn}) if isinstance(loss_fn, nn.Module) else model
         # What the runtime's "auto" options come to on this device, and for this run.
         self.precision: Any = _best_precision(layout) if runtime.mixed_precision == "auto" else runtime.mixed_precision
-        self.deterministic: Deterministic = runtime.deterministic
-        gathers_in_bf16 = self.precision == "bf16" and layout.shard_size > 1
+        self.deterministic: Deterministic = runtime.bitwise or runtime.deterministic
+        self.threads = runtime.threads_of_a_new_run
+        self.running: MicroBatch | None = None  # whose forward pass is under way
+        # Rounded weights give other bits than one process has, as in an embedding.
+        gathers_in_bf16 = self.precision == "bf16" and layout.shard_size > 1 and not runtime.bitwise
         placement = Placement(layout, runtime.tensor_plan, runtime.recompute, runtime.compile, gathers_in_bf16, seed)
-        self.runner = placement.place(model, self.modules, list(optimizers))
+        with using_threads(self.threads):
+            self.runner = placement.place(model, self.modules, list(optimizers))
+        # Under sharding, autocast's cache would keep a copy of every block that has been gathered.
+        # With it, the gradients of a weight that is used twice are added in half precision, and so have other bits.
+        self._caches_casts = not (self.runner.gathers_weights or runtime.bitwise)
+        self._guards_every_step = runtime.bitwise and layout.size > 1
         self._frozen_parameters: list[nn.Parameter] = []
         self._last_compiled: tuple[Any, Any] = None, None
         self._inexact_operations: set[str] = set()
@@ -52,8 +60,10 @@ class Executor:
         """A resumed run keeps the value that an "auto" option had when it began."""
         if self.runtime.mixed_precision == "auto":
             self.precision = conditions.get("mixed_precision", self.precision)
-        if self.runtime.deterministic == "auto" and conditions.get("deterministic") is False:
+        if self.deterministic == "auto" and conditions.get("deterministic") is False:
             self.deterministic = False
+        if self.runtime.bitwise and conditions.get("bitwise"):
+            self.threads = self.runtime.threads or conditions["threads"]
 
     def add_frozen(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
@@ -72,6 +82,8 @@ class Executor:
         self.runner.set_precision(is_bf16=self.precision == "bf16")
         with (
             self.layout.activated(),
+            using_threads(self.threads),
+            refusing_other_kernels() if self.runtime.bitwise else nullcontext(),
             deterministic_kernels(self.deterministic, self.layout.device, self._inexact_operations),
         ):
             yield
@@ -94,10 +106,14 @@ class Executor:
 
     def run(self, step_fn: Callable[[Any, Any], Any], micro: MicroBatch, call: int = 0) -> Any:
         """Each `call` of an update draws its own random numbers."""
-        if micro.imbalance is None:
-            return self._run(step_fn, micro, call)
-        with self._collective_guard.in_forward(micro.imbalance):
-            return self._run(step_fn, micro, call)
+        self.running = micro
+        try:
+            if micro.imbalance is None and not self._guards_every_step:
+                return self._run(step_fn, micro, call)
+            with self._collective_guard.in_forward(micro.imbalance):
+                return self._run(step_fn, micro, call)
+        finally:
+            self.running = None
 
     def backward(self, loss: Loss, micro: MicroBatch | None) -> None:
         if micro is None or micro.imbalance is None:
@@ -112,8 +128,7 @@ class Executor:
         seeds.reseed((*micro.key, call) if call else micro.key)
         if precision is None:
             return step_fn(self.model, batch)
-        # Under sharding, autocast's cache would keep a copy of every block that has been gathered.
-        with torch.autocast(device.type, _HALF_TYPES[precision], cache_enabled=not self.runner.gathers_weights):
+        with torch.autocast(device.type, _HALF_TYPES[precision], cache_enabled=self._caches_casts):
             return step_fn(self.model, batch)
 
 

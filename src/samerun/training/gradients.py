@@ -1,4 +1,4 @@
-"""Scaling, measuring and clipping gradients. All of it works on this rank's parts, and needs no other rank."""
+"""Scaling, measuring and clipping gradients. It works on this rank's parts."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ import torch
 
 from samerun.base import torch_compat
 from samerun.parallel import shards
+from samerun.parallel.layout import Layout
 
 _UPDATES_BEFORE_DOUBLING = 2000
 # Gradients that still overflow at this loss scale are not overflowing because of it.
@@ -73,9 +74,16 @@ def keep_apart(parameters: Sequence[torch.Tensor]) -> None:
             taken_until = start + size
 
 
-def own_norm(parameters: Sequence[torch.Tensor], rank: int, *, as_torch_rounds: bool) -> torch.Tensor | float:
-    """The norm of this rank's shards, with each replica counted on one rank. The ranks' results combine by `hypot`."""
-    parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])
+def own_norm(parameters: Sequence[torch.Tensor], layout: Layout, *, as_torch_rounds: bool) -> torch.Tensor | float:
+    """The norm of this rank's shards, with each replica counted on one rank. The ranks' results combine by `hypot`.
+
+    Under `bitwise` it is a collective, and rank 0 has the whole norm.
+    """
+    rank = layout.peers.rank
+    if layout.is_bitwise and layout.splits_weights:
+        parts = _parts_of_whole_norm(parameters)[: 0 if rank else None]
+    else:
+        parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])
     if {part.is_cpu for part in parts} != {True}:
         return torch.nn.utils.get_total_norm(parts)
     norms = torch_compat.foreach_norm(parts)  # without torch's sorting by device, which a small model would notice
@@ -100,6 +108,14 @@ def _parts(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             gradient = parameter.grad.values()
         parts.append(gradient if type(gradient) is torch.Tensor else shards.local(gradient))
     return parts
+
+
+def _parts_of_whole_norm(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Each sharded gradient is replaced by its norm. The norm of that one number is the number, to the bit."""
+    reached = [each for each in parameters if each.grad is not None]
+    sharded = [each for each in reached if shards.is_sharded(each)]
+    norms = dict(zip(sharded, shards.norms_of_wholes([each.grad for each in sharded]) if sharded else (), strict=True))
+    return [norms.get(each, part) for each, part in zip(reached, _parts(reached), strict=True)]
 
 
 def _multiply(parts: list[torch.Tensor], factor: float) -> None:

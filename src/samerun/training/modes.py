@@ -16,6 +16,7 @@ from samerun.base.modules import (
     modules_with_unsaved_state,
     unwrap,
 )
+from samerun.base.scalars import to_floats
 from samerun.parallel import shards
 
 
@@ -111,17 +112,35 @@ class Buffers:
         elif live:
             torch_compat.foreach_copy_(self._copies, live)
 
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._slots)
+
+    def changed(self) -> list[torch.Tensor]:
+        """The buffers that no longer have the bytes that `remember` saw."""
+        live = [(now, copy) for buffers, name, _, copy in self._state() if (now := buffers.get(name)) is not None]
+        differ = to_floats([now.shape != copy.shape or (_bytes(now) != _bytes(copy)).any() for now, copy in live])
+        return [now for (now, _), differs in zip(live, differ, strict=True) if differs]
+
     def restore(self) -> None:
+        for buffers, name, buffer, copy in self._state():
+            buffers[name] = buffer  # a module may have put another tensor in its place
+            if buffer.shape == copy.shape:
+                buffer.detach().copy_(copy)
+            else:
+                buffer.data = copy.clone()
+
+    def _state(self) -> Iterator[tuple[dict[str, torch.Tensor | None], str, torch.Tensor, torch.Tensor]]:
+        """Each buffer with its copy, except for a cache, which must stay what its module takes it for."""
         keys = zip(self._may_be_caches.items(), self._keys, strict=False)
         changed = (
             (torch_compat.buffer_table(module), names) for (module, names), key in keys if cache_key(module) != key
         )
         caches = {(id(buffers), name) for buffers, names in changed for name in names}
         for (buffers, name, buffer), copy in zip(self._held, self._copies, strict=True):
-            if (id(buffers), name) in caches:  # it must stay what its module takes it for
-                continue
-            buffers[name] = buffer  # a module may have put another tensor in its place
-            if buffer.shape == copy.shape:
-                buffer.detach().copy_(copy)
-            else:
-                buffer.data = copy.clone()
+            if (id(buffers), name) not in caches:
+                yield buffers, name, buffer, copy
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)

@@ -95,7 +95,8 @@ class Recorder:
             self._verification = Verification(old_lines, earlier, start, self._metrics, is_half)
         latest = {name: start[name] for name in ("versions", "git_commit")}
         starts = [*record.get("starts", []), start]
-        self.record("running", total_steps=progress.total_steps, **latest, starts=starts, settings=brief)
+        facts = {"total_steps": progress.total_steps, **latest, "starts": starts, "settings": brief}
+        self.record("running", **facts, fingerprint=None)
 
     def log(self, line: Line) -> None:
         self._journal.write(line)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from samerun.base import seeds
 from samerun.base.errors import ConfigError, ResumeError, listing
 from samerun.checkpoint import weights
@@ -22,12 +24,13 @@ from samerun.engine.events import Events
 from samerun.engine.state import State
 from samerun.metrics.counting import Precision, Recall
 from samerun.parallel.peers import Peers
+from samerun.tracking.verification import changes_no_bit
 from samerun.training import settings
 from samerun.training.executor import Executor
 from samerun.training.handler import Handler
 from samerun.training.learning_rates import LearningRates
 from samerun.training.optimizers import Optimizers
-from samerun.training.options import Plan
+from samerun.training.options import Plan, Runtime
 from samerun.training.state import Progress
 from samerun.training.watch import Watch
 
@@ -60,6 +63,7 @@ def restore_and_plan(
     plan: Plan,
     train: DataSpec,
     optimizers: Optimizers,
+    runtime: Runtime,
 ) -> tuple[Checkpoint | None, LearningRates]:
     """`wanted` are the settings that the run has now. Nothing on disk is rewound before every check has passed."""
     state, progress, peers = live.engine.state, live.progress, live.layout.peers
@@ -72,7 +76,10 @@ def restore_and_plan(
     else:
         saved_model = checkpoint.section("model", like=weights.model_state(live.model))
         weights.follow_pruning(live.model, saved_model)
-        changes = _differences(checkpoint.section("standing")["settings"], wanted)
+        standing = checkpoint.section("standing")
+        if start.accept_changes is not True:
+            settings.require_same_bits(standing["conditions"], runtime, checkpoint.step)
+        changes = _differences(standing["settings"], wanted)
         changes |= {f"model.{name}": pair for name, pair in weights.mismatches(live.model, saved_model).items()}
         settings.require_accepted(changes, start.accept_changes, checkpoint.step)
         live.restore(checkpoint, saved_model, changes)
@@ -103,9 +110,13 @@ def announce(
         logger.info("The weights in %s are not loaded again, since the run has started.", start.init_from)
     # samerun 0.1.0 did not save its version. Its bits differ from today's only on a GPU or with compile.
     has_new_kernels = progress.conditions and (executor.runtime.compile or executor.layout.device.type != "cpu")
-    changes = settings.differences(({"samerun": "0.1.0"} if has_new_kernels else {}) | progress.conditions, conditions)
+    implied = ({"samerun": "0.1.0"} if has_new_kernels else {}) | ({"bitwise": False} if progress.conditions else {})
+    changes = settings.differences(implied | progress.conditions, conditions)
     for name, (old, new) in changes.items():
-        logger.warning("%s. The run goes on, but its last bits may differ.", settings.describe(name, old, new))
+        if changes_no_bit(name, progress.conditions, conditions):
+            logger.info("%s. The run is bitwise, and goes on to the same bits.", settings.describe(name, old, new))
+        else:
+            logger.warning("%s. The run goes on, but its last bits may differ.", settings.describe(name, old, new))
     progress.conditions = conditions
     if executor.runtime.deterministic and not executor.deterministic and executor.layout.device.type != "cpu":
         logger.warning(
@@ -126,6 +137,17 @@ def announce(
         logger.info("The training stream resumes through its state_dict.")
     if train.loader_options.get("num_workers", 0) > 1:
         logger.info("A stream has one order, so one loader worker reads it.")
+
+
+def tell_of_threads(executor: Executor) -> None:
+    """Where `bitwise` overrules the threads that torch has."""
+    if executor.runtime.threads is None and executor.threads not in (None, usual := torch.get_num_threads()):
+        logger.info(
+            "Threads change bits, so this bitwise run has %d in each process, and not torch's %d. "
+            "For a new run, Runtime(threads=...) sets another number.",
+            executor.threads,
+            usual,
+        )
 
 
 @contextmanager

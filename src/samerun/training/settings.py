@@ -16,7 +16,7 @@ from samerun.checkpoint.state import qualified
 from samerun.data.spec import DataSpec
 from samerun.training.executor import Executor
 from samerun.training.optimizers import Optimizers
-from samerun.training.options import Plan
+from samerun.training.options import Plan, Runtime
 from samerun.training.watch import Watch
 from samerun.training.weight_checks import digest_of
 
@@ -58,7 +58,7 @@ def of_run(
 def conditions(executor: Executor) -> dict[str, Any]:
     """What only the last bits of the result depend on."""
     layout, device = executor.layout, executor.layout.device
-    chosen = ("micro_batch_size", "eval_batch_size", "compile", "recompute")
+    chosen = ("micro_batch_size", "eval_batch_size", "compile", "recompute", "bitwise")
     processor = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     return {
         "processes": layout.peers.size,
@@ -141,6 +141,21 @@ def require_accepted(changes: Changes, accepted: Collection[str] | bool, step: i
             + f"\nPut them back, or start a new run in another run_dir (--fresh). To go on from step {step} with "
             f"the new values, pass accept_changes={names} (--accept-changes)."
         )
+
+
+def require_same_bits(conditions: Mapping[str, Any], runtime: Runtime, step: int) -> None:
+    """`conditions` are those of the run so far."""
+    reasons = {
+        "micro_batch_size": "The gradient is summed and dropout is drawn micro-batch by micro-batch",
+        "threads": "A kernel splits its sums among the threads",
+    }
+    for name, reason in reasons.items() if runtime.bitwise and conditions.get("bitwise") else ():
+        if (new := getattr(runtime, name)) not in (None, old := conditions[name]):
+            raise ResumeError(
+                f"This bitwise run stands at step {step} with {name}={old}, and has now been given {new}. {reason}, "
+                f"so it would not keep its bits. Put {old} back, or start a new run in another run_dir (--fresh). "
+                "To go on with other bits, pass accept_changes=True (--accept-changes)."
+            )
 
 
 def describe(name: str, old: Any, new: Any) -> str:

@@ -43,6 +43,12 @@ class SplitChecks:
             return
         mixing = {name: each for name, each in self._norms.items() if each.training or each.running_mean is None}
         synced = [name for name, each in mixing.items() if isinstance(each, nn.SyncBatchNorm) and each.training]
+        if synced and self._layout.is_bitwise:
+            error = ConfigError(
+                f"SyncBatchNorm ({listing(synced, most=3)}) normalises over as many micro-batches as there are "
+                "processes, so bitwise=True cannot hold. Use plain BatchNorm, GroupNorm or LayerNorm."
+            )
+            raise on_every_rank(error)
         if synced and self._layout.peers.size > 1 and self._layout.device.type == "cpu":
             error = ConfigError(
                 f"torch's SyncBatchNorm ({listing(synced, most=3)}) works across processes only on GPUs. On a CPU, "

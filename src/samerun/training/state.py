@@ -34,17 +34,18 @@ class TrainerState(State):
         self.global_batch: GlobalBatch | None = None
         self.counts: dict[str, float] = {}  # what each term of the last update's loss was a mean over
         self.stepped: list[str] = []  # the names of the optimizers that stepped in it
+        self.fingerprint: str | None = None  # of the final weights, once the run has finished
         super().__init__()
         self.metrics = Results()
 
     def own_names(self) -> set[str]:
-        return super().own_names() | {"_progress", "global_batch", "counts", "stepped"}
+        return super().own_names() | {"_progress", "global_batch", "counts", "stepped", "fingerprint"}
 
     def planned_steps(self) -> int | None:
         return self._progress.total_steps
 
     def open_fit(self, data: Any, steps: int | None) -> None:
-        vars(self).update(dataloader=data, max_iters=steps)
+        vars(self).update(dataloader=data, max_iters=steps, fingerprint=None)
         self.open_run()
 
     @property

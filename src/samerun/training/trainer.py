@@ -67,7 +67,7 @@ from samerun.training.steps import CountFn, StepFn, choose_step
 from samerun.training.unsaved import UnsavedState
 from samerun.training.update import Hooks, Outcome, Update
 from samerun.training.watch import Mode, Watch, Watched, plateau_watches
-from samerun.training.weight_checks import WeightChecks, find_frozen, warn_of_unsaved_buffers
+from samerun.training.weight_checks import WeightChecks, find_frozen, fingerprint_of, warn_of_unsaved_buffers
 
 logger = logging.getLogger(__name__)
 
@@ -149,9 +149,9 @@ class Trainer(Engine):
         self._metrics = as_collection(metrics)
 
         runtime = runtime or Runtime()
-        layout = Layout.of(join(), runtime.device, runtime.shard, runtime.shard_size, runtime.tensor_parallel)
-        if layout.peers.size > 1:
-            checks.require_mergeable(self._metrics)
+        splits = runtime.shard, runtime.shard_size, runtime.tensor_parallel
+        layout = Layout.of(join(), runtime.device, *splits, runtime.bitwise)
+        checks.require_mergeable(self._metrics, self.attached_metrics, layout)
         with layout.world.watched(runtime.timeout_seconds):
             self._executor = Executor(model, loss_fn, self.optimizers.values(), layout, runtime, self._plan.seed)
         self._layout = layout
@@ -280,7 +280,7 @@ class Trainer(Engine):
         """With the device, the precision and the kernels that are in use in the place of "auto"."""
         executor = self._executor
         in_use = {"mixed_precision": executor.precision, "deterministic": executor.deterministic}
-        return dataclasses.replace(executor.runtime, device=self._layout.device, **in_use)
+        return dataclasses.replace(executor.runtime, device=self._layout.device, threads=executor.threads, **in_use)
 
     def gather(self, value: T) -> list[T]:
         """The value of each rank that has samples of its own, in order. All ranks call this together."""
@@ -317,6 +317,7 @@ class Trainer(Engine):
         for handler in self._handlers:
             checks.require_rollback_possible(handler, self.run_dir, self._train_data)
             handler.before_fit(self)
+        checks.require_mergeable(self._metrics, self.attached_metrics, self._layout)
         if self._layout.peers.size > 1:
             specs = {"training ": self._train_data, **self.valid_data}
             checks.require_same_on_all_ranks(
@@ -378,6 +379,7 @@ class Trainer(Engine):
         checkpoint = self._resume(start)
         executor.keep_settings_of(progress.conditions)
         self.optimizers.loss_scale.is_enabled = executor.precision == "fp16"
+        resume.tell_of_threads(executor)
         self.scope.enter_context(executor.activated())
         progress.finished &= self._is_over()
         if progress.finished:
@@ -393,7 +395,10 @@ class Trainer(Engine):
                 self._announce(Events.STARTED)
             if not progress.finished:
                 self._train_and_save()
-            self._recorder.record("finished" if progress.finished else "paused")
+            if progress.finished:
+                state.fingerprint = fingerprint_of(self.model, self._evaluation_weights(), self._layout.peers)
+                logger.info("The fingerprint of the final weights is %s.", state.fingerprint)
+            self._recorder.record("finished" if progress.finished else "paused", fingerprint=state.fingerprint)
             if progress.finished:
                 self.optimizers.leave_training()
             for handler in self._handlers:
@@ -408,9 +413,9 @@ class Trainer(Engine):
 
     def _resume(self, start: resume.Start) -> Checkpoint | None:
         """Load the checkpoint, if there is one, and set up all that depends on where the run stands."""
-        state, progress, manager = self.state, self._progress, self._checkpoints
+        state, progress, manager, runtime = self.state, self._progress, self._checkpoints, self._executor.runtime
         checkpoint, self._learning_rates = resume.restore_and_plan(
-            self._saved, manager, start, self._settings(), self._plan, self._train_data, self.optimizers
+            self._saved, manager, start, self._settings(), self._plan, self._train_data, self.optimizers, runtime
         )
         self.optimizers.enter_training()
         if manager is not None:
@@ -582,7 +587,7 @@ class Trainer(Engine):
             self._fire(Events.GET_BATCH_STARTED)
         reports = self._layout.peers.gather_results("the start of an update", read)
         self._agreed = StopRequest.of_any([each for each, _ in reports])
-        totals = losses.add_up([each for _, counts in self._layout.data_parallel(reports) for each in counts])
+        totals = losses.add_up(self._layout.in_order([counts for _, counts in self._layout.data_parallel(reports)]))
         return None if self._agreed.stops else batch, totals
 
     def _run_update(self, batch: GlobalBatch, totals: losses.Counts) -> tuple[Outcome, Line]:

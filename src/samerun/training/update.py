@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -24,6 +25,7 @@ from samerun.training.batch_loss import BatchLoss
 from samerun.training.executor import Executor
 from samerun.training.losses import Counts, Losses
 from samerun.training.optimizers import ClippingGroups, Optimizers
+from samerun.training.running_statistics import RunningStatistics
 from samerun.training.split_checks import SplitChecks
 from samerun.training.steps import CountFn, Step, StepFn
 
@@ -118,13 +120,16 @@ class Update:
         self._spans = {name: self._timers.on_device(name) for name in ("forward", "backward", "optimizer")}
         self._fitted_sizes, self._is_size_auto = fitted_sizes, executor.runtime.micro_batch_size == "auto"
         self._is_sum = step.is_sum
-        self._is_step_next = not hooks.before_step  # no code of the user's runs between backward and step
+        # The norms can be taken with the losses if no code of the user's runs between backward and step. On many
+        # ranks they then include zeros for unused parameters, which changes their last bits.
+        self._is_step_next = not (hooks.before_step or (self._layout.is_bitwise and self._peers.size > 1))
         self._may_write_gradients = self._peers.size > 1 or not (self._is_step_next and optimizers.only_read_gradients)
         self._counter = losses.Counter()
         self._model_parameters: list[torch.Tensor] = list(executor.model.parameters())
         # A step that is skipped restores the first, and a call that is repeated the second.
         self._buffers_before_step = self._buffers_before_call = modes.Buffers(executor.modules)
         self._power_iterations = modes.Buffers(executor.modules, only=torch_compat.is_power_iteration)
+        self._statistics = RunningStatistics(executor)
         self._split_checks = SplitChecks(executor.model, self._layout, batches.loader.spec.items_are_batches)
         self._counted: GlobalBatch | None = None
         self._pending_counts: Counts = {}
@@ -209,12 +214,12 @@ class Update:
             log = LogBuffer(self._timers)
 
             def output_of(micro: MicroBatch) -> Any:
-                log.weight = micro.size
+                log.weight, log.position = micro.size, micro.position
                 return rows.checked(self._executor.run(fn, micro, self._calls), micro.size)
 
             with log, modes.preserved(self._executor.modules):
                 outputs = self._forward_without_gradients(output_of, split, to_cpu=True)
-            self._share_with_other_ranks(_Report([], [], set(), self._runner.buffer_shapes(), log.hand_over()))
+            self._share_with_other_ranks(split, _Report([], [], set(), self._runner.buffer_shapes(), log.hand_over()))
             return rows.join(outputs)
 
         return self._with_retries(forward, batch)
@@ -249,7 +254,7 @@ class Update:
             (at, name, weight * value) for (at, name, weight), value in zip(forwards.weights, values, strict=False)
         ]
         own = _Report(terms, values[len(terms) :], unreached, self._runner.buffer_shapes(), forwards.log.hand_over())
-        terms, norms = self._share_with_other_ranks(own)
+        terms, norms = self._share_with_other_ranks(batch, own)
         self._norms = dict(zip(self._groups, norms, strict=True))
 
         sums: dict[str, float] = {}
@@ -264,7 +269,7 @@ class Update:
 
     def _loss(self, step_fn: StepFn, micro: MicroBatch, counts: Counts, forwards: _Forwards) -> torch.Tensor | None:
         """One forward pass. Each term is weighted by this micro-batch's share of the term's global count."""
-        forwards.log.weight, loss = micro.size, None
+        forwards.log.weight, forwards.log.position, loss = micro.size, micro.position, None
         output = self._executor.run(step_fn, micro, self._calls)
         for name, (term, counted) in losses.counted_terms(output, counts, forwards.totals).items():
             weight = 1.0 if self._is_sum else counts[counted] / forwards.totals[counted]
@@ -300,7 +305,7 @@ class Update:
             return self._loss(step.loss_fn, whole, forwards.totals, forwards)
 
         def outputs_of(micro: MicroBatch) -> Any:
-            forwards.log.weight = micro.size
+            forwards.log.weight, forwards.log.position = micro.size, micro.position
             forward_fn = self._executor.for_training(step.forward_fn) if torch.is_grad_enabled() else step.forward_fn
             return batch_loss.checked(self._executor.run(forward_fn, micro, self._calls), micro.size)
 
@@ -315,6 +320,7 @@ class Update:
         with LogBuffer(self._timers):
             parts = self._forward_without_gradients(first_pass, batch, to_cpu=self._peers.size > 1)
         self._buffers_before_call.restore()
+        self._statistics.forget()
         cache = batch_loss.GradientCache(parts)
         # The loss runs on rank 0 alone, so that a parameter in it, such as a temperature, gets its gradient once.
         on_first_rank: list[Callable[[], Any]] = [lambda: loss_of(cache.outputs())] * (self._layout.rank == 0)
@@ -352,30 +358,30 @@ class Update:
 
     def _count_on_all_ranks(self, count_fn: CountFn | None, batch: GlobalBatch) -> tuple[list[Counts], Counts]:
         by_rank = self._peers.gather_results("the counts", lambda: self._counter.count_each(count_fn, batch))
-        totals = losses.add_up(each for counts in self._layout.data_parallel(by_rank) for each in counts)
+        totals = losses.add_up(self._layout.in_order(self._layout.data_parallel(by_rank)))
         return by_rank[self._peers.rank], totals
 
-    def _share_with_other_ranks(self, own: _Report) -> tuple[list[_Term], list[float]]:
+    def _share_with_other_ranks(self, batch: GlobalBatch, own: _Report) -> tuple[list[_Term], list[float]]:
         """Returns the terms of all micro-batches in order, and the norms of the whole gradient."""
+        self._statistics.apply()
         if self._peers.size == 1:
             self._log_buffer.take_over(own.logged)
             return sorted(own.terms), own.norms
         reports = self._peers.gather("the end of an update", own)
-        self._runner.share_buffers([report.buffer_shapes for report in reports])
+        last = max(batch.parts - 1, 0) % self._layout.size  # whose buffers are those that one process would have
+        self._runner.share_buffers([each.buffer_shapes for each in reports], last if self._layout.is_bitwise else 0)
         # The reduction gave these zeros, on which weight decay would act. One process would have no gradient.
         for position in set.intersection(*(report.unreached for report in reports)):
             self._parameters[position].grad = None
-        terms = []
-        for report in self._layout.data_parallel(reports):
-            terms += report.terms
-            self._log_buffer.take_over(report.logged)
+        terms = [term for report in self._layout.data_parallel(reports) for term in report.terms]
+        self._log_buffer.take_over(*(report.logged for report in self._layout.data_parallel(reports)))
         return sorted(terms), [math.hypot(*each) for each in zip(*(report.norms for report in reports), strict=True)]
 
     # The optimizer's step
 
     def _own_norms(self, groups: ClippingGroups) -> list[torch.Tensor | float]:
-        rank = self._peers.rank
-        return [gradients.own_norm(each, rank, as_torch_rounds=bool(max_norm)) for each, max_norm in groups.values()]
+        layout = self._layout
+        return [gradients.own_norm(each, layout, as_torch_rounds=bool(max_norm)) for each, max_norm in groups.values()]
 
     def _global_norms(self, groups: ClippingGroups) -> dict[str, float]:
         by_rank = self._peers.gather("the gradient norm", self._log_buffer.fetch(self._own_norms(groups)))
@@ -456,12 +462,15 @@ class Update:
             split = self._split(batch)
             self._split_checks.check_batch_norms(split)
             try:
-                if self._split_checks.has_unseen_batches and split.parts > 1 and batch is None:
-                    with self._split_checks.watching(
-                        split, args[0] if args else None, may_hook=not self._executor.runtime.compile
-                    ):
-                        return work(split, *args)
-                return work(split, *args)
+                if split.parts <= 1:
+                    return work(split, *args)
+                is_unseen, may_hook = self._split_checks.has_unseen_batches, not self._executor.runtime.compile
+                with ExitStack() as stack:
+                    if is_unseen and batch is None:
+                        stack.enter_context(self._split_checks.watching(split, args[0] if args else None, may_hook))
+                    if self._layout.is_bitwise:
+                        stack.enter_context(self._statistics.deferred())
+                    return work(split, *args)
             except BaseException as error:
                 self._runner.reset()
                 self._buffers_before_call.restore()

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from samerun.base import hidden
 from samerun.base.errors import ConfigError, NonFiniteError, listing
 from samerun.base.freezing import frozen_modules
-from samerun.base.hidden import variables_of
 from samerun.base.modules import buffer_slots, own_parameters
 from samerun.base.scalars import to_floats, widest
+from samerun.checkpoint.weights import model_state
 from samerun.parallel import shards
 from samerun.parallel.peers import ALONE, Peers, on_every_rank
 
@@ -94,9 +95,21 @@ def digest_of(module: nn.Module) -> str:
     """Of its whole weights and buffers, so it is the same on any layout. All ranks call this together."""
     digest = hashlib.sha256()
     for tensor in _tensors(module):
-        whole = tensor.full_tensor() if shards.is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-        digest.update(whole.detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(
+            shards.whole(tensor).detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+        )
     return digest.hexdigest()[:16]
+
+
+def fingerprint_of(model: nn.Module, replaced: Mapping[nn.Parameter, torch.Tensor], peers: Peers) -> str:
+    """Of the weights and buffers that model/ gets, one whole tensor at a time. All ranks call this together."""
+    digests = []
+    for _, value in sorted(model_state(model).items()):
+        if isinstance(value, torch.Tensor) and not is_lazy(value):
+            whole = shards.whole(replaced.get(value, value))  # type: ignore[call-overload]
+            if peers.rank == 0:
+                digests.append(hidden.digest_of(whole.dequantize() if whole.is_quantized else whole.to_dense()))
+    return peers.from_first("the fingerprint", lambda: hidden.digest_of(digests))
 
 
 def _modules_used(name: str, value: Any, visited: dict[int, Any]) -> Iterator[tuple[str, nn.Module]]:
@@ -113,7 +126,7 @@ def _modules_used(name: str, value: Any, visited: dict[int, Any]) -> Iterator[tu
     elif inspect.ismethod(value):
         used = {"": value.__func__, "self": value.__self__, **getattr(value.__self__, "__dict__", {})}
     elif inspect.isfunction(value) and "site-packages" not in value.__code__.co_filename:
-        used = variables_of(value)
+        used = hidden.variables_of(value)
     elif callable(value) and not (inspect.isroutine(value) or inspect.isclass(value)):
         used = {"": type(value).__call__, **getattr(value, "__dict__", {})}
     for key, each in used.items():

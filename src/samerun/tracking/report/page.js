@@ -116,6 +116,7 @@ function summary() {
     ["error", (run) => run.record.error],
     ["step", ({ record }) => `${record.step ?? 0}${record.total_steps ? ` of ${record.total_steps}` : ""}`],
     ["best", best],
+    ["fingerprint", (run) => run.record.fingerprint],
     ["time", (run) => duration(busy(run))],
     ["starts", (run) => run.starts.length],
     ["resumes", (run) => run.resumes, runs.some((run) => run.resume_differs) ? "differs" : ""],

@@ -19,6 +19,7 @@ from samerun.tracking.report.curves import summarise
 from samerun.tracking.timing import PHASES
 
 _MOST_SAMPLES, _LARGEST_PICTURE, _LONGEST_TEXT = 24, 2 << 20, 4000
+_FACTS = ("error", "data", "step", "total_steps", "best", "fingerprint", "git_commit")  # of run.json
 
 
 def write_report(runs: Sequence[RunFolder], out: Path) -> None:
@@ -43,7 +44,7 @@ def _run_data(run: RunFolder, name: str) -> dict[str, Any]:
     }
     return {
         "name": name,
-        "record": {key: record.get(key) for key in ("error", "data", "step", "total_steps", "best", "git_commit")},
+        "record": {key: record.get(key) for key in _FACTS},
         "status": "killed" if record.get("status") == "running" and not run.is_live else record.get("status"),
         "starts": [{key: start.get(key) for key in ("step", "time", "layout")} for start in starts],
         "resumes": verification.summary(verified),
