@@ -62,6 +62,7 @@ accuracy: $(READY)
 bench: $(BENCH_READY)
 	$(BENCH)/python benchmarks/updates.py
 	$(BENCH)/python benchmarks/scale.py speed
+	$(BENCH)/python benchmarks/bitwise.py
 	$(BENCH)/python benchmarks/plumbing.py
 	$(BENCH)/python benchmarks/batch_loss.py
 	$(BENCH)/python benchmarks/waiting.py

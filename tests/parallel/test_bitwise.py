@@ -9,17 +9,15 @@ from pathlib import Path
 import awkward
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
 import toys
 from awkward import LAYOUTS, assert_same_bits, runtime, sentences
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import KILLED, forked, kill_self
+from processes import KILLED, kill_self
 from ranks import Ranks, on_ranks
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import samerun as sr
@@ -162,21 +160,17 @@ OPTIMIZERS = {"gan": ("optimizer.critic", "optimizer.generator"), "muon": ("opti
 QUICK = ["replicas3", "shards3"]
 
 
-def train_all(layouts):
-    """From one launch for each number of processes."""
-    for count in sorted({LAYOUTS[layout][0] for layout in layouts}):
-        chosen = [layout for layout in layouts if LAYOUTS[layout][0] == count]
-        ranks = Ranks(
-            count, lambda: [train(each, f"{name}/{each}") for each in chosen for name, train in SCENARIOS.items()]
-        )  # noqa: B023
-        ranks.results()
+def train_scenarios(layout):
+    for name, train in SCENARIOS.items():
+        train(layout, f"{name}/{layout}")
 
 
 @pytest.fixture(scope="module", params=[QUICK, pytest.param(sorted(LAYOUTS.keys() - QUICK), marks=pytest.mark.long)])
 def runs(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bitwise")
     os.chdir(folder)
-    train_all({"one", *request.param})
+    for layout in ("one", *request.param):
+        on_ranks(LAYOUTS[layout][0], functools.partial(train_scenarios, layout))
     return folder, request.param
 
 

@@ -1,0 +1,48 @@
+"""The fingerprint of a run's final weights."""
+
+import pytest
+import torch
+import toys
+from ranks import on_each_layout, runtime
+from safetensors.torch import load_file
+from tagging import sentences, tagger, trainer
+
+import samerun as sr
+
+DATA = toys.points(16)
+
+
+def fingerprint_of(model, **options):
+    return toys.trainer(model=model, epochs=0, **options).fit(DATA).fingerprint
+
+
+def test_it_does_not_depend_on_how_the_same_weights_are_split():
+    found = on_each_layout(
+        lambda layout: trainer(runtime(layout), model=tagger(), epochs=0).fit(sentences(8)).fingerprint,
+        ["one", "sum2", "fsdp2", "tensor2"],
+    )
+    (fingerprint,) = {each for by_rank in found.values() for each in by_rank}
+    assert len(fingerprint) == 16
+
+
+@pytest.mark.parametrize("name", ["0.weight", "1.running_var", "4.bias"])
+def test_one_bit_in_any_tensor_changes_it(name):
+    changed = toys.noisy_net()
+    changed.state_dict()[name].view(torch.int32).view(-1)[-1] ^= 1
+    assert fingerprint_of(changed) != fingerprint_of(toys.noisy_net()) == fingerprint_of(toys.noisy_net())
+
+
+def test_it_is_that_of_the_exported_average_and_only_a_finished_run_has_one(caplog):
+    def fit(epochs, pause_at=None):
+        subject = toys.trainer("run", epochs=epochs, handlers=[sr.handlers.Ema(0.5)])
+        found = (toys.paused_at(subject, pause_at) if pause_at else subject).fit(DATA).fingerprint
+        assert toys.record("run")["fingerprint"] == found
+        return found
+
+    first = fit(epochs=1)
+    assert f"The fingerprint of the final weights is {first}." in caplog.text
+    exported = toys.noisy_net()
+    exported.load_state_dict(load_file("run/model/model.safetensors"))
+    assert first == fit(epochs=1) == fingerprint_of(exported)
+    assert fit(epochs=2, pause_at=3) is None
+    assert fit(epochs=2) not in (None, first)
