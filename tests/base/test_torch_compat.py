@@ -60,6 +60,8 @@ def test_the_operations_on_lists_of_tensors():
     torch_compat.foreach_lerp_(tensors, [torch.tensor([2.0, 2.0]), torch.tensor([0.0])], 0.5)
     torch_compat.foreach_mul_(tensors, 2.0)
     assert [float(each) for each in torch_compat.foreach_norm(tensors)] == [5, 4]
+    in_two_shards = torch_compat.chunk_cat([torch.tensor([1, 2, 3]), torch.tensor([[4, 5], [6, 7]])], 0, 2)
+    assert in_two_shards.tolist() == [[1, 2, 4, 5], [3, 0, 6, 7]]
 
 
 def test_every_collective_passes_the_hook_and_only_within_the_block():
@@ -218,7 +220,7 @@ def test_collectives_are_counted_and_buffers_of_any_type_broadcast():
         )
         dist.all_reduce(torch.zeros(1))
         begun = torch_compat.collectives_begun(dist.group.WORLD) - before
-        torch_compat.broadcast_in_buckets(tensors, 100)
+        torch_compat.broadcast_in_buckets(tensors, 100, 0)
         return begun, [each.item() for each in tensors]
 
     assert on_ranks(2, work) == [(1, [1, 2.5])] * 2

@@ -1,12 +1,13 @@
 from pathlib import Path
 
+import awkward
 import pytest
 import tagging
 import talkers
 import torch
 import torch.nn.functional as F
 import toys
-from gpus import on_two_ranks, waits_between
+from gpus import on_two_ranks, python, waits_between
 
 import samerun as sr
 from samerun.recipes.dialogue import step
@@ -113,3 +114,30 @@ def test_two_gpus_give_the_run_of_a_plain_loop(layout):
     done = on_two_ranks(f"import ranks, tagging\n{fit}\n")
     assert done.returncode == 0, done.stderr
     tagging.assert_close(toys.weights("run"), dict(tagging.by_hand(tagging.sentences(22))[0]))
+
+
+def fit_bitwise(layout, precision, **options):
+    runtime = f"awkward.runtime({layout!r}, device='cuda', mixed_precision={precision!r}, **{options})"
+    trainer = f"awkward.trainer({runtime}, {'-'.join([layout, *options])!r}, step_fn=step, count_fn=None, metrics=None)"
+    step = "step = lambda model, batch: model(batch[0]).float().square().mean()"
+    return f"import awkward\n{step}\n{trainer}.fit(awkward.sentences(20), awkward.sentences(11, 1))\n"
+
+
+@on_cuda
+def test_a_bitwise_run_on_one_gpu_has_the_weights_of_an_ordinary_one():
+    for done in (python(fit_bitwise("one", None)), python(fit_bitwise("one", None, bitwise=False, deterministic=True))):
+        assert done.returncode == 0, done.stderr
+    bitwise, ordinary = toys.weights("one"), toys.weights("one-bitwise-deterministic")
+    torch.testing.assert_close(bitwise, ordinary)  # the running statistics round as on a CPU
+    trained = [name for name in ordinary if "running" not in name]
+    toys.assert_identical([bitwise[name] for name in trained], [ordinary[name] for name in trained])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
+@pytest.mark.parametrize("precision", [None, "bf16"])
+@pytest.mark.parametrize("layout", ["replicas2", "shards2"])
+def test_two_gpus_give_the_bits_of_one(layout, precision):
+    for done in (python(fit_bitwise("one", precision)), on_two_ranks(fit_bitwise(layout, precision))):
+        assert done.returncode == 0, done.stderr
+    awkward.assert_same_bits(layout, "one")

@@ -1,5 +1,7 @@
 """The fingerprint of a run's final weights."""
 
+from hashlib import blake2b
+
 import pytest
 import torch
 import toys
@@ -23,6 +25,15 @@ def test_it_does_not_depend_on_how_the_same_weights_are_split():
     )
     (fingerprint,) = {each for by_rank in found.values() for each in by_rank}
     assert len(fingerprint) == 16
+
+
+def test_it_stays_the_same_from_release_to_release():
+    model = torch.nn.Linear(4, 3)
+    model.load_state_dict({"weight": torch.arange(12.0).view(3, 4), "bias": torch.ones(3)})
+    digests = [
+        blake2b(each.detach().numpy().tobytes(), digest_size=8).hexdigest() for each in (model.bias, model.weight)
+    ]
+    assert fingerprint_of(model) == blake2b("".join(map(repr, digests)).encode(), digest_size=8).hexdigest()
 
 
 @pytest.mark.parametrize("name", ["0.weight", "1.running_var", "4.bias"])

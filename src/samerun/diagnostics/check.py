@@ -71,7 +71,7 @@ def verdicts(build: Build, steps: int, *, only_forks: bool = False) -> Iterator[
         "resumable": trials.resumable,
         "micro_batch": trials.micro_batch,
         "processes": trials.processes,
-        "bitwise": trials.bitwise,
+        **({"bitwise": trials.bitwise} if trials.usual.is_bitwise else {}),
         "evaluation": trials.evaluation,
     }.items():
         yield name, test() if repeatable.outcome == "passed" else Verdict("skipped", "It needs a run that repeats.")
@@ -126,8 +126,6 @@ class _Trials:
         return Verdict(verdict.outcome, verdict.reason and f"Two processes split the batch. {verdict.reason}")
 
     def bitwise(self) -> Verdict:
-        if not self.usual.is_bitwise:
-            return Verdict("skipped", "That is promised under Runtime(bitwise=True), or runtime.bitwise=true.")
         if not self.usual.has_a_gpu_for_each:
             return Verdict("skipped", _ONE_GPU)
         return _judged(causes.of_other_bits, self.usual, self._run(replace(self._usual, processes=2)))
