@@ -14,11 +14,11 @@ import torch  # isort: skip  (scale sets the threads before torch loads)
 
 import samerun as sr
 
-BATCH, ROUNDS, WARM_UP = 16, 9, 2
-# Each is a width, a depth and a number of updates.
-MODELS = {"7.3M": (384, 4, 8), "0.5M": (128, 2, 40)}
+BATCH, ROUNDS, WARM_UP = 16, 15, 2
+# Each is a width, a depth and a number of updates. Short rounds see less of the machine's changing load.
+MODELS = {"7.3M": (384, 4, 5), "0.5M": (128, 2, 12)}
 # For each number of processes: the micro-batches per rank, and whether the weights are sharded.
-CASES = {1: [(1, False), (4, False)], 2: [(1, False), (4, False), (1, True), (4, True)]}
+CASES = {1: [(4, False)], 2: [(1, False), (4, False), (1, True), (4, True)]}
 
 
 def milliseconds_per_update(width, depth, updates, **runtime):

@@ -16,7 +16,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from samerun.parallel import replicated
+from samerun.parallel import ordered_sum, replicated
 
 if not os.environ.get("TEST_ON_GPU"):
     torch.backends.mps.is_available = functools.cache(lambda: False)  # MPS has no such switch
@@ -47,8 +47,10 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _usual_gradient_route(monkeypatch):
-    """Undoes what `ranks.runtime` sets, which the children of later tests would inherit."""
+    """Undoes what `ranks.runtime` and `awkward.runtime` set, which the children of later tests would inherit."""
     monkeypatch.setattr(replicated, "ONE_BUCKET", replicated.ONE_BUCKET)
+    for name in ("BUCKET_BYTES", "GATHERS_BY_BROADCAST"):
+        monkeypatch.setattr(ordered_sum, name, getattr(ordered_sum, name))
 
 
 @pytest.fixture

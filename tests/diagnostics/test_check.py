@@ -194,6 +194,21 @@ def test_it_finds_the_same_with_a_new_interpreter(fault, capsys):
     assert (found.passed, shown.count("FAILED"), "forks only" in shown) == (not expected, len(expected), False)
 
 
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [
+        (lambda: nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.3)), ""),
+        (Warming, "Step 1 is the first to differ, in first.weight. model.middle.calls"),
+    ],
+    ids=["sound", "counting its calls"],
+)
+def test_a_bitwise_run_gets_a_verdict_on_its_bits(middle, reason):
+    build = building(middle, runtime=sr.Runtime(bitwise=True, micro_batch_size=3, device="cpu"))
+    verdict = next(verdict for name, verdict in verdicts(build, 3, only_forks=True) if name == "bitwise")
+    assert verdict.outcome == ("failed" if reason else "passed")
+    assert reason in verdict.reason
+
+
 def test_a_script_is_resumed_in_a_process_that_has_imported_its_modules_anew(monkeypatch):
     Path("lucky.py").write_text("import random\nSHIFT = random.SystemRandom().random()\n")
     monkeypatch.syspath_prepend(Path.cwd())

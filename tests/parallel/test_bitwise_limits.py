@@ -10,14 +10,8 @@ from ranks import Ranks, on_ranks
 from torch import nn
 
 import samerun as sr
-from samerun.parallel import ordered_sum
 
 TRAIN = sentences(20)
-
-
-@pytest.fixture(autouse=True)
-def _usual_buckets(monkeypatch):
-    monkeypatch.setattr(ordered_sum, "BUCKET_BYTES", ordered_sum.BUCKET_BYTES)
 
 
 @pytest.mark.parametrize(

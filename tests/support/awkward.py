@@ -24,8 +24,9 @@ LAYOUTS = {
 
 
 def runtime(layout, micro=2, bucket=512, **options):
-    """Also makes the buckets of this process so small that a tiny model has many."""
+    """Also makes the buckets of this process so small that a tiny model has many, until the test ends."""
     ordered_sum.BUCKET_BYTES = dict.fromkeys(ordered_sum.BUCKET_BYTES, bucket)
+    ordered_sum.GATHERS_BY_BROADCAST = ("cpu",) * (LAYOUTS[layout][0] % 2)  # even counts gather as GPUs do
     usual = {"device": "cpu", "timeout": "60 seconds", "bitwise": True, "micro_batch_size": micro, "progress": False}
     return sr.Runtime(**(usual | LAYOUTS[layout][1] | options))
 

@@ -20,7 +20,8 @@ from samerun.parallel.layout import Layout
 
 BUCKET_BYTES = {"cpu": 4 << 20, "gpu": 25 << 20}  # on a CPU, a bucket that fits in the cache is summed sooner
 ALIGNMENT = 64  # in bytes, as of a new tensor. A kernel may sum a misaligned one in another order.
-_BUCKETS_IN_FLIGHT = 2
+GATHERS_BY_BROADCAST = ("cpu",)  # gloo's all-gather goes through copies, and takes twice as long
+_BUCKETS_IN_FLIGHT = 4  # with fewer, the ranks keep waiting for each other
 
 
 class OrderedSum:
@@ -114,8 +115,9 @@ class _Bucket:
         self._paddings = [-size % (ALIGNMENT // self._dtype.itemsize) for size in sizes]
         self._paddings[-1] += -sum(sizes + self._paddings) % self._replicas
         self._widths = [size + padding for size, padding in zip(sizes, self._paddings, strict=True)]
-        self._total: torch.Tensor | None = None  # of this rank's slice and, once gathered, of its shard
-        self._work: Any = None
+        self._replica = layout.rank // self._shards
+        self._total: torch.Tensor | None = None  # of this rank's shard, with a row for the slice of each replica
+        self._works: list[Any] = []
 
     def send(self, fresh: list[torch.Tensor | None]) -> None:
         pieces = []
@@ -126,30 +128,37 @@ class _Bucket:
         by_shard = torch_compat.chunk_cat([each for each in pieces if each.numel()], 0, self._shards)
         by_rank = by_shard.view(self._shards, self._replicas, -1).transpose(0, 1).flatten(0, 1).contiguous()
         self._received = torch.empty_like(by_rank)
-        self._work = dist.all_to_all_single(_bytes(self._received), _bytes(by_rank), async_op=True)
+        self._works = [dist.all_to_all_single(_bytes(self._received), _bytes(by_rank), async_op=True)]
 
     def add_received(self) -> None:
         self._wait()
-        for fresh in self._received:
-            self._total = fresh.clone() if self._total is None else self._total.add_(fresh)
+        rows = iter(self._received)
+        if self._total is None:
+            self._total = torch.empty_like(self._received[: self._replicas])
+            self._total[self._replica] = next(rows)
+        for fresh in rows:
+            self._total[self._replica].add_(fresh)
         del self._received
 
     def gather(self) -> None:
-        if self._total is not None and self._replicas > 1:
-            own, self._total = self._total, self._total.new_empty(sum(self._widths))
-            self._work = torch_compat.all_gather_single(_bytes(self._total), _bytes(own), self._group, async_op=True)
+        if self._total is None or self._replicas == 1:
+            return
+        slices, group = self._total.view(torch.uint8), self._group
+        if self._device.type in GATHERS_BY_BROADCAST:
+            self._works = [dist.broadcast(row, None, group, True, group_src=at) for at, row in enumerate(slices)]
+        else:
+            self._works = [torch_compat.all_gather_single(slices.view(-1), slices[self._replica], group, True)]
 
     def hand_out(self) -> None:
         self._wait()
         if self._total is not None:  # an empty batch has no accumulation step
-            for parameter, flat in zip(self.parameters, self._total.split(self._widths), strict=True):
+            for parameter, flat in zip(self.parameters, self._total.view(-1).split(self._widths), strict=True):
                 shape = shards.local(parameter).shape
                 parameter.grad = shards.from_local(parameter, flat[: shape.numel()].view(shape))
 
     def _wait(self) -> None:
-        if self._work is not None:
-            self._work.wait()
-        self._work = None
+        while self._works:
+            self._works.pop().wait()
 
     def _zeros(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=self._dtype, device=self._device)
