@@ -198,7 +198,7 @@ def test_it_finds_the_same_with_a_new_interpreter(fault, capsys):
     ("middle", "reason"),
     [
         (lambda: nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.3)), ""),
-        (Warming, "Step 1 is the first to differ, in first.weight. model.middle.calls"),
+        (Warming, "Step 1 is the first to differ, in first.weight. Before it, model.middle.calls has another value."),
     ],
     ids=["sound", "counting its calls"],
 )

@@ -36,7 +36,9 @@ def everything(layout, run):
         sr.handlers.EarlyStopping(patience=2, min_delta=10),
     ]
     options = {"epochs": 9, "evaluate_every": 2, "schedule": sr.Schedule("cosine", warmup=2), "handlers": handlers}
-    state = awkward.trainer(runtime(layout, recompute=layout == "shards3"), run, **options).fit(TRAIN, VALID)
+    state = awkward.trainer(runtime(layout, recompute=layout in ("shards2", "replicas4")), run, **options).fit(
+        TRAIN, VALID
+    )
     assert state.iteration == 6
 
 
@@ -157,7 +159,7 @@ SCENARIOS = {
     **{name: example(name) for name in ("gan", "muon", "contrastive")},
 }
 OPTIMIZERS = {"gan": ("optimizer.critic", "optimizer.generator"), "muon": ("optimizer.0", "optimizer.1")}
-QUICK = ["replicas3", "shards3"]
+QUICK = ["replicas3", "shards2"]
 
 
 def train_scenarios(layout):

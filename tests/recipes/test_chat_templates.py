@@ -158,6 +158,7 @@ def conversation_of(record):
     return next(Reader(Data()).read(find_files([Path("chat.jsonl")], Data())))
 
 
+@pytest.mark.long
 def test_the_targets_are_what_transformers_renders_or_the_template_is_refused_with_its_true_cause():
     conversations, plain = {kind: conversation_of(record) for kind, record in RECORDS.items()}, talkers.tokenizer()
     with_system = conversation_of(RECORDS["plain"] | {"system": "Whisper."})

@@ -74,7 +74,9 @@ def fit(run, recipe, *words):
 
 
 @pytest.mark.parametrize("backend", BACKENDS, indirect=True)
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [each if each in ("lm", "candidates") else pytest.param(each, marks=pytest.mark.long) for each in RUNS]
+)
 def test_thirty_updates_of_many_shapes_share_a_few_graphs_and_give_the_eager_losses(name, backend, caplog, request):
     if "as on a GPU" in name:
         request.getfixturevalue("kernel_on_cpu")(is_lower_right=True)

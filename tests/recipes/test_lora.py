@@ -67,6 +67,7 @@ def test_only_what_trains_is_saved_and_every_export_gives_the_trained_models_log
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template
 
 
+@pytest.mark.long
 def test_a_killed_run_ends_bit_identical_and_every_layout_agrees_to_rounding(monkeypatch):
     words = [*TRAIN, talkers.saved(), talkers.echoes(), "checkpoints.every=2", "runtime.micro_batch_size=3"]
     words += ["optimizer.name=sgd", "train.lr=0.3"]

@@ -149,9 +149,11 @@ def of_other_bits(alone: Record, shared: Record) -> str | None:
     steps = {step: replace(seen, data=alone.steps.get(step, seen).data) for step, seen in shared.steps.items()}
     if not (found := first_difference(alone, replace(shared, steps=steps))):
         return None
-    step, where = found
-    cause = _hidden_cause(alone.steps[step], shared.steps[step]) if step in alone.steps.keys() & steps.keys() else None
-    return f"{where} {cause or 'The step, the data or a handler depends on the rank or on the number of processes.'}"
+    last = max(alone.steps.keys() & shared.steps.keys())
+    cause = (
+        _hidden_cause(alone.steps[last], shared.steps[last]) or "The step, the data or a handler depends on the rank."
+    )
+    return f"{found[1]} {cause}"
 
 
 def batch_norm(record: Record) -> str:

@@ -165,13 +165,18 @@ class MetricCollection(dict[str, MetricLike]):
         return self._by_source
 
 
+def is_measured_in_turns(source: MetricLike, layout: Layout) -> bool:
+    """If so, observing it on that layout is a collective."""
+    return layout.is_bitwise and layout.size > 1 and source.depends_on_order
+
+
 def _is_always_merged(metric: MetricLike, usage: Usage) -> bool:
     return metric.is_running or usage.reports_each == "iteration" or usage.resets_each == "run"
 
 
 def _update(source: MetricLike, usage: Usage, iteration: Sequence[StepOutput], layout: Layout | None) -> None:
     merging = layout if _is_always_merged(source, usage) else None
-    if layout is not None and layout.is_bitwise and layout.size > 1 and source.depends_on_order:
+    if layout is not None and is_measured_in_turns(source, layout):
         _take_turns(source, iteration, layout)
         if merging is None and layout.rank > 0:
             source.drop_samples()

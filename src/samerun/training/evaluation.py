@@ -16,7 +16,7 @@ from samerun.data import rows
 from samerun.data.batches import GlobalBatch, MicroBatch, Position
 from samerun.data.loader import BatchLoader
 from samerun.data.spec import DataSpec, for_evaluation, is_plain_iterator
-from samerun.engine.metric_collection import MetricCollection, StepOutput
+from samerun.engine.metric_collection import MetricCollection, StepOutput, is_measured_in_turns
 from samerun.parallel.peers import on_every_rank
 from samerun.parallel.runner import NeedsAllWeights
 from samerun.training import batch_loss, losses, memory, modes
@@ -28,10 +28,18 @@ T = TypeVar("T")
 Batches = Iterator[GlobalBatch]
 
 
+class _Loss(NamedTuple):
+    """Of one micro-batch."""
+
+    position: int
+    terms: dict[str, Any]
+    counts: losses.Counts
+
+
 class _Measured(NamedTuple):
     """By one rank."""
 
-    losses: list[tuple[int, dict[str, float], losses.Counts]]  # each micro-batch's position, terms and counts
+    losses: list[_Loss]
     logged: LoggedSums
 
 
@@ -106,9 +114,8 @@ class Evaluator:
     def _measure(self, batches: Batches, most: int | None) -> _Measured:
         layout, log = self._executor.layout, LogBuffer(current_timers())
         self._metrics.reset()
-        takes_turns = layout.is_bitwise and layout.size > 1
-        takes_turns &= any(source.depends_on_order for source in self._metrics.sources())
-        found: list[tuple[int, dict[str, Any], losses.Counts]] = []
+        takes_turns = any(is_measured_in_turns(source, layout) for source in self._metrics.sources())
+        found: list[_Loss] = []
         waiting: list[StepOutput] = []  # until every rank has had a batch
 
         def observe_in_turns() -> None:
@@ -121,11 +128,7 @@ class Evaluator:
                 output = self._output(micro, most, log)
                 if losses.has_loss(output):
                     is_split = batch.parts > 1 or number > 1 or not batch.after.ends_pass
-                    counts = self._counter.count(self._step.count_fn, micro, is_split)
-                    terms = {
-                        name: _kept(term) for name, (term, _) in losses.counted_terms(output, counts, counts).items()
-                    }
-                    found.append((micro.position, terms, counts))
+                    found.append(self._loss(output, micro, is_split))
                 waiting.append(StepOutput(output, micro.data, micro.size, micro.position, layout.device))
                 if not takes_turns:
                     self._metrics.observe([waiting.pop()])
@@ -133,14 +136,21 @@ class Evaluator:
                 observe_in_turns()
         if takes_turns:
             observe_in_turns()
-        values = iter(to_floats([term for _, terms, _ in found for term in terms.values()]))
-        on_host = [(at, {name: next(values) for name in terms}, counts) for at, terms, counts in found]
+        values = iter(to_floats([term for each in found for term in each.terms.values()]))
+        on_host = [each._replace(terms={name: next(values) for name in each.terms}) for each in found]
         return _Measured(on_host, log.hand_over())
+
+    def _loss(self, output: Any, micro: MicroBatch, is_split: bool) -> _Loss:
+        """On a GPU the terms stay there, since reading one would wait for the device."""
+        counts = self._counter.count(self._step.count_fn, micro, is_split)
+        terms = {name: term.detach() for name, (term, _) in losses.counted_terms(output, counts, counts).items()}
+        kept = {name: term.item() if term.is_cpu else term.clone() for name, term in terms.items()}
+        return _Loss(micro.position, kept, counts)
 
     def _sum_in_order(self, shares: list[_Measured]) -> tuple[dict[str, float], losses.Counts]:
         """Each term's weighted sum over the data, and the total counts."""
-        found = sorted((each for share in shares for each in share.losses), key=lambda each: each[0])
-        totals, sums = losses.add_up(counts for _, _, counts in found), dict[str, float]()
+        found = sorted((each for share in shares for each in share.losses), key=lambda each: each.position)
+        totals, sums = losses.add_up(each.counts for each in found), dict[str, float]()
         for _, terms, counts in found:
             for name, value in terms.items():
                 if count := counts.get(name if name in totals else losses.UNNAMED):
@@ -223,8 +233,3 @@ class Evaluator:
             except Exception as error:
                 memory.mark_if_repeatable(error)
                 raise
-
-
-def _kept(term: torch.Tensor) -> torch.Tensor | float:
-    """On a GPU it stays there, since reading it would wait for the device."""
-    return term.item() if term.is_cpu else term.detach().clone()

@@ -81,7 +81,8 @@ def own_norm(parameters: Sequence[torch.Tensor], layout: Layout, *, as_torch_rou
     """
     rank = layout.peers.rank
     if layout.is_bitwise and layout.splits_weights:
-        parts = _parts_of_whole_norm(parameters)[: 0 if rank else None]
+        parts = _parts_of_whole_norm(parameters)
+        parts = parts if rank == 0 else []
     else:
         parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])
     if {part.is_cpu for part in parts} != {True}:
