@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import jinja2
+import pytest
 import talkers
 
 from samerun.readers import changes
