@@ -1,14 +1,14 @@
-"""What `bitwise=True` costs: a transformer's update beside the ordinary mode's. Linux only."""
+"""What `bitwise=True` costs: a transformer's memory and time beside the ordinary mode's. Linux only."""
 
 import functools
 import statistics
 import sys
 import time
 from contextlib import redirect_stdout
-from itertools import pairwise
+from itertools import pairwise, product
 
 from race import race
-from scale import next_word_loss, run, texts, transformer
+from scale import next_word_loss, run, texts, transformer, watch_growth
 
 import torch  # isort: skip  (scale sets the threads before torch loads)
 
@@ -50,6 +50,23 @@ def compare(processes, folder):
     return 0
 
 
+def peak_memory(shard, bitwise, folder):
+    growth = watch_growth()
+    with torch.device("meta"):
+        model = transformer(768, 12)
+    runtime = sr.Runtime(micro_batch_size=1, shard=shard, bitwise=bitwise, log_level="error")
+    options = {"batch_size": 8, "steps": 2, "max_grad_norm": 1.0, "runtime": runtime}
+    trainer = sr.Trainer(model, torch.optim.AdamW(model.parameters()), loss_fn=next_word_loss, **options)
+    trainer.fit(texts(16))
+    most = max(trainer.gather(growth()))
+    if sr.rank() == 0:
+        print(f"85M parameters, 2 processes, shard={shard}, bitwise={bitwise}: {most:,.0f} MB", flush=True)
+    return 0
+
+
 if __name__ == "__main__":
+    torch.optim.SGD([torch.zeros(1)], lr=1.0)  # its imports are no part of a rank's memory
+    for shard, bitwise in product((False, True), repeat=2):
+        run(functools.partial(peak_memory, shard, bitwise), 2)
     for processes in CASES:
         run(functools.partial(compare, processes), processes)

@@ -61,9 +61,10 @@ def anonymous_megabytes():
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) / 1024
 
 
-def memory(folder):
+def watch_growth():
+    """Returns a function that gives the most by which the process has grown since, in MB."""
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # or glibc would hold on to what has been freed
-    peers, before = join().peers, anonymous_megabytes()
+    before = anonymous_megabytes()
     peak = [before]
 
     def watch():
@@ -72,6 +73,11 @@ def memory(folder):
             time.sleep(0.005)
 
     threading.Thread(target=watch, daemon=True).start()
+    return lambda: peak[0] - before
+
+
+def memory(folder):
+    peers, growth = join().peers, watch_growth()
     sr.seed(0)
     with torch.device("meta"):
         model = transformer(768, 12)
@@ -87,7 +93,7 @@ def memory(folder):
         own = [sum(shards.local(tensor).nbytes for tensor in tensors) / 2**20 for tensors in held]
         optimizer.state.clear()
         optimizer.zero_grad()
-    by_rank = peers.gather("the figures", [*own, peak[0] - before])
+    by_rank = peers.gather("the figures", [*own, growth()])
     if peers.rank == 0:
         print(f"| {peers.size} | " + " | ".join(f"{max(each):,.0f} MB" for each in zip(*by_rank, strict=True)) + " |")
     return 0
