@@ -64,6 +64,19 @@ def test_the_operations_on_lists_of_tensors():
     assert in_two_shards.tolist() == [[1, 2, 4, 5], [3, 0, 6, 7]]
 
 
+def test_a_dispatch_mode_tells_which_operations_write():
+    class Noting(torch_compat.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(torch_compat.writes_in_place(operation))
+            return operation(*args, **kwargs or {})
+
+    seen, ones = [], torch.ones(2)
+    with Noting():
+        ones.neg().neg_()
+        torch.neg(ones, out=ones)
+    assert seen == [False, True, True]
+
+
 def test_every_collective_passes_the_hook_and_only_within_the_block():
     def work():
         join()

@@ -71,9 +71,30 @@ class Normalised(torch.optim.Optimizer):
         group["steps"] += 1
         reached = [each for each in group["params"] if each.grad is not None]
         total = sum(each.grad.abs().sum() for each in reached)
-        for each in reached:
-            momentum = self.state[each].setdefault("momentum", torch.zeros_like(each)).add_(each.grad / total)
-            each.sub_(momentum * group["lr"] / group["steps"])
+        momenta = [self.state[each].setdefault("momentum", torch.zeros_like(each)) for each in reached]
+        torch._foreach_add_(momenta, [each.grad / float(total) for each in reached])
+        torch._foreach_add_(reached, momenta, alpha=-group["lr"] / group["steps"])
+
+
+def with_hooks(layout, run):
+    """A handler clips, a hook of a fused optimizer counts its calls, and a norm outside the model is registered."""
+
+    class Clipping(sr.Handler):
+        def before_step(self, trainer, names):
+            nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.1)
+
+    def step(model, batch):
+        return outside(model(batch[0]).flatten(0, 1)).tanh().square().mean()
+
+    outside, options = nn.BatchNorm1d(awkward.WORDS, affine=False), {"count_fn": None, "metrics": None, "epochs": 1}
+    fused = functools.partial(awkward.adamw, fused=True)
+    trainer = awkward.trainer(runtime(layout), run, None, fused, step_fn=step, handlers=[Clipping()], **options)
+    trainer.register("outside", outside)
+    trainer.optimizer.register_step_post_hook(
+        lambda each, *_: each.param_groups[0].update(eps=each.param_groups[0]["eps"] * 10)
+    )
+    trainer.add_event_handler(sr.Events.ITERATION_COMPLETED, lambda: sr.log("outside", outside.running_mean.sum()))
+    trainer.fit(TRAIN, VALID)
 
 
 def sparse_rows(layout, run):
@@ -103,7 +124,7 @@ def images(layout, run):
 
 
 def own_update(layout, run):
-    """It maps in training mode, adds up two passes, carries gradients over, clips by hand and adds noise."""
+    """It maps in training mode, adds up two passes, carries gradients over, clips by hand, and draws noise."""
 
     def update(u):
         guesses = u.map(lambda model, batch: model(batch[0]).argmax(2))
@@ -115,6 +136,9 @@ def own_update(layout, run):
             for each in reached:
                 each.grad += torch.randn_like(each.grad) * each.grad.abs().mean()
             u.step()
+            with torch.no_grad():
+                net.blocks[0].up.weight.copy_(F.normalize(net.blocks[0].up.weight, dim=0).sigmoid())
+            net.blocks[2].down.reset_parameters()
 
     net = awkward.model()
     awkward.trainer(runtime(layout), run, net, update_fn=update).fit(TRAIN, VALID)
@@ -132,13 +156,15 @@ def other_metrics(layout, run):
     def pair(output):
         return output["y_pred"][:, 0].flatten(), output["y_pred"][:, 1].flatten()
 
+    net = awkward.model()
+    net.blocks[0].drop = torch.ao.quantization.FakeQuantize()  # which changes its buffers in evaluation too
     metrics = {
         "pearson": sr.metrics.as_metric(torchmetrics.PearsonCorrCoef(), pair),
         "spearman": sr.metrics.as_metric(torchmetrics.SpearmanCorrCoef(), pair),
-        "function": lambda batch, output: {"weight": batch[2].mean()},
+        "function": lambda batch, output: {"again": net(batch[0]).mean(), "drawn": torch.rand(())},
         "derived": sr.metrics.MeanSquaredError(pair) ** 0.5 + sr.metrics.F1(average="micro"),
     }
-    awkward.trainer(runtime(layout, eval_batch_size=1), run, metrics=metrics, epochs=1).fit(TRAIN, VALID)
+    awkward.trainer(runtime(layout, micro=9, eval_batch_size=1), run, net, metrics=metrics, epochs=1).fit(TRAIN, VALID)
 
 
 def example(name):
@@ -152,8 +178,8 @@ def example(name):
 
 SCENARIOS = {
     **{each.__name__: each for each in (everything, in_bf16, in_fp16, sparse_rows, lora, images)},
-    **{each.__name__: each for each in (own_update, batch_loss, other_metrics)},
-    "fused": with_optimizer(functools.partial(awkward.adamw, fused=True), max_grad_norm=None),
+    **{each.__name__: each for each in (own_update, with_hooks, batch_loss, other_metrics)},
+    "fused": with_optimizer(lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9, fused=True), max_grad_norm=None),
     "bf16 weights": with_optimizer(lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9), torch.bfloat16),
     "own optimizer": with_optimizer(Normalised),
     **{name: example(name) for name in ("gan", "muon", "contrastive")},

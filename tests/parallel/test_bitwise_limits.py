@@ -1,5 +1,7 @@
 """What `bitwise=True` refuses, what it holds fixed, and when it communicates."""
 
+import functools
+
 import awkward
 import pytest
 import torch
@@ -8,6 +10,7 @@ import toys
 from awkward import runtime, sentences
 from ranks import Ranks, on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import samerun as sr
 
@@ -79,7 +82,7 @@ def test_the_threads_are_fixed_whatever_torch_has_and_a_resume_keeps_them():
 
     (outcome,) = Ranks(1, fit_all).wait()
     assert outcome.code == 0, outcome.err
-    assert "this bitwise run has 1 in each process, and not torch's 2" in outcome.err
+    assert outcome.err.count("torch has had 2 threads until now") == 1
     awkward.assert_same_bits("one", "two")
 
 
@@ -146,39 +149,95 @@ def test_a_step_that_depends_on_the_number_of_processes_is_refused(step, reason)
     assert reason in outcomes[0].err + outcomes[1].err
 
 
-def test_an_attribute_that_counts_a_rank_s_micro_batches_gets_a_warning():
-    class Counting(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return x * (1 + self.calls / 100)
-
-    outcomes = Ranks(2, lambda: fit_toy("replicas2", Counting, micro=3, run_dir="run")).wait()
-    assert outcomes[0].err.count("model.0.calls differs between the ranks") == 1
+def unfreezing(model, batch):
+    model[1].bias.requires_grad_(not model[1].bias.requires_grad)
+    return model(batch[0]).sum()
 
 
-@pytest.mark.parametrize("layout", ["replicas2", "shards2"])
-def test_the_gradients_leave_during_the_backward_pass_also_past_an_unused_layer(layout):
+class Ghost(nn.BatchNorm1d):
+    def forward(self, x):
+        return torch.cat([nn.BatchNorm1d.forward(self, part) for part in x.chunk(2)])
+
+
+def hooked():
+    layer = nn.Linear(4, 4)
+    layer.bias.register_post_accumulate_grad_hook(lambda _: None)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"step_fn": unfreezing, "micro": 8}, r"The step changes requires_grad of 1\.bias"),
+        ({"first": lambda: Ghost(4), "micro": 4}, r"model\.0 updates its running statistics several times"),
+        ({"first": hooked}, r"model\.0\.bias has a post-accumulate-grad hook"),
+    ],
+)
+def test_other_effects_that_depend_on_a_process_s_own_micro_batches_are_refused(options, reason):
+    with pytest.raises(sr.ConfigError, match=reason):
+        fit_toy("one", **options)
+
+
+class Restless(nn.Linear):
+    """It counts its calls, masks its weight in place, and has a harmless cache that grows."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.calls = 0
+        self.register_buffer("zeros", torch.zeros(0), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        self.weight.data.mul_(torch.ones(4, 4).tril())
+        self.zeros = torch.zeros(max(len(x), len(self.zeros)))
+        return super().forward(x) * self.calls
+
+
+def test_a_step_that_counts_its_calls_or_writes_into_a_weight_gets_a_warning_and_on_shards_an_error():
+    outcomes = Ranks(2, lambda: [fit_toy(layout, Restless) for layout in ("replicas2", "shards2")]).wait()
+    assert outcomes[0].err.count("The step changes model.0.calls in each process") == 1
+    assert outcomes[0].err.count("The step writes into model.0.weight, which an idle rank misses") == 1
+    assert "writes into the weight of a sharded Restless" in outcomes[0].err + outcomes[1].err
+
+
+class Stack(nn.Module):
+    """Its head is in no block, and its last block is unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(nn.Linear(16, 16) for _ in range(9)), nn.Linear(16, 16)
+
+    def forward(self, x, on_gradient, run=lambda block, x: block(x)):
+        (x := self.blocks[0](x)).register_hook(on_gradient)
+        for block in list(self.blocks)[1:-1]:
+            x = run(block, x)
+        return self.head(x).square().mean()
+
+
+@pytest.mark.parametrize(("layout", "early"), [("replicas2", 9), ("shards2", 8)])
+def test_the_gradients_leave_during_the_backward_pass_also_past_an_unused_layer(layout, early):
     def fit():
         sr.seed(0)
-        net = nn.Sequential(*(nn.Linear(16, 16) for _ in range(9)))
-        sent, held, all_to_all = [], [], dist.all_to_all_single
+        net, sent, held, all_to_all = Stack(), [], [], dist.all_to_all_single
         dist.all_to_all_single = lambda *args, **kwargs: (sent.append(args[0].nbytes), all_to_all(*args, **kwargs))[1]
 
         def step(model, x):
-            x = model[0](x)
             before = len(sent)
-            x.register_hook(
-                lambda _: held.append((len(sent) - before, sum(p.grad is not None for p in net.parameters())))
-            )
-            for layer in list(model)[1:-1]:
-                x = layer(x)
-            return x.square().mean()
+            return model(x, lambda _: held.append((len(sent) - before, [each.grad for each in net.parameters()])))
 
         toys.trainer(model=net, step_fn=step, steps=2, runtime=runtime(layout, bucket=1024)).fit(torch.randn(8, 16))
         return held, max(sent)
 
     for held, largest in on_ranks(2, fit):
-        assert held[1:] == [(8, 0)] * 3  # when the pass reaches the first of nine layers, all others have left
+        assert held[1:] == [(early, [None] * 20)] * 3  # when the pass reaches the first block, the others have left
         assert largest < 2 * 1024
+
+
+def test_a_reentrant_checkpoint_beside_an_unused_layer_is_not_taken_for_unused():
+    def fit(layout):
+        sr.seed(0)
+        run = functools.partial(checkpoint, use_reentrant=True)
+        options = {"step_fn": lambda model, x: model(x, lambda _: None, run), "steps": 2, "runtime": runtime(layout)}
+        return toys.trainer(model=Stack(), **options).fit(torch.randn(8, 16)).fingerprint
+
+    assert on_ranks(2, lambda: fit("replicas2")) == [fit("one")] * 2

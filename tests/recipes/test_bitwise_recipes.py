@@ -24,8 +24,9 @@ def fingerprint_in(outcome):
 
 def assert_one_fingerprint(name, layouts, *more):
     words = ["train", *tiny_recipes.WORDS[name](), *BITWISE, *SHORT, *more]
-    found = [fingerprint_in(succeed(*words, f"run_dir=run-{at}", *each)) for at, each in enumerate(layouts)]
-    assert len(set(found)) == 1
+    outcomes = [succeed(*words, f"run_dir=run-{at}", *each) for at, each in enumerate(layouts)]
+    assert len(set(map(fingerprint_in, outcomes))) == 1
+    assert [line for each in outcomes for line in each.err.splitlines() if re.match("Warning.*bitwise", line)] == []
     for at in range(1, len(layouts)):
         awkward.assert_same_bits(f"run-{at}", "run-0")
 

@@ -43,6 +43,27 @@ def test_one_bit_in_any_tensor_changes_it(name):
     assert fingerprint_of(changed) != fingerprint_of(toys.noisy_net()) == fingerprint_of(toys.noisy_net())
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: torch.sparse_coo_tensor([[5], [7]], [value], (1 << 24, 1 << 24), check_invariants=True),
+        lambda value: torch.nested.nested_tensor([torch.ones(2), torch.full([3], value)], layout=torch.jagged),
+        lambda value: torch.full([2], value).as_subclass(Tagged),
+    ],
+    ids=["sparse", "jagged", "subclass"],
+)
+def test_it_reads_the_values_of_any_kind_of_tensor(make):
+    models = [toys.plain_net() for _ in range(3)]
+    for model, value in zip(models, (1.0, 1.0, 2.0), strict=True):
+        model.register_buffer("odd", make(value))
+    first, same, other = map(fingerprint_of, models)
+    assert first == same != other
+
+
 def test_it_is_that_of_the_exported_average_and_only_a_finished_run_has_one(caplog):
     def fit(epochs, pause_at=None):
         subject = toys.trainer("run", epochs=epochs, handlers=[sr.handlers.Ema(0.5)])

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import DataLoader
 
 # Tensors
@@ -38,6 +39,15 @@ def uncoalesced_parts(sparse: torch.Tensor) -> list[torch.Tensor]:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def writes_in_place(operation: Any) -> bool:
+    """Of an operation that a `TorchDispatchMode` is given."""
+    return bool(operation._schema.is_mutable)
 
 
 def can_use_mps() -> bool:

@@ -60,7 +60,6 @@ class Attributes:
         self._set_at_start: set[str] = set()
         self._by_steps: Counter[str] = Counter()  # in how many of the watched steps each has changed
         self._told: set[str] = set()
-        self._has_warned_of_bits = False
 
     @contextmanager
     def watching_a_start(self) -> Iterator[None]:
@@ -89,8 +88,6 @@ class Attributes:
         fingerprints = peers.gather("the attributes", {path: seen.fingerprint for path, seen in chosen.items()})
         if all(each == fingerprints[0] for each in fingerprints):
             return [own]
-        if self._layout.is_bitwise:
-            self._warn_of_other_bits(fingerprints)
         return peers.gather("the attributes' values", nested.to_device(own, torch.device("cpu")))
 
     def load(self, by_rank: list[Saved]) -> None:
@@ -115,18 +112,6 @@ class Attributes:
             setattr(seen.owner, name, first.value)
             if path in self._copies and not isinstance(first.value, hidden.SCALARS):
                 _put(seen.owner, name, copy.deepcopy(self._copies[path]), in_place=True, is_buffer=False)
-
-    def _warn_of_other_bits(self, by_rank: list[dict[str, str]]) -> None:
-        """Of the modules' attributes. The trainer's are for handlers, which may well run on one rank alone."""
-        paths = {path for each in by_rank for path in each if path.partition(".")[0] not in ("trainer", "state")}
-        uneven = sorted(path for path in paths if len({each.get(path) for each in by_rank}) > 1)
-        if uneven and not self._has_warned_of_bits:
-            self._has_warned_of_bits = True
-            logger.warning(
-                "%s differs between the ranks. If training reads it, the run is not the same on another number of "
-                "processes, despite bitwise=True. Set it in a handler, from trainer.state.iteration.",
-                listing(uneven, most=3),
-            )
 
     def _changed(self) -> dict[str, _Seen]:
         now = self._now()

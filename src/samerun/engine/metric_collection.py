@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from samerun.base import nested
+from samerun.base import nested, seeds
 from samerun.base.errors import ConfigError, NotComputableError
 from samerun.engine.usage import Usage
 from samerun.parallel.layout import Layout
@@ -19,6 +19,7 @@ class StepOutput(NamedTuple):
     size: int | None = None
     position: int = 0  # restores the order of micro-batches that went to different ranks
     device: torch.device | None = None  # the device that the step ran on
+    key: seeds.Key | None = None  # seeds what a metric draws for it
 
 
 class MetricLike(Protocol):
@@ -90,15 +91,17 @@ class MetricCollection(dict[str, MetricLike]):
             if running_too or usage.resets_each != "run":
                 source.reset()
 
-    def observe(self, iteration: Sequence[StepOutput], layout: Layout | None = None) -> None:
-        """Update with all of this rank's micro-batches of one iteration."""
+    def observe(
+        self, iteration: Sequence[StepOutput], layout: Layout | None = None, catch_up: Callable[[], None] = lambda: None
+    ) -> None:
+        """Update with all of this rank's micro-batches of one iteration. `catch_up` is that of a `Runner`."""
         for source, usage in self._sources():
             if usage.event_filter and not self._is_chosen[usage]():
                 continue
             if usage.resets_each == "iteration":
                 source.reset()
             if usage.updates_each == "iteration":
-                _update(source, usage, iteration, layout)
+                _update(source, usage, iteration, layout, catch_up)
                 source.finish_iteration()
             elif source.has_own_source:
                 _update(source, usage, iteration, layout)
@@ -148,7 +151,8 @@ class MetricCollection(dict[str, MetricLike]):
         for name in by_rank[0].keys() & self.keys():
             metric, saved = self[name], [states[name] for states in by_rank if name in states]
             is_merged = _is_always_merged(metric, self._usages.get(name, metric.default_usage()))
-            share = saved * (layout.rank == 0) if layout.is_bitwise else saved[layout.rank :: layout.size]
+            holders = 1 if layout.is_bitwise else layout.size  # turns at a metric start from rank 0's state
+            share = saved[layout.rank :: holders] if layout.rank < holders else []
             if own := saved[:1] if is_merged else share:
                 metric.load_merged(own)
 
@@ -174,33 +178,50 @@ def _is_always_merged(metric: MetricLike, usage: Usage) -> bool:
     return metric.is_running or usage.reports_each == "iteration" or usage.resets_each == "run"
 
 
-def _update(source: MetricLike, usage: Usage, iteration: Sequence[StepOutput], layout: Layout | None) -> None:
+def _update(
+    source: MetricLike,
+    usage: Usage,
+    iteration: Sequence[StepOutput],
+    layout: Layout | None,
+    catch_up: Callable[[], None] = lambda: None,
+) -> None:
     merging = layout if _is_always_merged(source, usage) else None
     if layout is not None and is_measured_in_turns(source, layout):
-        _take_turns(source, iteration, layout)
+        _take_turns(source, iteration, layout, catch_up)
         if merging is None and layout.rank > 0:
             source.drop_samples()
         return
     if merging is not None and merging.rank > 0:  # every rank holds the earlier samples, which must count once
         source.drop_samples()
     for step in iteration:
-        source.observe(step)
+        _observe(source, step)
     if merging is not None:
         _merge(source, merging)
 
 
-def _take_turns(source: MetricLike, steps: Sequence[StepOutput], layout: Layout) -> None:
+def _take_turns(source: MetricLike, steps: Sequence[StepOutput], layout: Layout, catch_up: Callable[[], None]) -> None:
     """Hand rank 0's state from rank to rank, so that it sees the micro-batches in the order of one process."""
     own = {step.position: step for step in steps}
     first = None if layout.rank else _on_cpu(source.state_dict())
+    catch_up()
     offers = layout.gather("the turns at a metric", (list(own), first))
     state: Any = offers[0][1]
     for position, rank in sorted((position, rank) for rank, (held, _) in enumerate(offers) for position in held):
         if rank == layout.rank:
             source.load_state_dict(state)
-            source.observe(own[position])
+            _observe(source, own[position])
+        catch_up()  # the metric may have called a sharded model
         state = layout.gather("a turn at a metric", _on_cpu(source.state_dict()) if rank == layout.rank else None)[rank]
     source.load_state_dict(state)
+
+
+def _observe(source: MetricLike, step: StepOutput) -> None:
+    if step.key is None:
+        source.observe(step)
+        return
+    with seeds.preserved():
+        seeds.reseed(step.key)
+        source.observe(step)
 
 
 def _merge(source: MetricLike, layout: Layout) -> None:

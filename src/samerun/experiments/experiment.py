@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from samerun import handlers
 from samerun.base import seeds
-from samerun.base.determinism import using_threads
 from samerun.base.durations import seconds_in
 from samerun.base.errors import ConfigError
 from samerun.base.files import set_aside, write_text
@@ -50,11 +51,9 @@ class Experiment:
         if config.recipe in BUILT_IN:  # another may make optimizers of its own
             optimizers.options_of(config)
         seeds.seed(config.train.seed)
-        with (
-            using_threads(self._runtime.threads_of_a_new_run),  # the first weights may depend on them too
-            progress.shown("Preparing the model and the data"),
-            changes.recording() as self.changes,
-        ):
+        if threads := self._runtime.threads_of_a_new_run:  # the first weights and the data may depend on them too
+            torch.set_num_threads(threads)
+        with progress.shown("Preparing the model and the data"), changes.recording() as self.changes:
             self.parts = recipe.parts(config, preprocessing)
         if weight_format := self.parts.get("weight_format"):
             use_format(self.parts["model"], weight_format)

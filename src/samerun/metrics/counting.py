@@ -46,7 +46,7 @@ class Counting(Classification):
 
     @property
     def depends_on_order(self) -> bool:
-        return getattr(self, "_average", None) == "samples"  # all other state is whole numbers
+        return False  # whole numbers add up alike in any order
 
     def reset(self) -> None:
         vars(self).update(dict.fromkeys(self.merge, 0))
@@ -202,6 +202,10 @@ class Overlap(Averaged, Counting):
     _counts: Any
     _binary_batches: int
     _by_sample: Any  # the sum of the samples' ratios, and how many are defined and undefined
+
+    @property
+    def depends_on_order(self) -> bool:
+        return self._average == "samples"
 
     @staticmethod
     @abstractmethod

@@ -1,6 +1,6 @@
 """Every rank has the whole model: DDP, and its counterpart for `bitwise`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -68,7 +68,7 @@ class ReplicatedInOrder(DataParallel):
         self._is_in_backward = self._has_unused = False
 
     def begin_backward(self, parameters: list[torch.Tensor]) -> None:
-        self._sum = self._begin_ordered_sum(parameters)
+        self._sum = self._begin_ordered_sum(parameters, self._modules.parameters())
         for parameter in self._sum.names:
             self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._take))
 
@@ -78,9 +78,10 @@ class ReplicatedInOrder(DataParallel):
 
     def backward(self, loss: Loss) -> None:
         if self._has_unused and loss is not None:  # or their buckets would hold up all later ones until the end
-            self._sum.mark_ready(self._sum.names.keys() - _leaves_of(loss))
+            self._sum.mark_ready(_out_of_reach(loss, self._sum.names))
         self._is_in_backward = True
-        super().backward(loss)
+        with torch.autograd.set_multithreading_enabled(False):  # so that one thread sends, whatever the devices
+            super().backward(loss)
         self._is_in_backward = False
         self._has_unused |= loss is not None and len(self._sum.reached_in_step) < len(self._sum.names)
         self._sum.end_step()
@@ -101,8 +102,8 @@ class ReplicatedInOrder(DataParallel):
             self._sum.mark_ready([parameter])
 
 
-def _leaves_of(loss: torch.Tensor) -> set[torch.Tensor]:
-    """The tensors that a backward pass from it will give a gradient."""
+def _out_of_reach(loss: torch.Tensor, parameters: Iterable[torch.Tensor]) -> set[torch.Tensor]:
+    """Those that are certain to get no gradient from it."""
     nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node] if loss.requires_grad else []
     seen = {None, *nodes}
     for node in nodes:
@@ -110,7 +111,9 @@ def _leaves_of(loss: torch.Tensor) -> set[torch.Tensor]:
             if earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    return {node.variable for node in nodes if hasattr(node, "variable")}
+    if any("Checkpoint" in node.name() for node in nodes):  # a reentrant one hides its part of the graph
+        return set()
+    return set(parameters) - {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 class _Shell(nn.Module):

@@ -7,6 +7,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from samerun.parallel import shards
 from samerun.parallel.checks import require_equal_gradients
 from samerun.parallel.layout import Layout
 from samerun.parallel.ordered_sum import OrderedSum
-from samerun.parallel.stepping import step_on_shards
+from samerun.parallel.whole_tensors import OnWholeTensors
 
 T = TypeVar("T")
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -89,10 +90,33 @@ class Runner:
 
     def step(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
         """Call `step(optimizer)`, in a way that suits how its parameters are split."""
-        if self._layout.splits_weights:
-            step_on_shards(optimizer, step, self._layout.is_bitwise)
-        else:
+        if not self._layout.splits_weights:
             step(optimizer)
+            return
+        groups = optimizer.param_groups
+        try:
+            if isinstance(optimizer, torch.optim.Muon):
+                _step_on_whole_matrices(optimizer, step)
+                return
+            # An optimizer's foreach kernels need all of a group's tensors on one device mesh, or none on any.
+            # But one that is not built on torch's may sum over a group, which `bitwise` must then leave whole.
+            is_torchs = any(kind.__module__.startswith("torch.optim.") for kind in type(optimizer).__mro__[:-2])
+            parts = [_by_mesh(group) if is_torchs or not self._layout.is_bitwise else [group] for group in groups]
+            optimizer.param_groups = [part for each in parts for part in each]
+            with self.on_shards():
+                step(optimizer)
+        finally:
+            optimizer.param_groups = groups
+        for group, each in zip(groups, parts, strict=True):  # some optimizers count their steps in the group
+            group.update(*each[:1], params=group["params"])
+
+    def on_shards(self) -> AbstractContextManager[Any]:
+        """Around code that is given sharded weights or gradients. Under `bitwise` it has the bits of one process."""
+        return (
+            OnWholeTensors(self._layout.peers)
+            if self._layout.is_bitwise and self._layout.splits_weights
+            else nullcontext()
+        )
 
     def without_gradients(self, work: Callable[[], T]) -> T:
         """All ranks call this together. Within it, each may run the model as often as it needs to."""
@@ -138,12 +162,11 @@ class DataParallel(Runner):
         if buffers := [each for group in itertools.compress(self._groups(), are_alike) for each in group]:
             torch_compat.broadcast_in_buckets(buffers, _BYTES_PER_BROADCAST, source)
 
-    def _begin_ordered_sum(self, parameters: list[torch.Tensor]) -> OrderedSum:
-        """The model's last parameters come first, and those that stay whole under sharding after all others."""
+    def _begin_ordered_sum(self, parameters: list[torch.Tensor], by_use: Iterable[torch.Tensor]) -> OrderedSum:
+        """Gradients leave in the reverse order of `by_use`, and those of other parameters after them."""
         names: dict[torch.Tensor, str] = {each: name for name, each in own_parameters(self._modules).items()}
-        places = {parameter: place for place, parameter in enumerate(names)}
-        trainable = [each for each in parameters if each.requires_grad]
-        trainable.sort(key=lambda each: (shards.is_sharded(each), places.get(each, -1)), reverse=True)
+        places = {parameter: place for place, parameter in enumerate(by_use)}
+        trainable = sorted((each for each in parameters if each.requires_grad), key=lambda each: -places.get(each, -1))
         named = {each: names.get(each, "A parameter outside the model") for each in trainable}
         return OrderedSum(named, self._sparse, self._layout)
 
@@ -189,6 +212,28 @@ class DataParallel(Runner):
             [b.detach() for b in each if b is not None and not shards.is_sharded(b) and can_change(b)]
             for each in groups
         ]
+
+
+def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
+    members: dict[Any, list[torch.Tensor]] = {}
+    for parameter in group["params"]:
+        members.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return [group | {"params": parameters} for parameters in members.values()]
+
+
+def _step_on_whole_matrices(optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
+    """Muon orthogonalises in bfloat16, where the result on shards would depend on how the matrix is split."""
+
+    for group in list(optimizer.param_groups):
+        for parameter in (each for each in group["params"] if each.grad is not None):
+            matrix = shards.whole(parameter).detach()
+            matrix.grad = shards.whole(parameter.grad)
+            optimizer.state[matrix] = {key: shards.whole(value) for key, value in optimizer.state[parameter].items()}
+            optimizer.param_groups = [group | {"params": [matrix]}]
+            step(optimizer)
+            state = optimizer.state.pop(matrix)
+            optimizer.state[parameter] = {key: shards.placed_like(parameter, value) for key, value in state.items()}
+            shards.local(parameter).detach().copy_(shards.local(shards.placed_like(parameter, matrix)))
 
 
 def _summed_rows(gradient: torch.Tensor) -> torch.Tensor:

@@ -13,15 +13,15 @@ Under `bitwise`, FSDP only gathers the weights. Each gradient is taken away befo
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from samerun.base import nested, torch_compat
+from samerun.base import hidden, nested, torch_compat
 from samerun.base.errors import ConfigError
 from samerun.base.modules import is_pretrained
 from samerun.parallel import shards
@@ -58,6 +58,7 @@ class Sharded(DataParallel):
         self._rounded_units: list[Any] = []
         self._reached: dict[torch.Tensor, torch.Tensor] = {}  # sharded parameters with a gradient, each with its whole
         self._sum: OrderedSum | None = None  # within a backward call, under `bitwise`
+        self._has_watched_weights = False
         self._visited: set[Any] = set()  # the units, in this pass
         self._token: torch.Tensor | None = None
         self._next = 0
@@ -86,7 +87,10 @@ class Sharded(DataParallel):
 
     def begin_backward(self, parameters: list[torch.Tensor]) -> None:
         self._reached.clear()
-        self._sum = self._begin_ordered_sum(parameters) if self._layout.is_bitwise else None
+        if self._layout.is_bitwise:  # what is in no block is complete only at the end of a backward pass
+            self._sum = self._begin_ordered_sum(
+                parameters, (slot[name] for unit in self._units for slot, name in unit.slots)
+            )
 
     def forward(self, work: Callable[[], Loss], is_last: bool) -> Loss:
         self._root.set_requires_all_reduce(is_last)  # hybrid sharding all-reduces between replicas only once
@@ -113,7 +117,7 @@ class Sharded(DataParallel):
 
     def end_backward(self, parameters: list[torch.Tensor]) -> set[int]:
         if (ordered := self._sum) is not None:
-            self._sum = None
+            self._sum, self._has_watched_weights = None, True
             return ordered.finish(parameters)
         super().end_backward(parameters)
         trainable = [at for at, parameter in enumerate(parameters) if parameter.requires_grad]
@@ -126,15 +130,17 @@ class Sharded(DataParallel):
             result, _ = super().without_gradients(lambda: self._take_laps(work))
         for gathered in self._reached.values():  # `work` may call backward() itself, and FSDP would reduce that later
             gathered.grad = None
-        self.reset()  # which shards again what the root has gathered
+        torch_compat.reset_fsdp(self._root)  # which shards again what the root has gathered
         return result
 
     def catch_up(self) -> None:
         self._pass_through(len(self._units))
         while self._units and self._another_lap(None):
             self._pass_through(len(self._units))
+        self._next = len(self._units)  # a block that is called now asks for another lap
 
     def reset(self) -> None:
+        self._sum = None
         torch_compat.reset_fsdp(self._root)
 
     def _shard(self, unit: "_Unit", parameters: list[nn.Parameter]) -> Any:
@@ -270,7 +276,8 @@ class Sharded(DataParallel):
             if token.requires_grad:
                 token.register_hook(after_backward)
             try:
-                with torch.set_grad_enabled(with_gradients):
+                is_watched = self._sum is not None and not self._has_watched_weights
+                with torch.set_grad_enabled(with_gradients), _refusing_edits(unit) if is_watched else nullcontext():
                     outcome.append(work())
             except Exception as error:  # FSDP's hooks must still run, or the other ranks would wait for them
                 outcome.extend([None, error])
@@ -322,6 +329,18 @@ def _fill_in_gradients(unit: _Unit) -> None:
     for slot, name in unit.slots:
         if (parameter := slot[name]).requires_grad and parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+
+
+@contextmanager
+def _refusing_edits(unit: _Unit) -> Iterator[None]:
+    before = [hidden.fingerprint(slot[name]) for slot, name in unit.slots]
+    yield
+    for (slot, name), fingerprint in zip(unit.slots, before, strict=True):
+        if hidden.fingerprint(slot[name]) != fingerprint:
+            raise ConfigError(
+                f"The step writes into the {name} of a sharded {type(unit.module).__name__}, which changes only a "
+                "gathered copy, so bitwise=True cannot hold. Compute with a changed copy, as in weight * mask."
+            )
 
 
 def _like(forward: Callable[..., Any], replacement: Callable[..., Any], *leading: Any) -> Callable[..., Any]:

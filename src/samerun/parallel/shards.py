@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from samerun.base import torch_compat
 
@@ -78,27 +77,6 @@ def summed(tensor: Any) -> torch.Tensor:
 
         result = tensor.redistribute(placements=[Replicate() if p.is_partial() else p for p in tensor.placements])
     return result
-
-
-def norms_of_wholes(tensors: list[Any]) -> list[torch.Tensor]:
-    """The norm of each of FSDP's tensors, to the bits that it has unsharded. Each is sent whole to just one rank."""
-    group = tensors[0].device_mesh.get_group("shard")
-    rank, size = group.rank(), group.size()
-    norms = torch.zeros(len(tensors), dtype=torch.float64, device=tensors[0].device)
-    by_size = sorted(range(len(tensors)), key=lambda at: tensors[at].numel())
-    for start in range(0, len(tensors), size):
-        chosen = by_size[start : start + size]
-        parts = [local(tensors[at]).reshape(-1).view(torch.uint8) for at in chosen]
-        to_send = [len(each) for each in parts] + [0] * (size - len(parts))
-        own = tensors[chosen[rank]] if rank < len(chosen) else norms[:0]
-        received = torch.empty(own.shape, dtype=own.dtype, device=norms.device)
-        to_receive = [each.nbytes for each in received.chunk(size)]
-        to_receive += [0] * (size - len(to_receive))
-        dist.all_to_all_single(received.view(-1).view(torch.uint8), torch.cat(parts), to_receive, to_send, group)
-        if rank < len(chosen):
-            norms[chosen[rank]] = torch.nn.utils.get_total_norm(received)
-    dist.all_reduce(norms, group=group)
-    return [norm.to(tensor.dtype.to_real()) for norm, tensor in zip(norms, tensors, strict=True)]
 
 
 @functools.cache

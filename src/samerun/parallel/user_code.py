@@ -1,8 +1,7 @@
 """Letting a user's code between the passes mean on many processes what it means on one."""
 
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,15 +14,13 @@ from samerun.parallel.placement import successor_of
 from samerun.parallel.runner import Runner
 
 _SET_DATA: Any = torch.Tensor.data.__set__  # type: ignore[attr-defined]
-_DRAWS = re.compile(r"rand(n|int)?_like|(normal|uniform|bernoulli)_?")
 
 
 class AsOnOneProcess(TorchFunctionMode):
     """Within this, three habits work on sharded weights that would otherwise go wrong in silence.
 
     They are: using a parameter that was taken from the model before it was sharded, assigning to `.data`, and
-    reading a sum or a norm, of which each rank has only a part. Under `bitwise`, such a sum is taken over the whole
-    tensor, and so is noise drawn.
+    reading a sum or a norm, of which each rank has only a part.
     """
 
     def __init__(self, runner: Runner, layout: Layout) -> None:
@@ -41,25 +38,12 @@ class AsOnOneProcess(TorchFunctionMode):
         args, kwargs = given
         if function == _SET_DATA and shards.is_sharded(args[0]):
             return args[0].detach().copy_(args[1])
-        name = getattr(function, "__name__", "")
-        if self._layout.is_bitwise and _DRAWS.fullmatch(name) and args and shards.is_sharded(args[0]):
-            drawn = shards.placed_like(args[0], self._on_whole_tensors(function, given))
-            return args[0].detach().copy_(drawn) if name.endswith("_") else drawn
-        result = function(*args, **kwargs)
+        with self._runner.on_shards() if any(map(shards.is_sharded, nested.leaves(given))) else nullcontext():
+            result = function(*args, **kwargs)
         if not any(map(shards.is_partial, nested.leaves(result))):
             return result
-        if self._layout.is_bitwise:
-            like = next(filter(shards.is_sharded, nested.leaves(result)))
-            return nested.map_leaves(
-                lambda each: shards.replicated(like, each), self._on_whole_tensors(function, given)
-            )
         self._layout.peers.gather("a sum over sharded tensors", None)  # an error, not a hang, if only some ranks ask
         return nested.map_leaves(shards.summed, result)
-
-    def _on_whole_tensors(self, function: Any, given: Any) -> Any:
-        self._layout.peers.gather("an operation on whole sharded tensors", None)
-        args, kwargs = nested.map_leaves(lambda each: each.full_tensor() if shards.is_sharded(each) else each, given)
-        return function(*args, **kwargs)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -119,8 +119,7 @@ class Evaluator:
         waiting: list[StepOutput] = []  # until every rank has had a batch
 
         def observe_in_turns() -> None:
-            self._executor.runner.catch_up()
-            self._metrics.observe(waiting, layout)
+            self._metrics.observe(waiting, layout, self._executor.runner.catch_up)
             waiting.clear()
 
         for number, batch in enumerate(batches, 1):
@@ -129,7 +128,7 @@ class Evaluator:
                 if losses.has_loss(output):
                     is_split = batch.parts > 1 or number > 1 or not batch.after.ends_pass
                     found.append(self._loss(output, micro, is_split))
-                waiting.append(StepOutput(output, micro.data, micro.size, micro.position, layout.device))
+                waiting.append(self._executor.for_metrics(output, micro))
                 if not takes_turns:
                     self._metrics.observe([waiting.pop()])
             if takes_turns and number % layout.size == 0:
@@ -224,12 +223,19 @@ class Evaluator:
         with (
             executor.activated(),
             seeds.preserved(),
-            modes.evaluating(executor.modules),
+            modes.evaluating(executor.modules) as buffers,
             modes.with_weights(self._weights()),
             closing(loader.batches(Position())) as batches,
         ):
             try:
-                yield batches
+                yield _each_from_the_same(buffers, batches) if executor.runtime.bitwise else batches
             except Exception as error:
                 memory.mark_if_repeatable(error)
                 raise
+
+
+def _each_from_the_same(buffers: modes.Buffers, batches: Batches) -> Batches:
+    """Some layers, such as FakeQuantize, change their buffers in eval mode too, and each rank has other batches."""
+    for batch in batches:
+        yield batch
+        buffers.restore()

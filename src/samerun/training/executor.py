@@ -13,6 +13,7 @@ from samerun.base.determinism import Deterministic, deterministic_kernels, refus
 from samerun.data.batches import MicroBatch
 from samerun.data.loader import BatchLoader
 from samerun.data.spec import DataSpec
+from samerun.engine.metric_collection import StepOutput
 from samerun.parallel.collectives import CollectiveGuard
 from samerun.parallel.compiling import compiled
 from samerun.parallel.devices import upload
@@ -41,6 +42,7 @@ class Executor:
         self.precision: Any = _best_precision(layout) if runtime.mixed_precision == "auto" else runtime.mixed_precision
         self.deterministic: Deterministic = runtime.bitwise or runtime.deterministic
         self.threads = runtime.threads_of_a_new_run
+        self.registered: dict[str, nn.Module] = {}  # the modules that were given to `register`
         self.running: MicroBatch | None = None  # whose forward pass is under way
         # Rounded weights give other bits than one process has, as in an embedding.
         gathers_in_bf16 = self.precision == "bf16" and layout.shard_size > 1 and not runtime.bitwise
@@ -114,6 +116,10 @@ class Executor:
                 return self._run(step_fn, micro, call)
         finally:
             self.running = None
+
+    def for_metrics(self, output: Any, micro: MicroBatch) -> StepOutput:
+        key = (*micro.key, "metrics") if self.runtime.bitwise else None
+        return StepOutput(output, micro.data, micro.size, micro.position, self.layout.device, key)
 
     def backward(self, loss: Loss, micro: MicroBatch | None) -> None:
         if micro is None or micro.imbalance is None:

@@ -11,6 +11,8 @@ import torch
 from samerun.base import torch_compat
 from samerun.parallel import shards
 from samerun.parallel.layout import Layout
+from samerun.parallel.ordered_sum import ALIGNMENT
+from samerun.parallel.whole_tensors import norms_of_wholes
 
 _UPDATES_BEFORE_DOUBLING = 2000
 # Gradients that still overflow at this loss scale are not overflowing because of it.
@@ -86,6 +88,8 @@ def own_norm(parameters: Sequence[torch.Tensor], layout: Layout, *, as_torch_rou
     else:
         parts = _parts(parameters if rank == 0 else [each for each in parameters if shards.speaks_for(each, rank)])
     if {part.is_cpu for part in parts} != {True}:
+        if layout.is_bitwise:  # on one process, a gradient may be a view into another
+            parts = [part.clone() if part.data_ptr() % ALIGNMENT else part for part in parts]
         return torch.nn.utils.get_total_norm(parts)
     norms = torch_compat.foreach_norm(parts)  # without torch's sorting by device, which a small model would notice
     return torch.linalg.vector_norm(torch.stack(norms)) if as_torch_rounds else math.hypot(*map(float, norms))
@@ -115,7 +119,7 @@ def _parts_of_whole_norm(parameters: Sequence[torch.Tensor]) -> list[torch.Tenso
     """Each sharded gradient is replaced by its norm. The norm of that one number is the number, to the bit."""
     reached = [each for each in parameters if each.grad is not None]
     sharded = [each for each in reached if shards.is_sharded(each)]
-    norms = dict(zip(sharded, shards.norms_of_wholes([each.grad for each in sharded]) if sharded else (), strict=True))
+    norms = dict(zip(sharded, norms_of_wholes([each.grad for each in sharded]) if sharded else (), strict=True))
     return [norms.get(each, part) for each, part in zip(reached, _parts(reached), strict=True)]
 
 

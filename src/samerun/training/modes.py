@@ -59,13 +59,13 @@ def preserved(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator["Buffers"]:
     buffers = Buffers(model)
     buffers.remember()
     try:
         with preserved(model), torch.no_grad():
             model.eval()
-            yield
+            yield buffers
     finally:
         buffers.restore()
 
@@ -112,13 +112,11 @@ class Buffers:
         elif live:
             torch_compat.foreach_copy_(self._copies, live)
 
-    @property
-    def holds_any(self) -> bool:
-        return bool(self._slots)
-
     def changed(self) -> list[torch.Tensor]:
-        """The buffers that no longer have the bytes that `remember` saw."""
+        """The buffers that no longer have the bytes that `remember` saw. A non-persistent one that grows is a cache."""
+        may_grow = {id(getattr(module, name, None)) for module, names in self._may_be_caches.items() for name in names}
         live = [(now, copy) for buffers, name, _, copy in self._state() if (now := buffers.get(name)) is not None]
+        live = [(now, copy) for now, copy in live if now.shape == copy.shape or id(now) not in may_grow]
         differ = to_floats([now.shape != copy.shape or (_bytes(now) != _bytes(copy)).any() for now, copy in live])
         return [now for (now, _), differs in zip(live, differ, strict=True) if differs]
 

@@ -139,14 +139,22 @@ def announce(
         logger.info("A stream has one order, so one loader worker reads it.")
 
 
-def tell_of_threads(executor: Executor) -> None:
-    """Where `bitwise` overrules the threads that torch has."""
-    if executor.runtime.threads is None and executor.threads not in (None, usual := torch.get_num_threads()):
-        logger.info(
-            "Threads change bits, so this bitwise run has %d in each process, and not torch's %d. "
-            "For a new run, Runtime(threads=...) sets another number.",
+def tell_of_threads(executor: Executor, is_new: bool) -> None:
+    """Before the run's own number of threads applies."""
+    if not executor.runtime.bitwise:
+        return
+    if executor.runtime.threads is None and executor.layout.device.type == "cpu":
+        message = (
+            "Threads change bits, so a bitwise run fixes them: %d in each process. Runtime(threads=...) sets that."
+        )
+        logger.info(message, executor.threads)
+    if is_new and (so_far := torch.get_num_threads()) != executor.threads:
+        logger.warning(
+            "torch has had %d threads until now, and another launcher or number of processes would give it others. "
+            "First weights or data that the script has computed may then differ, and with them this bitwise run. "
+            "Start it with OMP_NUM_THREADS=%d, which also holds for NumPy.",
+            so_far,
             executor.threads,
-            usual,
         )
 
 

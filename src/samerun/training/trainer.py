@@ -160,7 +160,6 @@ class Trainer(Engine):
         self._evaluator = Evaluator(self._executor, self._step, self._metrics, fitted_sizes, self._evaluation_weights)
         self._declared = settings.DeclaredSettings(model, self.optimizers)
         self._frozen: dict[str, nn.Module] = {}
-        self._registered_modules: dict[str, nn.Module] = {}
         self._users_code = {"": model, "loss_fn": loss_fn, "step_fn": step_fn, "update_fn": update_fn}
         self._add_frozen(self._users_code)
         self._is_fitting = False
@@ -267,7 +266,7 @@ class Trainer(Engine):
     def register(self, name: str, obj: Any) -> None:
         self._add_frozen({name: obj} if isinstance(obj, nn.Module) else {})
         super().register(name, leaving_out_frozen(obj))
-        self._registered_modules |= {name: obj} if isinstance(obj, nn.Module) else {}
+        self._executor.registered |= {name: obj} if isinstance(obj, nn.Module) else {}
 
     # For handlers
 
@@ -326,7 +325,7 @@ class Trainer(Engine):
 
         schedulers = {name: schedule.scheduler for name, schedule in self.optimizers.schedules.items()}
         self._register_stateful_handlers()
-        modules = {"model": self.model, "loss_fn": self._users_code["loss_fn"], **self._registered_modules}
+        modules = {"model": self.model, "loss_fn": self._users_code["loss_fn"], **self._executor.registered}
         modules = {name: each for name, each in modules.items() if isinstance(each, nn.Module)}
         may_roll_back = any(map(checks.can_roll_back, self._handlers))
         self._saved = CheckpointState(
@@ -379,7 +378,7 @@ class Trainer(Engine):
         checkpoint = self._resume(start)
         executor.keep_settings_of(progress.conditions)
         self.optimizers.loss_scale.is_enabled = executor.precision == "fp16"
-        resume.tell_of_threads(executor)
+        resume.tell_of_threads(executor, is_new=state.iteration == 0)
         self.scope.enter_context(executor.activated())
         progress.finished &= self._is_over()
         if progress.finished:
@@ -535,7 +534,7 @@ class Trainer(Engine):
             with self._saved.attributes.watching_a_step() if state.iteration < self._watched_until else _NOTHING:
                 outcome, line = self._run_update(batch, totals)
             progress.position, progress.mid_step = batch.after, True
-            if self._handlers:
+            if self._handlers or self._layout.is_bitwise:  # which needs its seeding
                 self._after_update(outcome, line)
             epoch_length = self._plan.epoch_length
             epoch_ended = batch.after.ends_pass if epoch_length is None else state.epoch_iteration >= epoch_length

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ from samerun.training.batch_loss import BatchLoss
 from samerun.training.executor import Executor
 from samerun.training.losses import Counts, Losses
 from samerun.training.optimizers import ClippingGroups, Optimizers
-from samerun.training.running_statistics import RunningStatistics
+from samerun.training.side_effects import SideEffects
 from samerun.training.split_checks import SplitChecks
 from samerun.training.steps import CountFn, Step, StepFn
 
@@ -129,7 +129,7 @@ class Update:
         # A step that is skipped restores the first, and a call that is repeated the second.
         self._buffers_before_step = self._buffers_before_call = modes.Buffers(executor.modules)
         self._power_iterations = modes.Buffers(executor.modules, only=torch_compat.is_power_iteration)
-        self._statistics = RunningStatistics(executor)
+        self._side_effects = SideEffects(executor) if self._layout.is_bitwise else None
         self._split_checks = SplitChecks(executor.model, self._layout, batches.loader.spec.items_are_batches)
         self._counted: GlobalBatch | None = None
         self._pending_counts: Counts = {}
@@ -192,7 +192,8 @@ class Update:
         """Check, clip and apply the named optimizers, or else all of them. Then clear every gradient."""
         outcome, chosen = self._outcome, names or self._optimizers
         for hook in self._hooks.before_step:
-            hook(list(chosen))
+            with self._runner.on_shards():
+                hook(list(chosen))
         groups = self._groups if self._is_step_next else self._optimizers.clipping_groups(names)
         if not self._are_gradients_sound(groups, names):
             return
@@ -217,7 +218,7 @@ class Update:
                 log.weight, log.position = micro.size, micro.position
                 return rows.checked(self._executor.run(fn, micro, self._calls), micro.size)
 
-            with log, modes.preserved(self._executor.modules):
+            with log, modes.preserved(self._executor.modules), self._watched(split, fn):
                 outputs = self._forward_without_gradients(output_of, split, to_cpu=True)
             self._share_with_other_ranks(split, _Report([], [], set(), self._runner.buffer_shapes(), log.hand_over()))
             return rows.join(outputs)
@@ -235,7 +236,7 @@ class Update:
         forwards = _Forwards(LogBuffer(self._timers), totals)
         self._set_gradients({})
         self._runner.begin_backward(self._parameters)
-        with forwards.log:
+        with forwards.log, self._watched(batch, step_fn):
             if isinstance(step_fn, BatchLoss):
                 self._accumulate_batch_loss(step_fn, batch, forwards)
             else:
@@ -278,8 +279,7 @@ class Update:
             forwards.terms.append(term.detach())
             forwards.weights.append((micro.position, name, weight))
         if self._keeps_outputs and self._outcome.outputs is None:
-            kept = nested.detach(output)
-            forwards.outputs.append(StepOutput(kept, micro.data, micro.size, micro.position, self._layout.device))
+            forwards.outputs.append(self._executor.for_metrics(nested.detach(output), micro))
         return None if loss is None else self._optimizers.loss_scale.scaled(loss)
 
     def _accumulate(self, batch: GlobalBatch, own: list[Callable[[], Any]], *, reduces: bool = True) -> None:
@@ -320,7 +320,8 @@ class Update:
         with LogBuffer(self._timers):
             parts = self._forward_without_gradients(first_pass, batch, to_cpu=self._peers.size > 1)
         self._buffers_before_call.restore()
-        self._statistics.forget()
+        if self._side_effects is not None:
+            self._side_effects.statistics.forget()
         cache = batch_loss.GradientCache(parts)
         # The loss runs on rank 0 alone, so that a parameter in it, such as a temperature, gets its gradient once.
         on_first_rank: list[Callable[[], Any]] = [lambda: loss_of(cache.outputs())] * (self._layout.rank == 0)
@@ -352,6 +353,9 @@ class Update:
             own = self._runner.without_gradients(own_outputs)
         return [part for parts in self._layout.gather("the outputs of a forward pass", own) for part in parts]
 
+    def _watched(self, batch: GlobalBatch, step_fn: StepFn) -> AbstractContextManager[None]:
+        return nullcontext() if self._side_effects is None else self._side_effects.watched(batch, step_fn)
+
     def _rewind_power_iterations(self, number: int) -> None:
         """Spectral norm refines its estimate at each forward pass. Every micro-batch must start from the same one."""
         (self._power_iterations.restore if number else self._power_iterations.remember)()
@@ -363,7 +367,6 @@ class Update:
 
     def _share_with_other_ranks(self, batch: GlobalBatch, own: _Report) -> tuple[list[_Term], list[float]]:
         """Returns the terms of all micro-batches in order, and the norms of the whole gradient."""
-        self._statistics.apply()
         if self._peers.size == 1:
             self._log_buffer.take_over(own.logged)
             return sorted(own.terms), own.norms
@@ -462,15 +465,12 @@ class Update:
             split = self._split(batch)
             self._split_checks.check_batch_norms(split)
             try:
-                if split.parts <= 1:
-                    return work(split, *args)
-                is_unseen, may_hook = self._split_checks.has_unseen_batches, not self._executor.runtime.compile
-                with ExitStack() as stack:
-                    if is_unseen and batch is None:
-                        stack.enter_context(self._split_checks.watching(split, args[0] if args else None, may_hook))
-                    if self._layout.is_bitwise:
-                        stack.enter_context(self._statistics.deferred())
-                    return work(split, *args)
+                if self._split_checks.has_unseen_batches and split.parts > 1 and batch is None:
+                    with self._split_checks.watching(
+                        split, args[0] if args else None, may_hook=not self._executor.runtime.compile
+                    ):
+                        return work(split, *args)
+                return work(split, *args)
             except BaseException as error:
                 self._runner.reset()
                 self._buffers_before_call.restore()

@@ -108,8 +108,20 @@ def fingerprint_of(model: nn.Module, replaced: Mapping[nn.Parameter, torch.Tenso
         if isinstance(value, torch.Tensor) and not is_lazy(value):
             whole = shards.whole(replaced.get(value, value))  # type: ignore[call-overload]
             if peers.rank == 0:
-                digests.append(hidden.digest_of(whole.dequantize() if whole.is_quantized else whole.to_dense()))
+                digests.append(hidden.digest_of(_stored_in(whole.detach())))
     return peers.from_first("the fingerprint", lambda: hidden.digest_of(digests))
+
+
+def _stored_in(tensor: Any) -> list[Any]:
+    """The plain tensors that hold its values."""
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [_stored_in(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+    if "sparse" in str(tensor.layout):
+        entries = tensor.to_sparse_coo().coalesce()
+        return [entries.indices(), entries.values()]
+    return [tensor.dequantize() if tensor.is_quantized else tensor.to_dense().as_subclass(torch.Tensor)]
 
 
 def _modules_used(name: str, value: Any, visited: dict[int, Any]) -> Iterator[tuple[str, nn.Module]]:
