@@ -157,14 +157,20 @@ def other_metrics(layout, run):
         return output["y_pred"][:, 0].flatten(), output["y_pred"][:, 1].flatten()
 
     net = awkward.model()
-    net.blocks[0].drop = torch.ao.quantization.FakeQuantize()  # which changes its buffers in evaluation too
     metrics = {
         "pearson": sr.metrics.as_metric(torchmetrics.PearsonCorrCoef(), pair),
         "spearman": sr.metrics.as_metric(torchmetrics.SpearmanCorrCoef(), pair),
         "function": lambda batch, output: {"again": net(batch[0]).mean(), "drawn": torch.rand(())},
         "derived": sr.metrics.MeanSquaredError(pair) ** 0.5 + sr.metrics.F1(average="micro"),
     }
-    awkward.trainer(runtime(layout, micro=9, eval_batch_size=1), run, net, metrics=metrics, epochs=1).fit(TRAIN, VALID)
+    awkward.trainer(runtime(layout, eval_batch_size=1), run, net, metrics=metrics, epochs=1).fit(TRAIN, VALID)
+
+
+def whole_batches(layout, run):
+    """So the step may change buffers. This layer does that in evaluation too."""
+    net = awkward.model()
+    net.blocks[0].drop = torch.ao.quantization.FakeQuantize()
+    awkward.trainer(runtime(layout, micro=9, eval_batch_size=2), run, net, epochs=1).fit(TRAIN, VALID)
 
 
 def example(name):
@@ -178,7 +184,7 @@ def example(name):
 
 SCENARIOS = {
     **{each.__name__: each for each in (everything, in_bf16, in_fp16, sparse_rows, lora, images)},
-    **{each.__name__: each for each in (own_update, with_hooks, batch_loss, other_metrics)},
+    **{each.__name__: each for each in (own_update, with_hooks, batch_loss, other_metrics, whole_batches)},
     "fused": with_optimizer(lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9, fused=True), max_grad_norm=None),
     "bf16 weights": with_optimizer(lambda net: torch.optim.SGD(net.parameters(), 0.1, 0.9), torch.bfloat16),
     "own optimizer": with_optimizer(Normalised),
