@@ -264,6 +264,7 @@ def test_the_command_finds_an_order_that_comes_from_a_set(monkeypatch):
     assert "a set" in outcome.out
 
 
+@pytest.mark.long
 def test_the_command_checks_a_recipe_whose_model_has_attention_dropout():
     model = talkers.saved("GPT2", attn_pdrop=0.2, resid_pdrop=0.1)
     outcome = command("check", "dialogue", model, talkers.echoes(), "data.candidates=2", "--steps", 2, "--json")

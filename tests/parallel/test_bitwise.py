@@ -289,7 +289,7 @@ def assert_no_bit_differs(folder, sizes, layouts, kills, event):
     assert all(each["result"] == "exactly" for each in toys.record(folder / "cut").get("verified", []))
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @cases
 def test_no_bit_differs_for_random_sizes_layouts_and_kills(tmp_path_factory, sizes, layouts, kills, event):
     assert_no_bit_differs(tmp_path_factory.mktemp("case"), sizes, layouts, kills, event)

@@ -160,6 +160,7 @@ def test_sparse_gradients_repeated_layers_and_parameters_outside_the_model_need_
     assert_close([*results["sum3"], *results["ddp3"], *results["fsdp3"]], [results["one"][0]] * 9)
 
 
+@pytest.mark.long
 def test_the_optimizer_keeps_its_groups_and_state_and_a_plan_may_hold_torchs_styles():
     def work(layout):
         model = tagging.tagger()

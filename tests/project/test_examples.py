@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pictures
 import pytest
+import toys
 from processes import command, forked
 
 import samerun as sr
@@ -58,10 +59,16 @@ def test_the_commands_in_a_page_succeed(page):
             pictures.save(pixels, f"{folder}/{number}.png")
     for text in blocks(page, "yaml"):
         Path(text.splitlines()[0].lstrip("# ")).write_text(text)
+    fingerprints = []
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
         outcome = command(*words)
         assert (program, outcome.code) == ("samerun", 0), line + outcome.err
+        if "runtime.bitwise=true" in words:
+            fingerprints += re.findall(r"^fingerprint +(\w+)$", outcome.out, re.MULTILINE)
+    if page.name == "README.md":  # which promises one fingerprint from three runs
+        assert fingerprints == fingerprints[:1] * 3 != []
+        assert [toys.record(f"runs/on-{n}")["starts"][0]["layout"]["processes"] for n in (1, 2, 3)] == [1, 2, 3]
 
 
 def test_every_public_name_is_in_the_docs_as_code():

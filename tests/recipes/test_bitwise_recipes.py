@@ -1,7 +1,6 @@
 """Each recipe gives one fingerprint on any number of processes, and the commands that show it."""
 
 import re
-import shlex
 from pathlib import Path
 
 import awkward
@@ -14,7 +13,8 @@ from samerun.training.recorder import Recorder
 
 BITWISE = ["runtime.bitwise=true", "runtime.micro_batch_size=2", "runtime.device=cpu"]
 SHORT = ["train.batch_size=7", "train.steps=3"]
-ONE_OF_EACH = ["classify a table", "segment images", "diffusion", "dialogue with candidates", "lm"]
+ONE_OF_EACH = ["segment images", "dialogue with candidates"]
+ONE_OF_EACH += [pytest.param(name, marks=pytest.mark.long) for name in ("classify a table", "diffusion", "lm")]
 
 
 def fingerprint_in(outcome):
@@ -48,18 +48,6 @@ def test_a_compiled_run_gives_one_fingerprint(name):
     assert_one_fingerprint(
         name, [[], ["runtime.shard=true", "--procs", 2]], "runtime.compile=true", "train.batch_size=8"
     )
-
-
-def test_the_three_commands_in_the_readme_give_one_fingerprint():
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    lines = re.findall(r"^samerun (train .*runtime\.bitwise=true.*)", readme, re.MULTILINE)
-    assert [line.split()[-1] for line in lines] == ["1", "2", "3"]
-    assert len({fingerprint_in(succeed(*shlex.split(line))) for line in lines}) == 1
-    assert [toys.record(run)["starts"][0]["layout"]["processes"] for run in sorted(Path("runs").glob("on-*"))] == [
-        1,
-        2,
-        3,
-    ]
 
 
 def test_a_step_of_many_processes_is_verified_and_replayed_exactly_on_one(monkeypatch):

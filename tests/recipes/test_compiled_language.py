@@ -92,6 +92,7 @@ def test_thirty_updates_of_many_shapes_share_a_few_graphs_and_give_the_eager_los
         assert toys.curve("compiled", curve) == pytest.approx(toys.curve("eager", curve), rel=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 def test_a_compiled_run_resumes_bit_identical_and_can_be_sharded_and_recomputed(backend, monkeypatch):
     words = ["train", *RUNS["candidates"](), "runtime.compile=true", "train.steps=6", "checkpoints.every=2"]

@@ -85,6 +85,7 @@ for at, (recipe, *words) in enumerate(json.loads(sys.argv[1])):
 """
 
 
+@pytest.mark.long
 def test_all_of_a_model_comes_from_its_revision(errors_of):
     talkers.saved(folder="hub/llama/v2", template=talkers.TEMPLATE, intermediate_size=24)
     talkers.saved_bert("hub/bert/v2")

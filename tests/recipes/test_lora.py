@@ -77,6 +77,7 @@ def test_a_killed_run_ends_bit_identical_and_every_layout_agrees_to_rounding(mon
         torch.testing.assert_close(toys.weights(str(at)), toys.weights("whole"), rtol=0, atol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("procs", [1, 2])
 def test_the_base_may_be_in_half_precision_while_the_adapters_are_not(procs):
     words = [talkers.saved(), talkers.echoes(), "model.dtype=bfloat16", "data.candidates=2", "runtime.shard=true"]

@@ -101,7 +101,9 @@ def test_each_example_matches_a_plain_loop_on_every_layout_and_micro_batch():
             assert toys.curve(run, "train/loss") == pytest.approx(losses, rel=0, abs=1e-10), run
 
 
-@pytest.mark.parametrize("layout", ["one", "ddp2", "fsdp2", pytest.param("fsdp3", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "layout", ["one", "fsdp2", *(pytest.param(each, marks=pytest.mark.long) for each in ("ddp2", "fsdp3"))]
+)
 @pytest.mark.parametrize("name", NAMES)
 def test_each_example_resumes_to_the_same_bits_with_dropout(name, layout):
     def fit(run, kill_at=None):

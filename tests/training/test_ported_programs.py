@@ -65,6 +65,7 @@ def test_it_resumes_to_the_same_bits_with_no_alarm(program, caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layout", ["sum2", "fsdp2"])
 def test_they_resume_to_the_same_bits_on_two_processes(layout):
     programs = [each for each in EXACT if layout == "sum2" or each is not zoo.pruned]
