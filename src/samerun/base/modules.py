@@ -108,5 +108,10 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view, if it is contiguous. Bytes compare a NaN as equal, and gloo takes them whatever the type."""
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
 def can_change(tensor: torch.Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided and not is_expanded(tensor)

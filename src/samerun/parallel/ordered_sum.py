@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from samerun.base import torch_compat
 from samerun.base.errors import ConfigError
+from samerun.base.modules import as_bytes
 from samerun.parallel import shards
 from samerun.parallel.layout import Layout
 
@@ -32,7 +33,7 @@ class OrderedSum:
         self.names, self._reached = names, set[torch.Tensor]()
         self._layout = layout
         self._sparse = [each for each in names if each in sparse]
-        self._buckets = [_Bucket(each, layout) for each in _in_buckets(each for each in names if each not in sparse)]
+        self._buckets = [_Bucket(each, layout) for each in in_buckets(each for each in names if each not in sparse)]
         self._in_flight = deque[tuple[_Bucket, bool]]()  # each with whether its sum is then complete
         self._sparse_sums: dict[torch.Tensor, torch.Tensor] = {}
         self.begin_step(is_last=False)
@@ -128,7 +129,7 @@ class _Bucket:
         by_shard = torch_compat.chunk_cat([each for each in pieces if each.numel()], 0, self._shards)
         by_rank = by_shard.view(self._shards, self._replicas, -1).transpose(0, 1).flatten(0, 1).contiguous()
         self._received = torch.empty_like(by_rank)
-        self._works = [dist.all_to_all_single(_bytes(self._received), _bytes(by_rank), async_op=True)]
+        self._works = [dist.all_to_all_single(as_bytes(self._received), as_bytes(by_rank), async_op=True)]
 
     def add_received(self) -> None:
         self._wait()
@@ -164,7 +165,7 @@ class _Bucket:
         return torch.zeros(shape, dtype=self._dtype, device=self._device)
 
 
-def _in_buckets(parameters: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def in_buckets(parameters: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     filling: dict[Any, list[torch.Tensor]] = {}
     sizes: dict[Any, int] = {}
     for parameter in filter(torch.numel, parameters):
@@ -179,7 +180,3 @@ def _in_buckets(parameters: Iterable[torch.Tensor]) -> Iterator[list[torch.Tenso
 
 def _kind(parameter: torch.Tensor) -> tuple[torch.dtype, torch.device, bool]:
     return parameter.grad_dtype or parameter.dtype, parameter.device, shards.is_sharded(parameter)
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(-1).view(torch.uint8)  # gloo lacks some types

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from samerun.base import torch_compat
 from samerun.base.errors import ConfigError
-from samerun.base.modules import can_change, own_name
+from samerun.base.modules import as_bytes, can_change, own_name
 from samerun.parallel import checks, shards
 from samerun.parallel.blocks import find_blocks
 from samerun.parallel.compiling import compiled, compiled_for_any_length, declared_varying_axes
@@ -151,7 +151,7 @@ def _start_from_rank_zero(modules: nn.Module, optimizers: list[Optimizer], layou
     for tensor in named.values():
         if not (tensor.is_meta or shards.is_sharded(tensor)) and can_change(tensor) and tensor.numel():
             staged = tensor.detach().to(layout.device).contiguous()
-            dist.broadcast(staged.reshape(-1).view(torch.uint8), 0)  # as bytes, since gloo lacks some types
+            dist.broadcast(as_bytes(staged), 0)
             tensor.detach().copy_(staged)
 
 

@@ -21,7 +21,7 @@ from samerun.parallel import shards
 from samerun.parallel.checks import require_equal_gradients
 from samerun.parallel.layout import Layout
 from samerun.parallel.ordered_sum import OrderedSum
-from samerun.parallel.whole_tensors import OnWholeTensors
+from samerun.parallel.whole_tensors import OnWholeTensors, is_elementwise
 
 T = TypeVar("T")
 Forwards = dict[nn.Module, Callable[..., Any]]
@@ -103,7 +103,7 @@ class Runner:
             is_torchs = any(kind.__module__.startswith("torch.optim.") for kind in type(optimizer).__mro__[:-2])
             parts = [_by_mesh(group) if is_torchs or not self._layout.is_bitwise else [group] for group in groups]
             optimizer.param_groups = [part for each in parts for part in each]
-            with self.on_shards():
+            with nullcontext() if is_elementwise(optimizer) else self.on_shards():
                 step(optimizer)
         finally:
             optimizer.param_groups = groups

@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim import Optimizer
 
 from samerun.base import nested, torch_compat
+from samerun.base.modules import as_bytes
 from samerun.parallel import shards
+from samerun.parallel.ordered_sum import in_buckets
 from samerun.parallel.peers import Peers
 
 # Each of these rounds an element alike wherever it lies. On a CPU, others such as sigmoid do not: the last
@@ -45,6 +48,14 @@ class OnWholeTensors(torch_compat.TorchDispatchMode):
             return nested.map_leaves(lambda each: _placed(originals.get(id(each), each), split), result)
 
 
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether its step is known to suit shards, which saves looking at each operation."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not torch_compat.step_without_hooks(optimizer):
+        return False
+    groups = optimizer.param_groups
+    return all(each.element_size() >= 4 and not group["fused"] for group in groups for each in group["params"])
+
+
 def _suits_shards(operation: Any, split: list[torch.Tensor]) -> bool:
     name = operation.__name__.partition(".")[0].strip("_").removeprefix("foreach_")
     if operation.is_view or name in _MOVES:
@@ -65,19 +76,27 @@ def _placed(value: Any, split: list[torch.Tensor]) -> Any:
 def norms_of_wholes(tensors: list[Any]) -> list[torch.Tensor]:
     """The norm of each of FSDP's tensors, to the bits that it has unsharded. Each is sent whole to just one rank."""
     group = tensors[0].device_mesh.get_group("shard")
-    rank, size = group.rank(), group.size()
     norms = torch.zeros(len(tensors), dtype=torch.float64, device=tensors[0].device)
-    by_size = sorted(range(len(tensors)), key=lambda at: tensors[at].numel())
-    for start in range(0, len(tensors), size):
-        chosen = by_size[start : start + size]
-        parts = [shards.local(tensors[at]).reshape(-1).view(torch.uint8) for at in chosen]
-        to_send = [len(each) for each in parts] + [0] * (size - len(parts))
-        own = tensors[chosen[rank]] if rank < len(chosen) else norms[:0]
-        received = torch.empty(own.shape, dtype=own.dtype, device=norms.device)
-        to_receive = [each.nbytes for each in received.chunk(size)]
-        to_receive += [0] * (size - len(to_receive))
-        dist.all_to_all_single(received.view(-1).view(torch.uint8), torch.cat(parts), to_receive, to_send, group)
-        if rank < len(chosen):
-            norms[chosen[rank]] = torch.nn.utils.get_total_norm(received)
+    places = {tensor: at for at, tensor in enumerate(tensors)}
+    buckets = list(in_buckets(tensors))
+    for start in range(0, len(buckets), group.size()):
+        by_rank = [*buckets[start:], *[[]] * group.size()][: group.size()]
+        for tensor, whole in _exchange(by_rank, group).items():
+            norms[places[tensor]] = torch.nn.utils.get_total_norm(whole)
     dist.all_reduce(norms, group=group)
     return [norm.to(tensor.dtype.to_real()) for norm, tensor in zip(norms, tensors, strict=True)]
+
+
+def _exchange(by_rank: list[list[torch.Tensor]], group: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """In one all-to-all, each rank gets the whole of the tensors that are listed for it."""
+    outgoing = [[as_bytes(shards.local(each)) for each in tensors] for tensors in by_rank]
+    sent = torch.cat([part for parts in outgoing for part in parts])
+    wholes = {each: torch.empty(each.shape, dtype=each.dtype, device=sent.device) for each in by_rank[group.rank()]}
+    chunks = [whole.chunk(group.size()) for whole in wholes.values()]  # a short tensor has fewer
+    incoming = [[as_bytes(each[rank]) for each in chunks if rank < len(each)] for rank in range(group.size())]
+    to_receive, to_send = ([sum(map(len, parts)) for parts in each] for each in (incoming, outgoing))
+    received = sent.new_empty(sum(to_receive))
+    dist.all_to_all_single(received, sent, to_receive, to_send, group)
+    if places := [part for parts in incoming for part in parts]:
+        torch_compat.foreach_copy_(places, received.split(list(map(len, places))))
+    return wholes

@@ -8,6 +8,7 @@ from torch import nn
 
 from samerun.base import torch_compat
 from samerun.base.modules import (
+    as_bytes,
     buffer_slots,
     cache_key,
     can_change,
@@ -117,7 +118,7 @@ class Buffers:
         may_grow = {id(getattr(module, name, None)) for module, names in self._may_be_caches.items() for name in names}
         live = [(now, copy) for buffers, name, _, copy in self._state() if (now := buffers.get(name)) is not None]
         live = [(now, copy) for now, copy in live if now.shape == copy.shape or id(now) not in may_grow]
-        differ = to_floats([now.shape != copy.shape or (_bytes(now) != _bytes(copy)).any() for now, copy in live])
+        differ = to_floats([now.shape != copy.shape or (as_bytes(now) != as_bytes(copy)).any() for now, copy in live])
         return [now for (now, _), differs in zip(live, differ, strict=True) if differs]
 
     def restore(self) -> None:
@@ -138,7 +139,3 @@ class Buffers:
         for (buffers, name, buffer), copy in zip(self._held, self._copies, strict=True):
             if (id(buffers), name) not in caches:
                 yield buffers, name, buffer, copy
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)

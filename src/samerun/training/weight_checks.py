@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from samerun.base import hidden
 from samerun.base.errors import ConfigError, NonFiniteError, listing
 from samerun.base.freezing import frozen_modules
-from samerun.base.modules import buffer_slots, own_parameters
+from samerun.base.modules import as_bytes, buffer_slots, own_parameters
 from samerun.base.scalars import to_floats, widest
 from samerun.checkpoint.weights import model_state
 from samerun.parallel import shards
@@ -95,9 +95,7 @@ def digest_of(module: nn.Module) -> str:
     """Of its whole weights and buffers, so it is the same on any layout. All ranks call this together."""
     digest = hashlib.sha256()
     for tensor in _tensors(module):
-        digest.update(
-            shards.whole(tensor).detach().to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-        )
+        digest.update(as_bytes(shards.whole(tensor).to_dense()).cpu().numpy().data)
     return digest.hexdigest()[:16]
 
 
