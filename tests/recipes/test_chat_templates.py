@@ -16,11 +16,11 @@ import talkers
 
 from samerun.readers import changes
 from samerun.readers.conversations.files import Reader, find_files
-from samerun.recipes.dialogue import template
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.dialogue.encoder import Encoder
-from samerun.recipes.dialogue.rendering import TemplateRefusal
+from samerun.recipes.language import template
 from samerun.recipes.language.pretrained import Tokenizers
+from samerun.recipes.language.rendering import TemplateRefusal
 
 TEMPLATES = sorted(Path(importlib.util.find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
 SPECIAL = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?INST]|</assistant>")

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samerun.readers.conversations.types import Conversation, Turn
-from samerun.recipes.dialogue import template
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.dialogue.encoder import Encoder
+from samerun.recipes.language import template
 from samerun.recipes.language.pretrained import Tokenizers
 
 # By the name of TRL's copy of the template: its special tokens, of which the first ends a turn.
@@ -74,7 +74,7 @@ def test_the_chat_prompt_is_the_start_of_the_training_tokens_with_one_start_toke
     coder, turns = encoder(name), [Turn("user", "say red"), Turn("assistant", "red"), Turn("user", "again")]
     *earlier, last = examples(coder, [*turns, Turn("assistant", "red")])
     assert len(earlier) == (name == "qwen3")  # which rewrites the first reply, so that it needs its own sequence
-    prompt = coder.prompt(turns, reply_length=10)
+    prompt = coder.prompt(Conversation(turns, "here"), reply_length=10)
     assert last.tokens[: len(prompt)] == prompt
     assert last.is_target[len(prompt) - 1 :] == [False] + [True] * (len(last.tokens) - len(prompt))
     assert last.tokens.count(coder.tokenizer.bos_token_id) == (name in ("none", "gemma", "gemma3", "llama3_2"))
@@ -144,7 +144,7 @@ def test_with_several_chosen_speakers_the_prompt_says_who_replies_in_training_an
     coder, turns = encoder(tags=True, reply_as="Ann,Bo"), [Turn("Cy", "hi"), Turn("bo", "ho")]
     (example,) = examples(coder, turns)
     assert coder.tokenizer.decode(example.tokens).startswith("<s><|system|> You are Bo.</s><|user|> <|speaker1|> hi")
-    assert coder.prompt(turns[:1], 10, "BO") == example.tokens[: example.replies()[0].start]
+    assert coder.prompt(Conversation(turns[:1], "here"), 10, "BO") == example.tokens[: example.replies()[0].start]
 
 
 def test_a_long_system_prompt_leaves_room_for_the_question_in_training_and_in_chat():
@@ -154,7 +154,7 @@ def test_a_long_system_prompt_leaves_room_for_the_question_in_training_and_in_ch
     )
     (example,) = examples(coder, turns)
     assert "say red</s><|assistant|> qq" in coder.tokenizer.decode(example.tokens)
-    assert coder.prompt(turns[:2], 40) == example.tokens[: example.replies()[0].start]
+    assert coder.prompt(Conversation(turns[:2], "here"), 40) == example.tokens[: example.replies()[0].start]
 
 
 @pytest.mark.parametrize("name", MARKS)

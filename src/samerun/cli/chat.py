@@ -7,13 +7,15 @@ from contextlib import suppress
 
 from samerun.base import seeds
 from samerun.cli.output import show
-from samerun.experiments.trained import TrainedRun
-from samerun.recipes.language.generation import Sampling
+from samerun.experiments.writer import Writer
+from samerun.recipes.language.chat import Chat
+from samerun.recipes.language.config import Sampling
 
 
-def chat_command(trained: TrainedRun, system: str, speaker: str | None, sampling: Sampling, seed: int | None) -> None:
-    chat = trained.chat(system, speaker, sampling)
-    seeds.seed(secrets.randbits(32) if seed is None else seed)  # or every chat would start from train.seed
+def chat_command(writer: Writer, system: str, speaker: str | None, sampling: Sampling) -> None:
+    chat = Chat(writer.encoder(is_plain=False), writer.model, system, speaker, sampling)
+    seed = secrets.randbits(32) if sampling.seed is None else sampling.seed  # or all chats would share train.seed
+    seeds.seed(seed)
     for line in _lines():
         if line.strip():
             chat.reply(line.strip(), lambda text: show(text, end=""))

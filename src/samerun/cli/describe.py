@@ -14,6 +14,7 @@ from samerun.config.keys import keys_of
 from samerun.config.loading import find_recipe
 from samerun.data.spec import describe
 from samerun.experiments.experiment import Experiment, size_of
+from samerun.modeling import quantized
 from samerun.readers import changes
 
 
@@ -55,7 +56,7 @@ def format_summary(experiment: Experiment, summary: Mapping[str, Mapping[str, An
         if name not in ("examples", "skipped", "target_tokens", "shown", "changes"):
             shown[name.replace("_", " ")] = _format_fact(value)
     model = experiment.parts["model"]
-    total = sum(p.numel() for p in model.parameters())
+    total = sum(map(quantized.size_of, model.parameters()))
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     of_which = f", of which {trained:,} train" if trained < total else ""
     shown["model"] = f"{type(model).__name__} with {total:,} parameters{of_which}"

@@ -17,7 +17,7 @@ from samerun.config.schema import Config
 from samerun.diagnostics import check
 from samerun.diagnostics.replay import Replayed, replay
 from samerun.experiments.experiment import Experiment
-from samerun.experiments.trained import saved_config
+from samerun.experiments.trained import require_trusted, saved_config
 from samerun.parallel.world import rank_zero_first
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.history import Line, read_lines
@@ -51,6 +51,7 @@ def replay_command(
 ) -> None:
     path, since = _config_at(folder, step)
     recipe, config = saved_config(folder, overrides, recipe_name, path)
+    require_trusted(config, overrides)
     logged, skipped = _history(folder, step)
     starts = [each for each in folder.read_record().get("starts", ()) if each["step"] < step]
     layout = starts[-1]["layout"] if starts else {"processes": 1, "tensor_parallel": 1, "threads": 1}

@@ -27,9 +27,14 @@ app = typer.Typer(
 )
 
 _SOURCE = typer.Argument(
-    metavar="RECIPE|CONFIG", help="classify, segment, diffusion, dialogue, lm, my_module:build, or a YAML or JSON file."
+    metavar="RECIPE|CONFIG",
+    help="classify, segment, diffusion, dialogue, lm, preference, grpo, my_module:build, or a YAML or JSON file.",
 )
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, such as runs/latest.")]
+Model = Annotated[
+    str,
+    typer.Argument(metavar="RUN|MODEL", help="A run folder, an exported folder, or a model on the Hugging Face hub."),
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Weights = Annotated[
@@ -188,7 +193,7 @@ def export(
 
 @app.command()
 def chat(
-    run: Run,
+    model: Model,
     overrides: Overrides = None,
     system: Annotated[
         str, typer.Option("--system", "--persona", metavar="TEXT", help="A system prompt or persona.")
@@ -202,14 +207,35 @@ def chat(
     weights: Weights = None,
     recipe: RecipeName = None,
 ) -> None:
-    """Chat with a run of the dialogue recipe. From a pipe, it answers each line."""
-    folder = existing_run(run)
+    """Chat with a language model. From a pipe, it answers each line."""
     from samerun.cli.chat import chat_command
-    from samerun.experiments.trained import TrainedRun
-    from samerun.recipes.language.generation import Sampling
+    from samerun.experiments.writer import Writer
+    from samerun.recipes.language.config import Sampling
 
-    sampling = Sampling(max_tokens, temperature, top_p, top_k)
-    chat_command(TrainedRun(folder, overrides or [], weights, recipe), system, speaker, sampling, seed)
+    writer = Writer(model, overrides or [], weights, recipe)
+    flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+    chat_command(writer, system, speaker, Sampling(**flags | writer.config.sampling.model_dump(exclude_unset=True)))
+
+
+@app.command()
+def generate(
+    model: Model,
+    data: Annotated[Path, typer.Option(metavar="PROMPTS", help="Records with a prompt or a chat, or lines of text.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="JSON Lines: each record again, with its completion.")],
+    overrides: Overrides = None,
+    procs: Annotated[int, typer.Option(metavar="N", min=1, help="Generate on this many processes.")] = 1,
+    weights: Weights = None,
+    recipe: RecipeName = None,
+) -> None:
+    """Write a reply to each prompt in a file, or go on with the same job if it was stopped.
+
+    Its keys are sampling.max_tokens, .temperature, .top_p, .top_k and .seed, and runtime.eval_batch_size.
+    """
+    if out.is_dir() or out.suffix.lower() in (".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
+        raise ConfigError(f"--out is written as JSON Lines, which {out} is not. Name a file such as replies.jsonl.")
+    from samerun.cli.generate import generate_command
+
+    _run(functools.partial(generate_command, model, overrides or [], weights, recipe, data, out), procs)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from samerun.base.errors import ConfigError
 from samerun.base.files import unused_path, writing
@@ -199,11 +200,13 @@ def _final_summary(experiment: Experiment, folder: RunFolder) -> str:
     run = shlex.quote(str(folder.path))
     opened = run if config.recipe in BUILT_IN else f"{run} --recipe {shlex.quote(config.recipe)}"
     can_predict = "predict_fn" in experiment.parts or "_classifier" in experiment.parts
+    model: Any = experiment.parts["model"]
+    trusted = "".join(f" {shlex.quote(key + '=' + ','.join(names))}" for key, names in config.code_named().items())
     steps = [
-        *[f"samerun evaluate {opened}"] * bool(facts["metrics"]),
+        *[f"samerun evaluate {opened}{trusted}"] * bool(facts["metrics"]),
         *[f"samerun predict {opened} {_PREDICT_EXAMPLES.get(config.recipe, _PREDICT_EXAMPLES['classify'])}"]
         * can_predict,
-        *[f"samerun chat {run}"] * ("_chat" in experiment.parts),
+        *[f"samerun chat {run}"] * ("_encoder" in experiment.parts and model.can_generate()),
         *[f"tensorboard --logdir {shlex.quote(str(folder.tensorboard))}"] * folder.tensorboard.is_dir(),
     ]
     if config.recipe == "classify" and config.data.train is None:

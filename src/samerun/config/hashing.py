@@ -24,13 +24,13 @@ _HASHED_KEYS: Any = {
 
 
 def recipe_settings(config: Config, fingerprint: str | None) -> dict[str, Any]:
-    """The keys under `data` and `model`, with each path replaced by a hash of its content."""
+    """The keys under `data`, `model` and the like, with each path replaced by a hash of its content."""
     values = config.model_dump(mode="json")
     identify = _content_hash if fingerprint is None else lambda path: "a file"
     data = nested.map_leaves(lambda value: identify(Path(value)) if _is_path(value) else value, values["data"])
     data |= {"content": fingerprint} if fingerprint else {}
-    model = nested.map_leaves(_model_hash, values["model"])
-    return {"recipe": _short_name(config.recipe), **_dotted({"data": data, "model": model})}
+    others = {name: nested.map_leaves(_model_hash, values[name]) for name in ("model", *config._EXPERIMENT)}
+    return {"recipe": _short_name(config.recipe), **_dotted({"data": data, **others})}
 
 
 def run_name(config: Config, settings: dict[str, Any]) -> str:
@@ -45,7 +45,8 @@ def run_name(config: Config, settings: dict[str, Any]) -> str:
 
 def command(config: Config) -> dict[str, Any]:
     """The keys that name the automatic run folder, with paths as they were given."""
-    return _dotted(config.model_dump(mode="json", include=_HASHED_KEYS | {"data": True, "model": True}))
+    own = dict.fromkeys(("data", "model", *config._EXPERIMENT), True)
+    return _dotted(config.model_dump(mode="json", include=_HASHED_KEYS | own))
 
 
 def _dotted(sections: dict[str, Any]) -> dict[str, Any]:

@@ -41,9 +41,9 @@ class Parts(TypedDict, total=False):
     # Writes and reads the model's weights in its own library's format.
     weight_format: Format | None
     # Private to the built-in recipes.
-    _chat: Callable[..., Any]
     _classifier: Any
     _describe: Callable[[Any], str]  # describes a training sample, given its index
+    _encoder: Any  # encodes a chat as in training
     _needs_no_data: bool  # `predict_fn` may be given `None` for its data
 
 

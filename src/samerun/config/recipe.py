@@ -13,7 +13,8 @@ from samerun.base.errors import ConfigError, suggestion
 from samerun.config.parts import Parts
 from samerun.config.schema import Config
 
-BUILT_IN = {name: f"samerun.recipes.{name}:build" for name in ("classify", "segment", "diffusion", "dialogue", "lm")}
+_NAMES = ("classify", "segment", "diffusion", "dialogue", "lm", "preference", "grpo")
+BUILT_IN = {name: f"samerun.recipes.{name}:build" for name in _NAMES}
 
 
 @dataclass(frozen=True)
@@ -24,27 +25,14 @@ class Recipe:
     @classmethod
     def load(cls, name: str, beside: Path = Path()) -> "Recipe":
         """Import `name`: a built-in, `module:function` or `file.py:function`."""
-        module_name, colon, function = BUILT_IN.get(name, name).rpartition(":")
-        if not (colon and module_name and function):
+        if not all(BUILT_IN.get(name, name).rpartition(":")):
             raise ConfigError(
                 f"{name!r} is neither a recipe nor a config file. {suggestion(name, BUILT_IN)} "
                 "A recipe of your own is written as my_module:build."
             )
-        if name not in BUILT_IN:
-            module_name = _make_importable(module_name, beside)
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            if not f"{module_name}.".startswith(f"{error.name}."):
-                raise  # the recipe was found, and one of its own imports was not
-            raise ConfigError(
-                f"Cannot find the module {module_name!r} of the recipe {name!r}. Put it in the working "
-                f"directory or beside the config, or give its path, as in folder/{module_name}.py:{function}."
-            ) from None
-        if not callable(getattr(module, function, None)):
-            functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-            raise ConfigError(f"{module_name} has no function {function!r}. {suggestion(function, functions)}")
-        return cls(name, getattr(module, function))
+        if name in BUILT_IN:
+            return cls(name, importlib.import_module(BUILT_IN[name].removesuffix(":build")).build)
+        return cls(name, import_function(name, "recipe", beside))
 
     @property
     def schema(self) -> type[Config]:
@@ -71,6 +59,25 @@ class Recipe:
                 public = [name for name in Parts.__annotations__ if not name.startswith("_")]
                 raise ConfigError(f"The recipe {self.name} returned {key!r}. {suggestion(key, public)}")
         return cast(Parts, parts)
+
+
+def import_function(name: str, kind: str, beside: Path = Path()) -> Any:
+    """A user's `module:function` or `file.py:function`. `kind` says what it is for."""
+    given, _, function = name.rpartition(":")
+    module_name = _make_importable(given, beside)
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise  # the module was found, and one of its own imports was not
+        raise ConfigError(
+            f"Cannot find the module {module_name!r} of the {kind} {name!r}. Put it in the working "
+            f"directory or beside the config, or give its path, as in folder/{module_name}.py:{function}."
+        ) from None
+    if not callable(getattr(module, function, None)):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise ConfigError(f"{module_name} has no function {function!r}. {suggestion(function, functions)}")
+    return getattr(module, function)
 
 
 def _make_importable(module: str, beside: Path) -> str:

@@ -126,7 +126,7 @@ class Runtime(Section):
 
 class Config(Section):
     recipe: str
-    """classify, segment, diffusion, dialogue, lm, or my_module:build."""
+    """classify, segment, diffusion, dialogue, lm, preference, grpo, or my_module:build."""
     run_dir: str | None = None
     """Where the run is kept; null is runs/<recipe>-<hash of the experiment>."""
     data: Annotated[Any, *untyped_section("data")]
@@ -140,6 +140,8 @@ class Config(Section):
 
     # By section: for keys that are newer than a release, the values that give that release's behaviour.
     _FORMER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {}
+    # The recipe's own sections that decide the result, as `data` and `model` do.
+    _EXPERIMENT: ClassVar[tuple[str, ...]] = ()
 
     # These methods are hooks for the built-in recipes.
 
@@ -150,6 +152,10 @@ class Config(Section):
     def folds(self) -> list[Self]:
         """One config per fold, if this config describes a whole cross-validation."""
         return []
+
+    def code_named(self) -> dict[str, list[str]]:
+        """By key, the user's functions that it names. Whoever opens a run has to name them again."""
+        return {}
 
     def changed(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: self[section].model_copy(update=values)}, deep=True)

@@ -20,6 +20,7 @@ from pydantic.fields import FieldInfo
 from samerun.base.durations import Duration
 from samerun.base.errors import ConfigError
 from samerun.readers.datasets import is_on_hub, parts_of
+from samerun.tracking.folder import RunFolder
 
 
 class Section(BaseModel):
@@ -111,9 +112,17 @@ def _find_file(path: Path, info: ValidationInfo) -> Path:
 
 
 def _find_model(name: str, info: ValidationInfo) -> str:
-    """Resolves a local folder, and leaves a name on the Hugging Face hub unchanged."""
+    """Resolves a local folder, or a run to its best or final model. A name on the Hugging Face hub stays."""
     path = _find_file(Path(name), info)
-    return str(path) if name and path.exists() else name
+    return model_folder(path) if name and path.exists() else name
+
+
+def model_folder(path: Path) -> str:
+    if not (path.is_dir() and (run := RunFolder(path.resolve())).holds_run):
+        return str(path)
+    if not (exports := [each for each in (run.best, run.final) if each.is_dir()]):
+        raise ValueError(f"The run {path} has no best or final model yet. Let it finish, or name an export of it.")
+    return str(exports[0])
 
 
 def duration(*, clock: bool = False, zero: bool = False, never: bool = False) -> AfterValidator:

@@ -8,6 +8,7 @@ import numpy as np
 
 from samerun.base import seeds
 from samerun.base.iterables import chunks
+from samerun.data.batches import Position
 from samerun.data.own_loop import layers_of, start_pass
 from samerun.data.spec import DataSpec
 
@@ -30,6 +31,24 @@ def index_batches(spec: DataSpec, seed: int, pass_number: int, offset: int) -> I
     # RandomState, because NumPy promises that its draws never change from one version to the next.
     order = np.random.RandomState(seeds.derive(key)).permutation(length)
     return (order[start : start + size].tolist() for start in starts)
+
+
+def indices_read(spec: DataSpec, seed: int, start: Position, steps: int | None) -> list[int]:
+    """Those of the next `steps` batches, sorted. It is all indices where that is hard to foresee."""
+    if spec.is_stream:
+        return []
+    length = len(spec.dataset)
+    if steps is None or spec.sampler is not None or spec.batch_sampler is not None or spec.drop_last:
+        return list(range(length))
+    found: set[int] = set()
+    pass_number, offset = (start.pass_number + 1, 0) if start.ends_pass else start[:2]
+    while steps > 0 and len(found) < length:
+        batches = index_batches(spec, seed, pass_number, offset)
+        for batch in itertools.islice(itertools.islice(batches, spec.most_batches(offset)), steps):
+            found.update(batch)
+            steps -= 1
+        pass_number, offset = pass_number + 1, 0
+    return sorted(found)
 
 
 def may_have_memory(spec: DataSpec) -> bool:

@@ -24,12 +24,9 @@ from samerun.tracking.folder import RunFolder
 logger = logging.getLogger(__name__)
 
 _ATTEMPTS_ON_A_LIVE_RUN = 5
-_OVERRIDABLE = ("data.", "runtime.", "sampling.", "train.batch_size=")
+_OVERRIDABLE = ("data.", "runtime.", "sampling.", "train.batch_size=", "method.reward=")
 _LAYOUT_KEYS = ("shard_size", "tensor_parallel")
-_INSTEAD_OF_PREDICT = {
-    "dialogue": "To get a reply to each line of a text file: samerun chat {run} < PROMPTS > REPLIES",
-    "lm": "To generate text with transformers, first write the model: samerun export {run} --out DIR",
-}
+_WRITE_TEXT = ("dialogue", "lm", "preference", "grpo")
 
 
 class TrainedRun:
@@ -47,11 +44,13 @@ class TrainedRun:
                 if not attempts_left:
                     raise
                 time.sleep(0.1)
-        self.folder, self.parts = folder, self._experiment.parts
+        self.folder, self.parts, self.config = folder, self._experiment.parts, self._experiment.config
+        self._overrides = overrides
         logger.info("Using the weights in %s, from step %d.", path, step)
 
     def evaluate(self) -> Mapping[str, Any]:
         experiment = self._experiment
+        require_trusted(self.config, self._overrides)
         sets = named_sets(experiment.parts.get("train"), experiment.valid)
         changes.warn(experiment.changes)
         if not sets:
@@ -64,9 +63,11 @@ class TrainedRun:
 
     def predict(self, data: Path | None, out: Path) -> None:
         predict_fn = self.parts.get("predict_fn")
-        if predict_fn is None and (recipe := self._experiment.config.recipe) in _INSTEAD_OF_PREDICT:
-            instead = _INSTEAD_OF_PREDICT[recipe].format(run=shlex.quote(str(self.folder.path)))
-            raise ConfigError(f"A run of {recipe} makes no predictions for a file. {instead}")
+        if predict_fn is None and (recipe := self._experiment.config.recipe) in _WRITE_TEXT:
+            raise ConfigError(
+                f"A run of {recipe} makes no predictions for a file. To get a reply to each prompt in one: "
+                f"samerun generate {shlex.quote(str(self.folder.path))} --data PROMPTS --out REPLIES.jsonl"
+            )
         if predict_fn is None:
             raise ConfigError(
                 f"The recipe {self._experiment.config.recipe} does not say how to predict. Have it return "
@@ -85,15 +86,6 @@ class TrainedRun:
             weights.export(model, nested.detach(weights.model_state(model)), staging, stands_alone=True)
             record = RecipeRecord({}, self.parts.get("preprocessing"))
             weights.write_beside([*self.parts.get("handlers", ()), record], staging)
-
-    def chat(self, *options: Any) -> Any:
-        chat_fn = self.parts.get("_chat")
-        if chat_fn is None:
-            raise ConfigError(
-                f"This is a run of {self._experiment.config.recipe}, and only dialogue runs can chat. "
-                "For other runs there are `samerun predict`, `samerun evaluate` and `samerun export`."
-            )
-        return chat_fn(self.trainer.model, *options)
 
 
 def saved_config(
@@ -121,6 +113,15 @@ def saved_config(
     if refused := [text for text in overrides if not text.startswith(_OVERRIDABLE)]:
         raise ConfigError(f"{refused[0]} cannot change a trained model. Give only data, runtime and sampling keys.")
     return recipe, config
+
+
+def require_trusted(config: Config, overrides: Sequence[str]) -> None:
+    for key, names in config.code_named().items():
+        if not any(text.startswith(f"{key}=") for text in overrides):
+            raise ConfigError(
+                f"This run's {key} names code, and opening a run never imports code by itself. If you trust it, "
+                f"add {shlex.quote(key + '=' + ','.join(names))}"
+            )
 
 
 def as_plain(results: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from samerun.base.modules import quiet_transformers
 from samerun.checkpoint.adapters import ADAPTER, PREFIX
+from samerun.modeling import quantized
 from samerun.parallel.place import rank
 
 _TOKEN_DELTA = ".token_adapter.trainable_tokens_delta.default"
@@ -22,7 +24,7 @@ State = Mapping[str, torch.Tensor]
 class AdapterFormat:
     """Writes a peft adapter. With added tokens it also writes the merged model, since the base lacks them."""
 
-    def __init__(self, model: Any, config: Any, base: State, added_tokens: range = range(0)) -> None:
+    def __init__(self, model: Any, config: Any, base: Mapping[str, Any], added_tokens: range = range(0)) -> None:
         """`base` is from `base_weights`, and is needed only to merge."""
         self._model = model
         self._config = config
@@ -57,7 +59,8 @@ class AdapterFormat:
 
     def _merged(self, state: State) -> State:
         """Merges tensors directly: this runs beside training, and building a model would advance the global RNG."""
-        base, changed, others = self._base, {}, {}
+        base = {name: each() if callable(each) else each for name, each in self._base.items()}
+        changed, others = {}, {}
         for name, tensor in state.items():
             if name.endswith(".lora_A.default.weight"):
                 path = name.removesuffix(".lora_A.default.weight")
@@ -66,6 +69,8 @@ class AdapterFormat:
                 parameter = getattr(layer, "parameter_name", "weight")
                 weight = base[f"{path.replace('.base_layer', '')}.{parameter}"]
                 delta = _delta(layer, {parameter: weight}, tensor, state[f"{path}.lora_B.default.weight"])
+                if getattr(layer.get_base_layer(), "source_cls", nn.Linear) is not nn.Linear:
+                    delta = delta.T  # quantizing has made a plain linear layer of one of GPT-2's
                 changed[weight] = (weight + delta).to(weight.dtype)
             elif name.endswith(_TOKEN_DELTA):
                 weight = base[f"{name.removesuffix(_TOKEN_DELTA)}.weight"]
@@ -76,10 +81,12 @@ class AdapterFormat:
         return {name: changed.get(weight, weight) for name, weight in base.items()} | others
 
 
-def base_weights(model: Any) -> State:
+def base_weights(model: Any) -> Mapping[str, Any]:
     """Call it before adapters are added. Rank 0 keeps these on the CPU, while the model may be sharded or moved."""
     detach = functools.cache(torch.Tensor.detach)  # so that tied weights stay one tensor
-    return {name: detach(tensor) for name, tensor in model.state_dict(keep_vars=True).items() if rank() == 0}
+    packed = quantized.in_full(model)  # these are unpacked only to merge
+    own = {name: each for name, each in model.state_dict(keep_vars=True).items() if name.split(".weight.")[0] == name}
+    return {name: packed.get(name) or detach(tensor) for name, tensor in own.items() if rank() == 0}
 
 
 def _delta(layer: Any, base: State, down: torch.Tensor, up: torch.Tensor) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from samerun.base import nested
 from samerun.modeling import by_example, varlen
 from samerun.modeling.loss import autocast_dtype
+from samerun.modeling.reply_cache import ReplyCache
 from samerun.parallel.compiling import declare_varying_axes
 
 logger = logging.getLogger(__name__)
@@ -28,12 +29,22 @@ def install(model: Any) -> bool:
         transformers.AttentionInterface.register(_NAME, _attend)
         transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
         model.set_attn_implementation(_NAME)
+    return is_installed(model)
+
+
+def is_installed(model: Any) -> bool:
     return bool(model.config._attn_implementation == _NAME)
 
 
 def remove(model: Any) -> None:
-    if model.config._attn_implementation == _NAME:
+    if is_installed(model):
         model.set_attn_implementation("sdpa")
+
+
+def inputs(model: Any, positions: Tensor, **layout: Any) -> dict[str, Any]:
+    """The model's arguments for one row, beside its tokens. `layout` is `row_parts`, `reply_cache` or both."""
+    no_mask = positions.new_zeros(1, 1, 1, 1, dtype=model.dtype)  # any 4D mask stops transformers from building one
+    return {"position_ids": positions[None], "attention_mask": no_mask, "use_cache": False, **layout}
 
 
 def _attend(
@@ -43,20 +54,26 @@ def _attend(
     value: Tensor,
     attention_mask: Any,
     row_parts: Tensor | None = None,
+    reply_cache: ReplyCache | None = None,
     **options: Any,
 ) -> Any:
-    if row_parts is None:
+    if row_parts is None and reply_cache is None:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     dtype = autocast_dtype(query)
-    inputs = [each.to(dtype) for each in (query, key, value)]
+    query, key, value = inputs = [each.to(dtype) for each in (query, key, value)]
+    if reply_cache is not None:
+        if row_parts is None:
+            return reply_cache.attend(query, key, value, options.get("scaling")), None
+        reply_cache.keep_prompts(key, value)
+    assert row_parts is not None
     rest = row_parts, float(options.get("dropout") or 0), options.get("scaling")
     if varlen.is_supported(query.device, dtype, *((each.shape[1], each.shape[3]) for each in inputs)):
         return varlen.attend(*(each[0].transpose(0, 1) for each in inputs), *rest)[0][None], None
     if query.is_cuda:
         _explain_the_slow_path(dtype)
-    return by_example.attend(inputs[0], inputs[1], inputs[2], *rest), None
+    return by_example.attend(query, key, value, *rest), None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

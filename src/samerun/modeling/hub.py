@@ -5,7 +5,8 @@ import importlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,12 @@ from samerun.base.modules import quiet_transformers as quiet_transformers  # rec
 
 logger = logging.getLogger(__name__)
 
-_EXTRAS = {"transformers": "text", "peft": "text", "diffusers": "diffusion"}
+_EXTRAS = {"transformers": "text", "peft": "text", "diffusers": "diffusion", "bitsandbytes": "quantize"}
 
 
 def import_optional(name: str) -> Any:
+    if name in ("peft", "bitsandbytes"):  # on some processors, importing the second downloads a kernel
+        import_optional("transformers")
     try:
         found = importlib.import_module(name)
         if name == "transformers":
@@ -50,15 +53,17 @@ def _keep_hub_kernels_out() -> None:
 
     # Some models, and any config.json that names a kernel, get there without looking at the variable.
     hub_kernels.get_kernel_hub = download_if_asked
+    if kernels := sys.modules.get("kernels"):
+        vars(kernels)["get_kernel"] = download_if_asked
 
 
 @contextmanager
-def loading(key: str, name: str, revision: str | None = None) -> Iterator[None]:
+def loading(key: str, name: str, revision: str | None = None, *, needs_weights: bool = True) -> Iterator[None]:
     """Explains a failure to load `name`, which the config has under `key`, at `model.revision`."""
     import_optional("transformers")
     if revision is not None and Path(name).exists():  # the libraries would ignore it
         raise ConfigError(f"model.revision is for a model on the hub, and {key} is the local {name}. Leave it out.")
-    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+    if needs_weights and Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
         raise ConfigError(
             f"{key} is {name}, which holds only adapters. Merge them with samerun export and name that folder, or "
             "go on from them with --init-from and the same model keys."
@@ -133,11 +138,11 @@ def refuse_new_weights(model: Any, name: str, new: list[str]) -> None:
         )
 
 
-def warn_of_router_losses(model: Any, name: str) -> None:
+def warn_of_router_losses(model: Any, name: str, applied: Collection[str] = ()) -> None:
     """The recipes compute their loss from the model's outputs, and so lack the terms that its own loss would add."""
     values = model.config.get_text_config(decoder=True).to_dict().items()
     weights = {key: each for key, each in values if re.search(r"(aux|z)_loss", key) and type(each) in (int, float)}
-    if asked := [f"{key}={weight}" for key, weight in weights.items() if weight]:
+    if asked := [f"{key}={weight}" for key, weight in weights.items() if weight and key not in applied]:
         logger.warning(
             "The config of %s asks for an auxiliary loss (%s), which training does not apply. So nothing keeps the "
             "load on a mixture's experts balanced, which matters most in a long run or with new weights.",
@@ -147,7 +152,7 @@ def warn_of_router_losses(model: Any, name: str) -> None:
 
 
 def tokenizer(key: str, name: str, revision: str | None = None) -> Any:
-    with loading(key, name, revision):
+    with loading(key, name, revision, needs_weights=False):
         load = import_optional("transformers").AutoTokenizer.from_pretrained
         found = load(name, revision=revision, trust_remote_code=False)
     if len(found) <= len(found.added_tokens_decoder):  # a folder without one loads as an empty tokenizer

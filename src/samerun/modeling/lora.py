@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,16 +24,12 @@ class Reference(Handler):
 
     def __init__(self, model: nn.Module, name: str, preprocessing: dict[str, Any]) -> None:
         """Removes frozen weights from the model's `state_dict`, and stores their digest in `preprocessing`."""
-        digest, trained = hashlib.sha256(), set()
-        for key, parameter in own_parameters(model).items():
-            if parameter.requires_grad:
-                trained.add(key)
-            else:
-                digest.update(parameter.detach().reshape(-1).view(torch.uint8).numpy().data)
+        parameters = own_parameters(model)
+        trained = {key for key, parameter in parameters.items() if parameter.requires_grad}
         for path, module in model.named_modules():  # such as the statistics of a BatchNorm that trains
             if any(each.requires_grad for each in module.parameters(recurse=False)):
                 trained |= {name for name, _ in module.named_buffers(path, recurse=False)}
-        self._digest = digest.hexdigest()[:16]
+        self._digest = digest_of(parameter for key, parameter in parameters.items() if key not in trained)
         if preprocessing.setdefault(_KEY, self._digest) != self._digest:
             raise ConfigError(
                 f"This run was trained on other pretrained weights than {name} has now, and holds no copy of them. "
@@ -47,6 +44,13 @@ class Reference(Handler):
 
     def resume_settings(self) -> dict[str, Any]:
         return {_KEY: self._digest}
+
+
+def digest_of(parameters: Iterable[torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for parameter in parameters:
+        digest.update(parameter.detach().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def add_lora(model: Any, options: Lora, default_targets: Any, **more: Any) -> Any:

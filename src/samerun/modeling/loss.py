@@ -1,6 +1,7 @@
 """An output layer and its cross-entropy, which never hold more than a chunk of the logits."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,20 @@ def fused(head: Any, states: Tensor, targets: Tensor, smoothing: float, is_compi
         states, weight, bias = states.detach(), weight.detach(), None if bias is None else bias.detach()
     softmax = _compiled_softmax() if is_compiled else _softmax
     return Losses(*_CrossEntropy.apply(states, weight, bias, targets, smoothing, softmax))  # type: ignore[no-untyped-call]
+
+
+def in_chunks(per_token: Callable[..., Tensor], vocab_size: int, *rows: Tensor) -> Tensor:
+    """`per_token(*rows)` for a function that makes logits. A chunk's are made again in the backward pass, not kept."""
+    size = targets_at_once(rows[0].device, vocab_size)
+    if len(rows[0]) <= size:
+        return per_token(*rows)
+    chunks = zip(*(each.split(size) for each in rows), strict=True)
+    return torch.cat([checkpoint(per_token, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
+
+
+def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
+    logits = logits.to(_at_least_float32(logits.dtype))
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

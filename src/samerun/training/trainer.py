@@ -37,7 +37,8 @@ from samerun.checkpoint.manager import CheckpointManager, Checkpoints
 from samerun.checkpoint.run_lock import owning_run_folder
 from samerun.checkpoint.state import CheckpointState
 from samerun.checkpoint.weights import leaving_out_frozen
-from samerun.data.batches import GlobalBatch
+from samerun.data import sampling
+from samerun.data.batches import GlobalBatch, Position
 from samerun.data.loader import BatchIterator
 from samerun.data.spec import DataSpec, for_training, named_sets
 from samerun.engine.dispatcher import RemovableHandle
@@ -284,6 +285,18 @@ class Trainer(Engine):
     def gather(self, value: T) -> list[T]:
         """The value of each rank that has samples of its own, in order. All ranks call this together."""
         return self._layout.gather("a handler's call of trainer.gather", value)
+
+    def samples_to_come(self) -> dict[str, list[int]]:
+        """The indices, in order, of the samples that the rest of this fit will read, under "train", "valid" and so on.
+
+        It is for a handler of `STARTED` that prepares something for each. A stream has no indices.
+        """
+        state, seed = self.state, self._plan.seed
+        steps = None if self._progress.total_steps is None else self._progress.total_steps - state.iteration
+        found = {"train": sampling.indices_read(self._train_data, seed, self._progress.position, steps)}
+        for prefix, spec in self.valid_data.items():
+            found[prefix.rstrip("/")] = sampling.indices_read(spec, seed, Position(), spec.batches_per_pass())
+        return found
 
     def watch(self, metric: Watched, mode: Mode | None, watcher: str) -> Watch:
         """Follow a metric from one evaluation to the next. A name that cannot come up is refused now."""

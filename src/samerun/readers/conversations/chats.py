@@ -14,6 +14,7 @@ PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"
 
 _VERDICTS = ("label", "kto_tag")  # in unpaired preferences, false marks a bad reply
 _FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
+CONTEXT_KEYS = ("system", *_FOR_THE_TEMPLATE)
 
 
 def chat(key: str, role: str, content: str, record: Record) -> Iterator[Conversation]:
@@ -73,10 +74,16 @@ def _conversation(turns: list[Turn], read: set[str], record: Record) -> Conversa
     value = record.value
     verdicts = {key: word for key in _VERDICTS if (word := str(value.get(key)).lower()) in ("true", "false")}
     weights = messages.weights_of(value)
-    note_unread(value, {*read, *verdicts, *weights, *_FOR_THE_TEMPLATE, "system"}, "records", record.location)
+    note_unread(value, {*read, *verdicts, *weights, *CONTEXT_KEYS}, "records", record.location)
     if "false" in verdicts.values() or messages.is_wanted(weights, record) is False:
         changes.note("records not learned, as their label or weight asks", record.location)
         turns = [replace(turn, is_context=True) for turn in turns]
+    return with_context(turns, record)
+
+
+def with_context(turns: list[Turn], record: Record) -> Conversation:
+    """With the record's system prompt, its tools and its options for the chat template."""
+    value = record.value
     extras = {key: messages.structure(messages.decoded(value.get(key)), record) or None for key in _FOR_THE_TEMPLATE}
     tools = list(map(messages.decoded, field(extras, "tools", list, []))) or None
     options = field(extras, "chat_template_kwargs", dict, {})

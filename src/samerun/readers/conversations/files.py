@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from samerun.base.errors import DataError, listing
 from samerun.readers import changes, datasets, records, text
 from samerun.readers.conversations import chats, transcripts, turns
+from samerun.readers.conversations.speakers import Speakers
 from samerun.readers.conversations.trees import Forest
-from samerun.readers.conversations.types import ALIASES, REASONING, Conversation, ReadOptions, Turn
+from samerun.readers.conversations.types import Conversation, ReadOptions
 from samerun.readers.paths import files_in, matches_of
 from samerun.readers.records import BadRecord, BadRecordPolicy, Record, RecordError
 from samerun.readers.tables.reading import read_table
@@ -34,7 +34,6 @@ _FORMAT_BY_KEY = {
 }
 _TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx"}
 _LINES_TO_SNIFF = 50
-_SPEAKERS_KEPT = 1000
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,8 @@ def find_files(paths: Sequence[Path], options: ReadOptions, split: str = "train"
 class Reader:
     def __init__(self, options: ReadOptions) -> None:
         self.rejects = BadRecordPolicy(options.on_error)
-        self.speakers: set[str] = set()  # those that the options name, and enough others to suggest a spelling
-        self._named = {name.casefold() for name in (*options.roles, *options.reply_as)}
+        self.speakers = Speakers(options.roles, options.reply_as)
         self._options = options
-        self._roles = ALIASES | {speaker.casefold(): role for speaker, role in options.roles.items()}
 
     def read(self, files: Sequence[File]) -> Iterator[Conversation]:
         forest = Forest(self._options)
@@ -68,7 +65,7 @@ class Reader:
             if isinstance(each, BadRecord):
                 self.rejects.add(each)
             else:
-                yield self._normalised(each)
+                yield self.speakers.normalised(each)
 
     def _read(self, file: File, forest: Forest, links: dict[Path, Path]) -> Iterator[Conversation | BadRecord]:
         path, options = file.path, self._options
@@ -101,53 +98,9 @@ class Reader:
                 elif kind == "tree":
                     forest.add(record, path)
                 else:
-                    yield from list(map(self._with_known_roles, _BY_RECORD[kind](record)))
+                    yield from list(map(self.speakers.with_known_roles, _BY_RECORD[kind](record)))
             except RecordError as problem:
                 yield BadRecord(record.location, str(problem))
-
-    def _with_known_roles(self, conversation: Conversation) -> Conversation:
-        if unknown := [turn.speaker for turn in conversation.turns if turn.speaker.casefold() not in self._roles]:
-            raise RecordError(
-                f"the role {unknown[0]!r} is not known. Say what it is, as in data.roles.{unknown[0]}=user"
-            )
-        return conversation
-
-    def _normalised(self, conversation: Conversation) -> Conversation:
-        turns, spellings, place = [], dict[str, str](), conversation.location
-        for turn in conversation.turns:
-            name = turn.speaker.casefold()
-            if len(self.speakers) < _SPEAKERS_KEPT or name in self._named:
-                self.speakers.add(turn.speaker)
-            speaker = self._roles.get(name) or spellings.setdefault(name, turn.speaker)
-            is_new = not (turn.is_context and conversation.thread)  # the paths through a tree share turns
-            if speaker == "drop":
-                changes.note("turns left out by data.roles", place, is_new)
-            elif not (turn.text.strip() or speaker == "tool" or turn.extras.keys() & {"tool_calls", REASONING}):
-                changes.note("turns left out, since they are empty or deleted", place, is_new and speaker != "system")
-            else:
-                if is_new and spellings.get(name, turn.speaker) != turn.speaker:
-                    changes.note("turns given to a speaker whose name differs only in case", f"{place}: {speaker}")
-                said, extras = _encodable(
-                    [turn.text if conversation.is_exact else _clean(turn.text), turn.extras], place
-                )
-                distractors = tuple(filter(None, map(_clean, turn.distractors)))
-                turns.append(Turn(speaker, said, turn.is_context, distractors, extras))
-        tools, options = _encodable([conversation.tools, conversation.template_options], place)
-        return replace(conversation, turns=turns, tools=tools, template_options=options)
-
-
-def _clean(content: str) -> str:
-    return text.sanitised(content).strip()
-
-
-def _encodable(value: Any, location: str) -> Any:
-    """JSON allows half of a surrogate pair, and tokenizers do not."""
-    if isinstance(value, str) and not value.isascii():
-        value, count = text.LONE_SURROGATE.subn("\ufffd", value)
-        changes.note("broken characters, which are replaced by \ufffd", location, count)
-    elif isinstance(value, dict):
-        value = {key: _encodable(each, location) for key, each in value.items()}
-    return [_encodable(each, location) for each in value] if isinstance(value, list) else value
 
 
 def _in_folder(folder: Path, options: ReadOptions) -> list[File]:

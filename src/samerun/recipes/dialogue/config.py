@@ -1,6 +1,5 @@
 """The keys of `dialogue`."""
 
-import datetime
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -8,8 +7,8 @@ from pydantic import Field, model_validator
 from samerun import Section
 from samerun.config.schema import Optimizer, Train
 from samerun.config.section import Count, ModelName, Names, Paths
-from samerun.readers.conversations.types import Format, Role
-from samerun.recipes.language.config import LanguageConfig, LanguageModel
+from samerun.readers.conversations.types import Format
+from samerun.recipes.language.config import ChatData, ChatModel, LanguageConfig, SupervisedModel
 
 
 class Columns(Section):
@@ -23,53 +22,33 @@ class Columns(Section):
     """The columns to sort turns by; [] guesses, or keeps the order of the file."""
 
 
-class Data(Section):
+class Data(ChatData):
     format: Format | None = None
     """personachat, parlai, messages, sharegpt, alpaca, completions, dailydialog, table, irc, tree; null detects it."""
-    encoding: str | None = None
-    """The encoding of a text file; null reads UTF-8, UTF-16, UTF-32 and Windows-1252."""
     columns: Columns = Columns()
-    roles: dict[str, Role] = Field(default={})
-    """Maps a speaker to user, assistant, system or drop."""
     reply_as: Names = Field(default=[])
     """The speakers whose replies are learned; [] is the assistant or, where there is none, everybody."""
     subreddits: Names = Field(default=[])
     """For comment trees: the subreddits to read; [] is all."""
     replies: Literal["all", "op", "not_op"] = "all"
     """For comment trees: learn all replies, those of the post's author, or those of the others."""
-    on_error: Literal["stop", "skip"] = "stop"
-    """At a bad record: stop, or skip and count it."""
-    on_unshown: Literal["stop", "drop"] | None = None
-    """At reasoning or a tool's part that the chat template cannot show: stop, or drop and count it; null stops."""
     use_chat_template: bool | None = None
     """null uses one, but not for plain prompts and completions, or for single exchanges if the model has none."""
     train: Paths = Field(default=[])
     """Files, folders, globs or data sets of conversations; [] is a slice of the chitchat-dataset package."""
-    valid: Paths = Field(default=[])
-    """The same, to evaluate on; [] takes the file's own split, or holds out some conversations."""
-    valid_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """The fraction of conversations to hold out; 0 for no evaluation."""
-    max_length: Count | None = None
-    """Tokens in a prompt and its reply; null is 1024, or the model's limit if that is lower."""
-    max_history: int | None = Field(default=None, ge=1)
-    """Turns before a reply, not exchanges; null is all that fit."""
     max_speakers: Count = 8
     """Speakers in an example that get a token of their own. The rest share one."""
     candidates: Count = 1
     """Replies to choose among in training. Above 1, a second head learns to pick the true one."""
-    date: datetime.date = datetime.date(2025, 1, 1)
-    """The date that a chat template gets as today's."""
     word_f1: bool = False
     """Also generate every validation reply, and compare its words with the true one's."""
     max_reply_tokens: Count = 100
     """The longest reply that is generated in evaluation."""
 
 
-class Model(LanguageModel):
+class Model(SupervisedModel, ChatModel):
     _ASSEMBLY: ClassVar[tuple[str, ...]] = ("decoder", "chat_template")
 
-    chat_template: ModelName | None = None
-    """A Jinja file, or a model whose template to use; null is the tokenizer's own."""
     decoder: ModelName | None = None
     """A causal model such as GPT-2, to put after model.name as its decoder."""
     lm_weight: float = Field(default=1.0, ge=0)

@@ -10,14 +10,13 @@ from torch.utils.data import DataLoader
 from samerun import Parts
 from samerun.config.parts import default_sample_logging
 from samerun.config.preprocessing import saved_preprocessing
-from samerun.modeling import hub, lora
 from samerun.readers.conversations.files import find_files
-from samerun.recipes.language import adapters, pretrained, routes
+from samerun.recipes.language import adapters, experts, pretrained, routes, teacher, template
 from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import Tokenizers
 
-from . import chat, data, step, template
-from .config import Data, DialogueConfig, Model
+from . import data, step
+from .config import DialogueConfig, Model
 from .encoder import Encoder
 from .replies import Scorer
 
@@ -40,32 +39,38 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
         had_roles = started_from and "tags_speakers" in started_from and started_from.get("separator") is None
         if had_roles and not template.has_one(tokenizers.prompt):
             preprocessing["separator"] = None  # those weights have rows for the role tokens
-    encoder = _encoder(model, tokenizers, options, preprocessing["tags_speakers"], preprocessing.get("separator"))
+    separator = preprocessing.get("separator")
+    encoder = Encoder.for_model(model, tokenizers, options, separator, preprocessing["tags_speakers"])
     pretrained.resize_embeddings(model, added_tokens := range(known_tokens, len(tokenizers.prompt)))
+    packer = routes.packer_for(model, encoder.max_length, config.runtime.compile and is_training)
+    tutor, router = None, None
+    if is_training:
+        tutor, packer = teacher.load(config.model, model, tokenizers, added_tokens, packer, encoder.max_length)
+        router = experts.router_of(model, config.model)
     weight_format = adapters.add(model, config.model, added_tokens, is_training=is_training)
     if options.candidates > 1:
         step.add_choice_head(model, Path(config.model.name))
-    handlers: list[Any] = [encoder.tokenizers]
-    if config.model.lora.rank is not None:
-        handlers.append(lora.Reference(model, config.model.name, preprocessing))
-    packer = routes.packer_for(model, encoder.max_length, config.runtime.compile and is_training)
+    handlers: list[Any] = [encoder.tokenizers, *adapters.guards(model, config.model, preprocessing)]
     scorer = Scorer(encoder.tokenizers, options.max_reply_tokens)
     datasets = data.Datasets(options, encoder, config.runtime.workers)
 
     def loader(examples: Any, shuffle: bool = False) -> DataLoader[Any] | None:
         return DataLoader(examples, shuffle=shuffle, collate_fn=packer) if len(examples) else None
 
+    step_fn = step.Step(packer.route, config.model, scorer if options.word_f1 else None, config.runtime.compile, tutor)
     parts = Parts(
         model=model,
-        step_fn=step.Step(packer.route, config.model, scorer if options.word_f1 else None, config.runtime.compile),
+        step_fn=step_fn,
         count_fn=step.count,
         metrics=step.metrics(options.candidates > 1, options.word_f1),
         handlers=handlers,
         preprocessing=preprocessing,
         render_fn=scorer.samples,
         weight_format=weight_format,
-        _chat=functools.partial(chat.Chat, encoder),
+        _encoder=encoder,
     )
+    if router is not None:
+        parts["update_fn"] = router.update_fn(step_fn, step.count, packer.route)
     if not is_training:
         parts["valid"] = lambda: loader(datasets.validation() if options.valid else datasets.split(files(), seed)[1])
         return parts
@@ -83,21 +88,6 @@ def _load(options: Model) -> tuple[Any, Tokenizers]:
     if options.decoder is None:
         return pretrained.load(options)
     return pretrained.join_encoder_decoder(options, options.decoder)
-
-
-def _encoder(model: Any, tokenizers: Tokenizers, options: Data, tags_speakers: bool, separator: str | None) -> Encoder:
-    """Also sets up the tokenizer and the model to encode and to stop as in training, once they are exported."""
-    if separator is None:
-        template.prepare(tokenizers.prompt, options.date, options.max_speakers if tags_speakers else 0)
-    max_length = hub.max_length_for(model, options.max_length, pretrained.DEFAULT_MAX_LENGTH)
-    start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    encoder = Encoder(tokenizers, options, max_length, tags_speakers, start, separator)
-    if not template.has_one(tokenizers.prompt):
-        tokenizers.prompt.chat_template = encoder.template.source
-    own = model.generation_config.eos_token_id  # a list may have the token that ends a tool call
-    ends = [encoder.end_of_turn, *(own if isinstance(own, list) else ()), tokenizers.reply.eos_token_id]
-    pretrained.set_eos_tokens(model, ends)
-    return encoder
 
 
 def _highlighted(example: Example, encoder: Encoder) -> str:

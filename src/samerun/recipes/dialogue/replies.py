@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from samerun.metrics import Metric
-from samerun.recipes.language.generation import Sampling, generate
+from samerun.recipes.language.config import Sampling
+from samerun.recipes.language.generation import generate
 from samerun.recipes.language.packing import Batch
 from samerun.recipes.language.pretrained import Tokenizers
 
@@ -21,19 +22,20 @@ class Scorer:
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
         """Each reply is generated from the true history."""
-        scores, cut_off = [], 0
-        for example in batch.examples:
-            for reply in example.replies():
-                generated = generate(model, example.tokens[: reply.start], Sampling(self.max_tokens))
-                both = [generated.tokens, example.tokens[reply]]
-                scores.append(word_f1(*self.tokenizers.reply.batch_decode(both, skip_special_tokens=True)))
-                cut_off += generated.is_cut_off
-        return {"word_f1": scores, "cut_off": cut_off}
+        spans = [(example.tokens, reply) for example in batch.examples for reply in example.replies()]
+        replies = generate(
+            model, [tokens[: span.start] for tokens, span in spans], Sampling(max_tokens=self.max_tokens)
+        )
+        scores = [
+            word_f1(*self.tokenizers.reply.batch_decode([reply.tokens, tokens[span]], skip_special_tokens=True))
+            for reply, (tokens, span) in zip(replies, spans, strict=True)
+        ]
+        return {"word_f1": scores, "cut_off": sum(reply.is_cut_off for reply in replies)}
 
     def samples(self, model: Any, batch: Batch) -> list[str]:
         """Each example's first prompt and its greedy reply, which ends in an ellipsis if it was cut off."""
         prompts = [example.tokens[: example.replies()[0].start] for example in batch.examples]
-        replies = [generate(model, prompt, Sampling(self.max_tokens)) for prompt in prompts]
+        replies = generate(model, prompts, Sampling(max_tokens=self.max_tokens))
         return [
             self.tokenizers.prompt.decode(prompt) + self.tokenizers.reply.decode(reply.tokens) + "…" * reply.is_cut_off
             for prompt, reply in zip(prompts, replies, strict=True)

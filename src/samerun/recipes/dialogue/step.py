@@ -13,6 +13,7 @@ from samerun.metrics import Average, Metric
 from samerun.recipes.language import routes
 from samerun.recipes.language.packing import Batch, Route
 from samerun.recipes.language.perplexity import Perplexity
+from samerun.recipes.language.teacher import Teacher
 
 from .config import Model
 from .replies import CutOff, Scorer
@@ -24,9 +25,13 @@ class Step:
     options: Model
     scorer: Scorer | None = None
     is_compiled: bool = False
+    teacher: Teacher | None = None
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
-        states, language = routes.run(model, batch, self.route, self.options.label_smoothing, self.is_compiled)
+        if self.teacher is not None and model.training:
+            states, language = self.teacher(model, batch, self.route, self.options.label_smoothing)
+        else:
+            states, language = routes.run(model, batch, self.route, self.options.label_smoothing, self.is_compiled)
         output = {"loss": language.smoothed, "cross_entropy": language.exact, "targets": len(batch.targets)}
         if self.scorer is not None and not model.training:
             output |= self.scorer(model, batch)

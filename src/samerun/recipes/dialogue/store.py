@@ -18,12 +18,12 @@ from samerun.readers.conversations.files import File, Reader
 from samerun.readers.conversations.types import Conversation
 from samerun.readers.parallel_map import map_in_order
 from samerun.readers.records import BadRecord
+from samerun.recipes.language.oddities import Oddities
 from samerun.recipes.language.packing import Example
 from samerun.recipes.language.pretrained import identity_of
+from samerun.recipes.language.rendering import TemplateRefusal
 
 from .encoder import Encoder
-from .oddities import Oddities
-from .rendering import TemplateRefusal
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ def _write(files: Sequence[File], encoder: Encoder, workers: int, folder: Path) 
             for packed, *sizes in each.examples:
                 start, end = end, end + tokens.write(packed) // 4
                 rows.write(np.array([(start, end, number, each.group, each.is_held_out, *sizes)], _ROW).tobytes())
-    return {"skipped": reader.rejects.count + unlearned, "speakers": sorted(reader.speakers)}
+    return {"skipped": reader.rejects.count + unlearned, "speakers": sorted(reader.speakers.seen)}
 
 
 def _encoded(encoder: Encoder, oddities: Oddities, conversation: Conversation) -> _Encoded | BadRecord:

@@ -1,1 +1,1 @@
-"""What `dialogue` and `lm` share: loading a language model, adapters, packing and generation."""
+"""What the text recipes share: loading a language model, chat templates, packing, losses and generation."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samerun import ConfigError
+from samerun import ConfigError, Handler
 from samerun.modeling import lora
 from samerun.modeling.adapter_format import AdapterFormat, base_weights
 from samerun.recipes.language.config import LanguageModel
@@ -14,14 +14,25 @@ def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training:
     if options.lora.rank is None:
         return None
     names = {module: name for name, module in model.named_modules()}
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_scorer = model.get_output_embeddings() is None
+    embeddings, head = model.get_input_embeddings(), model.score if is_scorer else model.get_output_embeddings()
     if any(f".{names[head]}".endswith(f".{target}") for target in options.lora.targets):
         raise ConfigError(f"model.lora.targets names the output layer, {names[head]}. Leave it out.")
-    tables = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+    tables = [embeddings] if is_scorer or head.weight is embeddings.weight else [embeddings, head]
     rows = {names[table]: list(added_tokens) for table in tables} if added_tokens else None
     base = base_weights(model) if added_tokens or not is_training else {}
-    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    task = "SEQ_CLS" if is_scorer else "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     with actual_ties_only(model):
         config = lora.add_lora(model, options.lora, lora.ALL_LINEAR, trainable_token_indices=rows, task_type=task)
+    if is_scorer:  # its output layer is new
+        head.float().requires_grad_()
+        config.modules_to_save = [names[head]]
     config.base_model_name_or_path, config.revision = options.name, options.revision
     return AdapterFormat(model, config, base, added_tokens)
+
+
+def guards(model: Any, options: LanguageModel, preprocessing: dict[str, Any]) -> list[Handler]:
+    """Under LoRA, what keeps the frozen weights out of checkpoints and notices if they change. Call it last."""
+    if options.quantize:
+        preprocessing["quantize"] = options.quantize
+    return [] if options.lora.rank is None else [lora.Reference(model, options.name, preprocessing)]

@@ -1,8 +1,8 @@
 """Packing examples into rows with no padding. A context appears once, and its candidate replies branch off it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -65,11 +65,21 @@ class Batch:
     ends: torch.Tensor  # per example, the last index of the true reply and of each distractor, padded with -1
     examples: list[Example]
 
+    def on(self, device: torch.device) -> "Batch":
+        """For a batch that is packed within a step. The trainer moves one that a loader has packed."""
+
+        def moved(part: Any) -> Any:
+            tensors = {name: each for name, each in vars(part).items() if isinstance(each, torch.Tensor)}
+            return replace(part, **{name: each.to(device) for name, each in tensors.items()})
+
+        return Batch(**vars(moved(self)) | {"rows": list(map(moved, self.rows))})
+
 
 @dataclass(frozen=True)
 class Packer:
     route: Route
     decoder_start: int | None = None  # the decoder's start token, for an encoder-decoder
+    targets_every_branch: bool = False  # then the tokens of the distractors are targets too, after the reply's
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         rows: list[_RowBuilder] = []
@@ -78,6 +88,7 @@ class Packer:
             prompt, context, branches, is_target = self._parts(example)
             sources.append(offset + np.flatnonzero(is_target) - 1)
             targets.append(np.array(context + branches[0])[is_target])
+            ends_of_distractors = [each[-1:] for each in branches[1:]]
             # Drop the end token: it predicts nothing, and GPT-2's state there is too reset to score a reply.
             branches = [each[:-1] for each in branches]
             own_ends: list[int] = []
@@ -89,6 +100,10 @@ class Packer:
                     rows[-1].targets += len(targets[-1])
                 offset = fork = offset + len(context)
                 for each in group:
+                    if own_ends and self.targets_every_branch:
+                        sources.append(np.r_[fork - 1, offset : offset + len(each)])
+                        targets.append(np.array(each + ends_of_distractors[len(own_ends) - 1]))
+                        rows[-1].targets += len(targets[-1])
                     offset += len(each)
                     own_ends.append((offset if each else fork) - 1)
             ends.append(own_ends)

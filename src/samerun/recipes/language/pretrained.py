@@ -1,10 +1,12 @@
 """Loading a language model and its tokenizers. Remote code and pickles are never executed."""
 
 import itertools
+import json
 import re
 import tempfile
+import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +15,15 @@ from typing import Any
 import torch
 
 from samerun import ConfigError, Handler, suggestion
-from samerun.modeling import hub
+from samerun.config.preprocessing import PREPROCESSING
+from samerun.modeling import hub, quantized
 from samerun.modeling.hub import loading, quiet_transformers
 from samerun.recipes.language.config import LanguageModel
 
 DECODER_TOKENIZER = "decoder_tokenizer"
 DEFAULT_MAX_LENGTH = 1024
+
+_SCORER = "AutoModelForSequenceClassification"
 
 
 @dataclass
@@ -34,26 +39,101 @@ class Tokenizers(Handler):
             self.reply.save_pretrained(folder / DECODER_TOKENIZER)
 
 
-def load(options: LanguageModel) -> tuple[Any, Tokenizers]:
-    model, prompt = model_of(options), tokenizer("model.name", options.name, options.revision)
+def load(options: LanguageModel, key: str = "model.name") -> tuple[Any, Tokenizers]:
+    model, prompt = model_of(options, key), tokenizer(key, options.name, options.revision)
     own = Path(options.name, DECODER_TOKENIZER)
-    return model, Tokenizers(prompt, tokenizer("model.name", str(own)) if own.is_dir() else prompt)
+    return model, Tokenizers(prompt, tokenizer(key, str(own)) if own.is_dir() else prompt)
 
 
-def model_of(options: LanguageModel) -> Any:
+def model_of(options: LanguageModel, key: str = "model.name") -> Any:
     """A causal model or an encoder-decoder."""
-    name, revision = options.name, options.revision
-    with loading("model.name", name, revision):
+
+    def load_whole(name: str, revision: str | None) -> Any:
         config = hub.config_of(name, revision)
+        if _is_reward_model(config):
+            raise ConfigError(
+                f"{key} is {options.name}, which scores text and cannot write any. Name a language model."
+            )
         if not config.is_encoder_decoder and _is_only_an_encoder(config):
             raise ConfigError(
-                f"model.name is {name}, an encoder that cannot generate text. Name a model such as GPT-2 or Llama "
+                f"{key} is {name}, an encoder that cannot generate text. Name a model such as GPT-2 or Llama "
                 "or, in dialogue, give it a decoder, as in model.decoder=openai-community/gpt2."
             )
         auto_class = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
-        model = hub.load_model(auto_class, name, options.dtype, revision)
-    _check_objective(model, "model.name", name)
+        return hub.load_model(auto_class, name, options.dtype, revision, **_loading_options(options))
+
+    if _adapter_task(options.name) == "SEQ_CLS":
+        raise ConfigError(f"{key} is {options.name}, which scores text and cannot write any. Name a language model.")
+    model = _with_adapters_merged(key, options.name, options.revision, options, load_whole)
+    _check_objective(model, key, options.name)
     return model
+
+
+def reward_model(options: LanguageModel, key: str = "model.name", *, is_trained: bool = False) -> Any:
+    """A causal model with one output, which scores a text at its last token. Unless it `is_trained`, that is new."""
+
+    def load_whole(name: str, revision: str | None) -> Any:
+        config = hub.config_of(name, revision)
+        if is_trained and not (_is_reward_model(config) or _adapter_task(options.name) == "SEQ_CLS"):
+            raise ConfigError(f"{key} is {options.name}, which is no reward model. Train one with method.loss=reward.")
+        config.num_labels, more = 1, _loading_options(options)
+        model, new = hub.load_with_new_weights(_SCORER, name, options.dtype, revision, config=config, **more)
+        if not hasattr(model, "score") or config.is_encoder_decoder:
+            raise ConfigError(f"{key} is {name}, and a reward model needs a causal model such as GPT-2 or Llama.")
+        hub.refuse_new_weights(model, name, [each for each in new if not each.startswith("score.")])
+        return model
+
+    return _with_adapters_merged(key, options.name, options.revision, options, load_whole)
+
+
+def preprocessing_of(name: str) -> dict[str, Any]:
+    """What the run that wrote this folder has saved of its encoding. It is empty for a model from elsewhere."""
+    path = Path(name, PREPROCESSING)
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _with_adapters_merged(
+    key: str, name: str, revision: str | None, options: LanguageModel, load_whole: Callable[[str, str | None], Any]
+) -> Any:
+    """A LoRA run's folder holds only its adapters, and names its base model."""
+    if _adapter_task(name) is None:
+        with loading(key, name, revision):
+            model = load_whole(name, revision)
+        return quantized.prepared(model) if options.quantize else model
+    if options.quantize or preprocessing_of(name).get("quantize"):
+        raise ConfigError(
+            f"{key} is {name}, which holds only adapters, and 4-bit weights cannot take them in. Merge them with "
+            "samerun export, and name that folder."
+        )
+    peft = hub.import_optional("peft")
+    base = peft.PeftConfig.from_pretrained(name)
+    model = _with_adapters_merged(key, base.base_model_name_or_path, base.revision, options, load_whole)
+    with warnings.catch_warnings(action="ignore"), actual_ties_only(model):
+        model = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+    vars(model).pop("peft_config", None)
+    if Path(name, "generation_config.json").is_file() and model.can_generate():
+        model.generation_config = type(model.generation_config).from_pretrained(name)
+    return model.requires_grad_().eval()
+
+
+def _adapter_task(name: str) -> str | None:
+    """`None` unless the folder has only adapters, and those as safetensors."""
+    config = Path(name, "adapter_config.json")
+    if (
+        config.is_file()
+        and Path(name, "adapter_model.safetensors").is_file()
+        and not Path(name, "config.json").exists()
+    ):
+        return str(json.loads(config.read_bytes()).get("task_type"))
+    return None
+
+
+def _loading_options(options: LanguageModel) -> dict[str, Any]:
+    return quantized.loading_options(options.dtype) if options.quantize else {}
+
+
+def _is_reward_model(config: Any) -> bool:
+    return config.num_labels == 1 and any("SequenceClassification" in each for each in config.architectures or ())
 
 
 def join_encoder_decoder(options: LanguageModel, decoder_name: str) -> tuple[Any, Tokenizers]:
@@ -160,7 +240,6 @@ def _check_objective(model: Any, key: str, name: str) -> None:
             "encoder. It would learn to copy the next token instead of predicting it. Name a causal model such as "
             "GPT-2 or Llama, or set its config to causal attention."
         )
-    hub.warn_of_router_losses(model, name)
 
 
 def _sees_later_tokens(model: Any) -> bool:

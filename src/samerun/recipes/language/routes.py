@@ -1,10 +1,12 @@
 """Running a batch through a model, by the fastest route that matches the model's own forward pass."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from samerun import ConfigError
 from samerun.modeling import attention, loss
 from samerun.modeling.hub import quiet_transformers
 from samerun.modeling.row_parts import parts_tensor
@@ -12,7 +14,12 @@ from samerun.recipes.language.packing import Batch, Example, Packer, Route, Row
 
 logger = logging.getLogger(__name__)
 
-_LOGIT_TRANSFORMS = {"final_logit_softcapping": None, "logit_scale": 1, "logits_scaling": 1}
+# What a model does to the logits of its output layer, by the key in its config.
+_LOGIT_TRANSFORMS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
+    "logit_scale": torch.mul,
+    "logits_scaling": torch.div,
+    "final_logit_softcapping": lambda logits, cap: (logits / cap).tanh() * cap,
+}
 _PROBE = [
     Example([1, 2, 3, 4, 5], [False, False, False, True, True], [[6, 7]]),
     Example([7, 5, 3], [False, True, True], [[2, 4, 6]]),
@@ -24,25 +31,49 @@ def run(
 ) -> tuple[torch.Tensor, loss.Losses]:
     """The last hidden state of every token, and the language modelling loss."""
     if route != "plain":
-        by_row = [_packed(model, row, route) for row in batch.rows]
-        states = by_row[0] if len(by_row) == 1 else torch.cat(by_row)
+        states = hidden_states(model, batch, route)
         sources = states if len(batch.sources) == len(states) else states[batch.sources]
         head = model.get_output_embeddings()
         return states, loss.from_hidden_states(head, sources, batch.targets, smoothing, is_compiled and model.training)
     all_states, logits, start, first = [], [], 0, 0
     for row in batch.rows:
-        tokens = {"input_ids": row.tokens[None]}
-        if row.prompts is not None:
-            tokens = {"input_ids": row.prompts.tokens[None], "decoder_input_ids": row.tokens[None]}
-        states, output = _with_last_states(model, tokens, with_logits=True)
+        states, output = _with_last_states(model, _plain_inputs(row), with_logits=True)
         all_states.append(states)
         logits.append(output.logits[0, batch.sources[first : first + row.targets] - start])
         start, first = start + len(row.tokens), first + row.targets
     return torch.cat(all_states), loss.from_logits(torch.cat(logits), batch.targets, smoothing)
 
 
+def hidden_states(model: Any, batch: Batch, route: Route) -> torch.Tensor:
+    """What the output layer would get for every token. No logits are computed."""
+    by_row = [_states_of_row(model, row, route) for row in batch.rows]
+    return by_row[0] if len(by_row) == 1 else torch.cat(by_row)
+
+
+def logits_of(model: Any, states: torch.Tensor) -> torch.Tensor:
+    """For some of the `hidden_states`. It is right for a model that has passed `require_known_logits`."""
+    logits: torch.Tensor = model.get_output_embeddings()(states)
+    for name, value in _logit_transforms(model).items():
+        logits = _LOGIT_TRANSFORMS[name](logits, value)
+    return logits + model.final_logits_bias if hasattr(model, "final_logits_bias") else logits  # as in BART
+
+
+@torch.no_grad()
+def require_known_logits(model: Any, key: str) -> None:
+    (row,) = Packer("plain", _decoder_start(model))([Example([1, 2, 3, 4], [False, False, True, True])]).rows
+    with quiet_transformers():
+        states, output = _with_last_states(model, _plain_inputs(row), with_logits=True)
+    if not _is_close(logits_of(model, states), output.logits[0], model):
+        raise ConfigError(
+            f"{key} is a {type(model).__name__}, which changes its logits in a way that samerun does not know, so "
+            "they cannot be computed in chunks. Name a model of another kind."
+        )
+
+
 def packer_for(model: Any, max_length: int, is_compiled: bool = False) -> Packer:
-    packer = _fastest_packer(model, max_length)
+    packer, reason = fastest_packer(model, max_length)
+    if reason is not None:
+        logger.warning("%s runs each sequence by itself, which is slower, since %s.", type(model).__name__, reason)
     if is_compiled and packer.route != "blocks":
         logger.warning(
             "runtime.compile leaves %s uncompiled: it does not take all examples in one row, so every shape would "
@@ -52,52 +83,79 @@ def packer_for(model: Any, max_length: int, is_compiled: bool = False) -> Packer
     return packer
 
 
-def _fastest_packer(model: Any, max_length: int) -> Packer:
-    """Rules routes out by the config, and then by comparing a small packed batch with the plain forward pass."""
-    start = model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
-    reason = _unsupported_feature(model.config.get_text_config(decoder=True), max_length)
+def fastest_packer(model: Any, max_length: int) -> tuple[Packer, str | None]:
+    """Also the reason, if it packs nothing.
+
+    Routes are ruled out by the config, and then by comparing a small packed batch with the plain forward pass.
+    """
+    start, reason = _decoder_start(model), unsupported_feature(model, max_length)
     with quiet_transformers():
         if attention.install(model) and reason is None and _mismatch(model, Packer("blocks", start)) is None:
-            return Packer("blocks", start)
+            return Packer("blocks", start), None
         attention.remove(model)
         if reason is None and (reason := _mismatch(model, Packer("mask", start))) is None:
-            return Packer("mask", start)
-    logger.warning("%s runs each sequence by itself, which is slower, since %s.", type(model).__name__, reason)
-    return Packer("plain", start)
+            return Packer("mask", start), None
+    return Packer("plain", start), reason
 
 
-def _unsupported_feature(config: Any, max_length: int) -> str | None:
-    for name, neutral in _LOGIT_TRANSFORMS.items():
-        if getattr(config, name, None) not in (None, neutral):
-            return f"its logits are capped or scaled ({name})"
+def unsupported_feature(model: Any, max_length: int) -> str | None:
+    for name in _logit_transforms(model):
+        return f"its logits are capped or scaled ({name})"
+    config = model.config.get_text_config(decoder=True)
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     if any(window and window < max_length for window in windows) or "local" in getattr(config, "attention_layers", ()):
         return "its attention has a sliding window"
     return None
 
 
+def _logit_transforms(model: Any) -> dict[str, float]:
+    values = {name: getattr(model.config.get_text_config(decoder=True), name, None) for name in _LOGIT_TRANSFORMS}
+    return {name: value for name, value in values.items() if value and (value != 1 or name.endswith("capping"))}
+
+
+def _decoder_start(model: Any) -> int | None:
+    return model.generation_config.decoder_start_token_id if model.config.is_encoder_decoder else None
+
+
 @torch.no_grad()
 def _mismatch(model: Any, packer: Packer) -> str | None:
-    packed, plain = packer(_PROBE), Packer("plain", packer.decoder_start)(_PROBE)
-    expected, expected_loss = run(model, plain, "plain", 0)
+    def results(packer: Packer) -> list[torch.Tensor]:
+        batch = packer(_PROBE)
+        if model.get_output_embeddings() is None:  # as in a reward model
+            return [hidden_states(model, batch, packer.route)[batch.ends]]
+        states, losses = run(model, batch, packer.route, 0)
+        return [states[batch.ends], losses.exact]
+
+    expected = results(Packer("plain", packer.decoder_start))
     try:
-        states, found_loss = run(model, packed, packer.route, 0)
+        pairs = zip(results(packer), expected, strict=True)
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
         return f"it does not accept a custom mask with position ids ({type(error).__name__})"
-    expected, rounding = expected[plain.ends].float(), max(1e-4, 4 * torch.finfo(model.dtype).eps)
-    gaps = (states[packed.ends] - expected).norm() / expected.norm(), abs(found_loss.exact / expected_loss.exact - 1)
-    return None if all(gap < rounding for gap in gaps) else "packed rows give it another result"
+    return None if all(_is_close(*pair, model) for pair in pairs) else "packed rows give it another result"
 
 
-def _packed(model: Any, row: Row, route: Route) -> torch.Tensor:
+def _is_close(found: torch.Tensor, expected: torch.Tensor, model: Any) -> bool:
+    rounding = max(1e-4, 4 * torch.finfo(model.dtype).eps)
+    return bool((found.float() - expected.float()).norm() < rounding * expected.float().norm())
+
+
+def _plain_inputs(row: Row) -> dict[str, torch.Tensor]:
+    if row.prompts is None:
+        return {"input_ids": row.tokens[None]}
+    return {"input_ids": row.prompts.tokens[None], "decoder_input_ids": row.tokens[None]}
+
+
+def _states_of_row(model: Any, row: Row, route: Route) -> torch.Tensor:
+    if route == "plain" and model.get_output_embeddings() is not None:
+        return _with_last_states(model, _plain_inputs(row), with_logits=False)[0]
     if row.prompts is not None:
         return _packed_encoder_decoder(model, row, row.prompts)
-    masking: dict[str, Any] = {"attention_mask": _additive(row.visible(), model)} if route == "mask" else {}
-    if route == "blocks":  # any 4D mask stops transformers from building one for the whole row
-        no_mask = row.tokens.new_zeros(1, 1, 1, 1, dtype=model.dtype)
-        masking = {"attention_mask": no_mask, "row_parts": parts_tensor(row.parts)}
-    output = model.base_model(input_ids=row.tokens[None], position_ids=row.positions[None], use_cache=False, **masking)
-    return torch.as_tensor(output.last_hidden_state.squeeze(0))
+    inputs: dict[str, Any] = {"input_ids": row.tokens[None], "use_cache": False}
+    if route == "mask":
+        inputs |= {"position_ids": row.positions[None], "attention_mask": _additive(row.visible(), model)}
+    if route == "blocks":
+        inputs |= attention.inputs(model, row.positions, row_parts=parts_tensor(row.parts))
+    return torch.as_tensor(model.base_model(**inputs).last_hidden_state.squeeze(0))
 
 
 def _packed_encoder_decoder(model: Any, row: Row, prompts: Row) -> torch.Tensor:

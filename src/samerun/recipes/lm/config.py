@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from samerun import Section
 from samerun.config.schema import Optimizer, Train
 from samerun.config.section import Count, ModelName, Paths
-from samerun.recipes.language.config import LanguageConfig, LanguageModel
+from samerun.recipes.language.config import LanguageConfig, SupervisedModel
 
 
 class Data(Section):
@@ -37,7 +37,7 @@ class Data(Section):
         return self
 
 
-class Model(LanguageModel):
+class Model(SupervisedModel):
     _ASSEMBLY: ClassVar[tuple[str, ...]] = ("pretrained", "config", "tokenizer")
 
     pretrained: bool = True

@@ -11,11 +11,13 @@ from torch.utils.data import DataLoader
 
 from samerun import ConfigError, DataError, Parts
 from samerun.config.parts import default_sample_logging
-from samerun.modeling import hub, lora
-from samerun.recipes.language import adapters, pretrained, routes
-from samerun.recipes.language.generation import Sampling, generate
+from samerun.modeling import hub
+from samerun.recipes.language import adapters, experts, pretrained, routes, teacher
+from samerun.recipes.language.config import Sampling
+from samerun.recipes.language.generation import generate
 from samerun.recipes.language.packing import Batch, Example, Packer, Route
 from samerun.recipes.language.perplexity import Perplexity
+from samerun.recipes.language.teacher import Teacher
 
 from . import corpus
 from .config import LmConfig, Model
@@ -32,13 +34,16 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
     if not options.train:
         raise ConfigError("Name the text to learn, as in data.train=corpus.txt.")
     model, tokenizer = _model_and_tokenizer(config.model)
-    weight_format = adapters.add(model, config.model, range(0), is_training=is_training)
     length = hub.max_length_for(model, options.max_length, pretrained.DEFAULT_MAX_LENGTH)
-    preprocessing = preprocessing or {}
-    handlers: list[Any] = [pretrained.Tokenizers(tokenizer, tokenizer), Throughput(model, length)]
-    if config.model.lora.rank is not None:
-        handlers.append(lora.Reference(model, config.model.name, preprocessing))
+    tokenizers, preprocessing = pretrained.Tokenizers(tokenizer, tokenizer), preprocessing or {}
     packer = routes.packer_for(model, length, config.runtime.compile and is_training)
+    tutor, router = None, None
+    if is_training:
+        tutor, packer = teacher.load(config.model, model, tokenizers, range(0), packer, length)
+        router = experts.router_of(model, config.model)
+    weight_format = adapters.add(model, config.model, range(0), is_training=is_training)
+    handlers: list[Any] = [tokenizers, Throughput(model, length), *adapters.guards(model, config.model, preprocessing)]
+    step_fn = functools.partial(_step, packer.route, config.model.label_smoothing, config.runtime.compile, tutor)
 
     def read(paths: list[Path], name: str) -> list[Span]:
         return [corpus.tokenised(path, name, options, tokenizer, config.runtime.workers) for path in paths]
@@ -55,7 +60,7 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
 
     parts = Parts(
         model=model,
-        step_fn=functools.partial(_step, packer.route, config.model.label_smoothing, config.runtime.compile),
+        step_fn=step_fn,
         count_fn=lambda batch: len(batch.targets),
         metrics={"perplexity": Perplexity()},
         handlers=handlers,
@@ -63,6 +68,8 @@ def build(config: LmConfig, preprocessing: dict[str, Any] | None = None) -> Part
         render_fn=functools.partial(_continuations, tokenizer),
         weight_format=weight_format,
     )
+    if router is not None:
+        parts["update_fn"] = router.update_fn(step_fn, parts["count_fn"], packer.route)
     if not is_training:
         parts["valid"] = lambda: loader(read(options.valid, "validation") or split()[1])
         return parts
@@ -122,13 +129,18 @@ def _collate(packer: Packer, windows: Sequence[list[Example]]) -> Batch:
     return dataclasses.replace(batch, examples=[window[0] for window in windows])  # one per sample, for LogSamples
 
 
-def _step(route: Route, smoothing: float, is_compiled: bool, model: Any, batch: Batch) -> dict[str, Any]:
-    losses = routes.run(model, batch, route, smoothing, is_compiled)[1]
+def _step(
+    route: Route, smoothing: float, is_compiled: bool, tutor: Teacher | None, model: Any, batch: Batch
+) -> dict[str, Any]:
+    if tutor is not None and model.training:
+        losses = tutor(model, batch, route, smoothing)[1]
+    else:
+        losses = routes.run(model, batch, route, smoothing, is_compiled)[1]
     return {"loss": losses.smoothed, "cross_entropy": losses.exact, "targets": len(batch.targets)}
 
 
 def _continuations(tokenizer: Any, model: Any, batch: Batch) -> list[str]:
     """The start of each window, and the model's continuation in brackets."""
     prompts = [example.tokens[: min(_TOKENS_IN_A_PROMPT, len(example.tokens) // 2)] for example in batch.examples]
-    generated = [generate(model, prompt, _SAMPLING) for prompt in prompts]
+    generated = generate(model, prompts, _SAMPLING)
     return [f"{tokenizer.decode(a)}⟦{tokenizer.decode(b.tokens)}⟧" for a, b in zip(prompts, generated, strict=True)]

@@ -1,6 +1,7 @@
 """Logging tokens per second and model FLOPs utilisation (MFU)."""
 
 import logging
+import re
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from samerun import Engine, Events, Handler, Trainer, log
+from samerun.modeling import quantized
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,11 @@ _PEAKS = {
     "Tesla T4": 65,
 }
 
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_EXPERT = re.compile(
+    r"\.(experts|block_sparse_moe\.(input|output)_linear)\."
+)  # not shared_experts, which all tokens use
+
 
 class Throughput(Handler):
     def __init__(self, model: Any, length: int) -> None:
@@ -66,7 +73,8 @@ class Throughput(Handler):
         self._peak *= torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
 
     def after_update(self, engine: Any) -> None:
-        speed = sum(engine.state.counts.values()) / (time.perf_counter() - self._started)
+        tokens = sum(count for name, count in engine.state.counts.items() if name != "router")
+        speed = tokens / (time.perf_counter() - self._started)
         log("speed/tokens_per_second", round(speed, 1))
         log("speed/mfu", round(speed * self._flops / self._peak, 4))
 
@@ -74,13 +82,19 @@ class Throughput(Handler):
 def flops_per_token(model: Any, length: int) -> int:
     """As in the PaLM paper: 6 FLOPs per matmul weight, plus attention over the whole window.
 
-    A frozen weight counts 4, since its gradient is not computed. Every expert of a mixture is counted.
+    A frozen weight counts 4, since its gradient is not computed. Of a mixture's experts, only those that a token
+    goes through are counted.
     """
     looked_up = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     looked_up -= set(model.get_output_embeddings().parameters())
-    matrices = [each for each in model.parameters() if each.ndim > 1 and each not in looked_up]
-    weights = sum(p.numel() * (6 if p.requires_grad else 4) for p in matrices)
     config = model.config.get_text_config()
+    experts = next(filter(None, (getattr(config, name, None) for name in _EXPERT_COUNTS)), 1)
+    active = (getattr(config, "num_experts_per_tok", None) or experts) / experts
+    weights = sum(
+        quantized.size_of(each) * (6 if each.requires_grad else 4) * (active if _EXPERT.search(name) else 1)
+        for name, each in model.named_parameters()
+        if each.ndim > 1 and each not in looked_up
+    )
     heads = getattr(config, "num_attention_heads", 0)
     width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
     return int(weights + 12 * config.num_hidden_layers * width * length)

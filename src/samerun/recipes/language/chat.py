@@ -3,18 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from samerun import ConfigError, listing
-from samerun.readers.conversations.types import Turn
-from samerun.recipes.language.generation import Sampling, generate
+import torch
 
-from .encoder import Encoder
+from samerun import ConfigError, listing
+from samerun.readers import changes
+from samerun.readers.conversations.types import Conversation, Turn
+from samerun.recipes.language.config import Sampling
+from samerun.recipes.language.encoder import Encoder
+from samerun.recipes.language.generation import generate
+from samerun.recipes.language.rendering import TemplateRefusal
 
 
 class Chat:
     def __init__(self, encoder: Encoder, model: Any, system: str, speaker: str | None, sampling: Sampling) -> None:
         self._encoder = encoder
         self._model = model.eval()
-        self._speaker = _choose_speaker(speaker, encoder.options.reply_as)
+        self._speaker = choose_speaker(speaker, encoder.reply_as)
         self._sampling = sampling
         self._turns = [Turn("system", system)] if system else []
 
@@ -26,10 +30,12 @@ class Chat:
         if encoder.separator is not None:  # it has learned single exchanges
             self._turns = [turn for turn in self._turns if turn.speaker == "system"]
         self._turns.append(Turn("somebody", message))  # named, so that a multi-speaker model sees speaker 1
-        prompt = encoder.prompt(self._turns, min(self._sampling.max_tokens, encoder.max_length // 2), self._speaker)
-        if len(prompt) >= encoder.max_length:
-            raise ConfigError(f"The system prompt leaves none of the model's {encoder.max_length} tokens. Shorten it.")
-        streamer: Any = TextStreamer(encoder.tokenizers.reply, skip_prompt=True, skip_special_tokens=True)
+        try:
+            with changes.recording():  # a long chat is expected to lose its start
+                prompt = encoder.prompt(Conversation(self._turns, "the chat"), self._sampling.max_tokens, self._speaker)
+        except TemplateRefusal as refusal:
+            raise ConfigError(f"The model cannot reply, since {refusal.args[0]}. Shorten it or leave it out.") from None
+        streamer: Any = TextStreamer(encoder.tokenizers.reply, skip_special_tokens=True)
         chunks: list[str] = []
 
         def on_text(text: str, stream_end: bool = False) -> None:
@@ -37,11 +43,12 @@ class Chat:
             write(chunks[-1])
 
         streamer.on_finalized_text = on_text
-        generate(self._model, prompt, self._sampling, streamer)
+        generate(self._model, [prompt], self._sampling, on_token=lambda token: streamer.put(torch.tensor([token])))
+        streamer.end()
         self._turns.append(Turn(self._speaker, "".join(chunks).strip()))
 
 
-def _choose_speaker(speaker: str | None, reply_as: list[str]) -> str:
+def choose_speaker(speaker: str | None, reply_as: list[str]) -> str:
     if speaker is None:
         return reply_as[0] if reply_as else "assistant"
     if speaker.casefold() not in map(str.casefold, reply_as):

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from samerun import ConfigError
 from samerun.readers.conversations.types import REASONING
-
-from . import verification
-from .verification import END_THINK, THINK, Message
+from samerun.recipes.language import verification
+from samerun.recipes.language.verification import END_THINK, THINK, Message
 
 Options = dict[str, Any]
 
@@ -57,6 +56,8 @@ class Template:
         end = tokenizer.added_tokens_decoder.get(self.end_of_turn)
         self._end_text = "" if end is None else end.content
         self._boundary = "" if end is None or end.lstrip or end.single_word else end.content
+        ending = self._render([user, reply]).rpartition(_SENTINEL)[2]
+        self.after_last_turn = ending.removeprefix(self._to_end(ending))  # such as a line break
 
     def tokens(self, text: str) -> list[int]:
         """The template writes any start token itself."""

@@ -1,12 +1,14 @@
 """Counting what a tokenizer or a template makes of a conversation that its author would not expect."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from samerun.readers import changes
-from samerun.readers.conversations.types import Conversation
+from samerun.readers.conversations.types import Conversation, Turn
+from samerun.recipes.language.encoder import Encoder
 from samerun.recipes.language.packing import Example
-
-from .encoder import Encoder
+from samerun.recipes.language.template import has_one
 
 _LAYOUT = re.compile(r"[\n\t]|  ")
 
@@ -50,6 +52,15 @@ class Oddities:
             note(
                 "chats that are encoded without roles, like the training data", len(spoken) > 2 or not encoder.separator
             )
+
+    def note_group(self, prompt: Conversation, replies: Sequence[Turn], tokens: list[int]) -> None:
+        """Of a prompt with alternative replies, or with none."""
+        turns = [*prompt.turns, Turn("assistant", " ".join(each.text for each in replies))]
+        encoder = self._encoder
+        self.note(replace(prompt, turns=turns), [Example(tokens, [False] * len(tokens))])
+        if encoder.separator == "" and encoder.options.use_chat_template is None and has_one(encoder.tokenizer):
+            what = "plain prompts that the model continues without its chat template (see data.use_chat_template)"
+            changes.note(what, prompt.location, prompt.is_plain)
 
     def _has_unknown_token(self, example: Example) -> bool:
         pairs = zip(example.tokens, example.is_target, strict=True)

@@ -1,0 +1,106 @@
+"""Answering a file of prompts. Replies are appended in order, so a job that is stopped goes on from its last line."""
+
+import fcntl
+import json
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from samerun.base.errors import ConfigError, listing
+from samerun.base.files import write_text, writing
+from samerun.experiments.writer import Writer
+from samerun.parallel.world import join, rank_zero_first
+from samerun.readers import changes, progress
+from samerun.recipes.language.generation import generate
+from samerun.recipes.language.groups import Group
+from samerun.recipes.language.policy import loader
+from samerun.recipes.language.prompts import Prompts
+from samerun.training.weight_checks import digest_of
+
+logger = logging.getLogger(__name__)
+
+_BATCHES_AT_ONCE = 4  # on each process. They are sorted by length together, and written together.
+_NEW = "completion"
+
+
+def answer(writer: Writer, data: Path, out: Path) -> None:
+    config, peers, sampling = writer.config, join().peers, writer.config.sampling
+    encoders = writer.encoder(is_plain=False), writer.encoder(is_plain=True)
+    with rank_zero_first(), progress.shown("Reading the prompts"), changes.recording() as noted:
+        prompts = (
+            Prompts(config.data, encoders, sampling.max_tokens).source(config.runtime.workers).read([data], "train")
+        )
+    changes.warn(noted)
+    job = {"the prompts": prompts.fingerprint, "the model": [digest_of(writer.model), writer.preprocessing]}
+    job |= {f"sampling.{key}": value for key, value in sampling}
+
+    def answered(model: Any, batch: Sequence[Group]) -> list[Group]:
+        keys = [(sampling.seed or 0, "generate", each.index) for each in batch]
+        replies = generate(model, [each.prompt for each in batch], sampling, keys)
+        activity.done = min(activity.done + len(batch) * peers.size, len(prompts))
+        return [each.with_replies([tokens], is_cut_off=cut) for each, (tokens, cut) in zip(batch, replies, strict=True)]
+
+    with (
+        ExitStack() as stack,
+        progress.shown("Generating"),
+        progress.doing("Generating", "prompts", len(prompts)) as activity,
+    ):
+        done = peers.from_first("the output file", lambda: _lines_kept(out, job, stack))
+        if done:
+            logger.info("%s has %s of the %s replies already.", out, f"{done:,}", f"{len(prompts):,}")
+        size, cut_off, renamed = _BATCHES_AT_ONCE * writer.batch_size * peers.size, 0, 0
+        # A window is always made whole, so that a job that was stopped has the batches of one that was not.
+        for start in range(done - done % size, len(prompts), size) if done < len(prompts) else ():
+            window = [prompts[index] for index in range(start, min(start + size, len(prompts)))]
+            activity.done = start
+            found = writer.trainer.predict(loader(sorted(window, key=lambda each: -len(each.prompt))), answered)
+            found = sorted((each for each in found if each.index >= done), key=lambda each: each.index)
+            cut_off += sum(each.more["is_cut_off"] for each in found)
+            renamed += sum(_NEW in each.more["fields"] for each in found)
+            if peers.rank == 0:
+                with writing(out), out.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.writelines(_line(each, encoders[0].tokenizers.reply) for each in found)
+    if cut_off:
+        logger.warning(
+            "%s of the new replies were cut off, at sampling.max_tokens or the model's limit.", f"{cut_off:,}"
+        )
+    if renamed:
+        logger.warning(
+            '%s records had a "%s" of their own, which is kept as "original_%s".', f"{renamed:,}", _NEW, _NEW
+        )
+
+
+def _line(group: Group, tokenizer: Any) -> str:
+    fields, name = dict(group.more["fields"]), _NEW
+    while name in fields:
+        name = f"original_{name}"
+    fields = {name if key == _NEW else key: value for key, value in fields.items()}
+    return (
+        json.dumps(fields | {_NEW: tokenizer.decode(group.replies[0], skip_special_tokens=True)}, ensure_ascii=False)
+        + "\n"
+    )
+
+
+def _lines_kept(out: Path, job: dict[str, Any], stack: ExitStack) -> int:
+    """Locks the file, and cuts off a half-written line. A note beside it says which job it belongs to."""
+    note = out.with_name(f".{out.name}.job")
+    with writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context(out.open("a+b"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(f"Another job is writing {out}. Wait for it, or name another --out.") from None
+    if not file.tell():
+        write_text(note, json.dumps(job))
+        return 0
+    earlier = json.loads(note.read_bytes()) if note.is_file() else {}
+    if changed := [name for name, value in job.items() if name not in earlier or earlier[name] != value]:
+        why = f"is from a job with a change to {listing(changed)}" if earlier else "is in use"
+        raise ConfigError(f"--out {out} {why}, and nothing in it is overwritten. Delete it, or name another file.")
+    file.seek(0)
+    lengths = [len(line) for line in file if line.endswith(b"\n")]
+    file.truncate(sum(lengths))
+    return len(lengths)

@@ -1,0 +1,5 @@
+"""Learning from preferences between replies."""
+
+from .recipe import build
+
+__all__ = ["build"]
