@@ -356,7 +356,7 @@ def test_a_model_without_a_template_learns_single_exchanges_without_roles_and_it
     assert talkers.chat("run", "say blue\nsay pink", "--temperature", "0") == ["blue", "pink"]
     assert talkers.plain_reply("run/model", "say green") == "green</s>"
     assert "<|user|> again" in shown(built("model.name=run/model", talkers.echoes()))[0]
-    assert "samerun chat run < PROMPTS" in refuse("predict", "run", "--data", "chats.jsonl", "--out", "out.csv")
+    assert "samerun generate run --data" in refuse("predict", "run", "--data", "chats.jsonl", "--out", "out.csv")
     assert len(talkers.chat("run", "say red", "--recipe", "dialogue", "--temperature", "0")) == 1
 
 

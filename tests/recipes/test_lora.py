@@ -53,7 +53,8 @@ def test_only_what_trains_is_saved_and_every_export_gives_the_trained_models_log
     assert not torch.allclose(trained[..., :300], logits(auto.from_pretrained("base"))[..., :300], atol=0.01)
     torch.testing.assert_close(logits(auto.from_pretrained("run/model")), trained, rtol=0, atol=2e-5)
     if template:
-        assert "holds only adapters" in refuse("train", "dialogue", "model.name=run/model", "data.train=chats.jsonl")
+        continued = talkers.experiment("model.name=run/model", "data.train=chats.jsonl").parts["model"]
+        torch.testing.assert_close(logits(continued), trained, rtol=0, atol=2e-5)
         assert not Path("run/model/model.safetensors").exists()
         wrapped = peft.PeftModel.from_pretrained(auto.from_pretrained("base"), "run/model")
         torch.testing.assert_close(logits(wrapped.merge_and_unload()), trained, rtol=0, atol=2e-5)

@@ -102,6 +102,7 @@ def test_a_classifier_may_lack_its_head_and_pooler_but_no_layer_of_its_backbone(
 
 
 @pytest.mark.parametrize("weight", [0.02, 0.0])
-def test_a_router_loss_that_is_not_applied_is_told(weight, caplog):
-    built("lm", talkers.saved("Mixtral", router_aux_loss_coef=weight, output_router_logits=True))
-    assert caplog.text.count(f"an auxiliary loss (router_aux_loss_coef={weight})") == (weight > 0)
+def test_an_auxiliary_loss_that_is_not_applied_is_told(weight, caplog):
+    built("lm", talkers.saved("Mixtral", router_aux_loss_coef=0.01, router_z_loss_coef=weight))
+    assert caplog.text.count(f"an auxiliary loss (router_z_loss_coef={weight})") == (weight > 0)
+    assert "router_aux_loss_coef" not in caplog.text

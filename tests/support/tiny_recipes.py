@@ -7,6 +7,7 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import pictures
+import post_training
 import talkers
 import transformers
 from PIL import Image
@@ -129,6 +130,29 @@ PRETRAINED = {
     "dialogue with LoRA": lambda: ["dialogue", chats(), _llama(), "model.lora.rank=2"],
     "dialogue with T5": lambda: ["dialogue", chats(), talkers.saved("T5", template=talkers.TEMPLATE)],
     "lm": lambda: ["lm", documents(), _gpt2()],
+    "lm with a teacher": lambda: ["lm", documents(), _gpt2(), "model.teacher=base", "model.teacher_weight=0.5"],
+    "lm with experts": lambda: ["lm", documents(20), talkers.saved("Mixtral"), "data.max_length=32"],
+    "preference": lambda: ["preference", post_training.write(post_training.pairs(40)), _llama()],
+    "preference with KTO": lambda: [
+        "preference",
+        post_training.write(post_training.labelled(40)),
+        _gpt2(),
+        "method.loss=kto",
+    ],
+    "preference with a reward model": lambda: [
+        "preference",
+        post_training.write(post_training.pairs(40)),
+        _llama(),
+        "method.loss=reward",
+    ],
+    "grpo": lambda: [
+        "grpo",
+        post_training.write(post_training.prompts(40)),
+        _llama(),
+        post_training.rewards(),
+        "method.beta=0.1",
+        "sampling.max_tokens=8",
+    ],
 }
 WORDS = PRETRAINED | {
     "classify a table": lambda: ["classify", *_table()],

@@ -65,8 +65,8 @@ class Writer:
         tokenizers = [each for each in self._parts.get("handlers", ()) if isinstance(each, Tokenizers)]
         if not (tokenizers and model.can_generate()):
             raise ConfigError(
-                f"The model of {source} writes no text: that takes a run of dialogue, lm, preference or grpo, other "
-                "than a reward model. For other runs there are `samerun predict`, `samerun evaluate` and `samerun export`."
+                f"The model of {source} writes no text. A run of dialogue, lm, preference or grpo does, unless it is a "
+                "reward model. For other runs there are `samerun predict`, `samerun evaluate` and `samerun export`."
             )
         self._tokenizers = tokenizers[0]
 

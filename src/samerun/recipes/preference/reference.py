@@ -31,6 +31,7 @@ class Reference(Handler):
 
     def __init__(self, reload: Callable[[], Trainer], route: Route) -> None:
         self._reload, self._route = reload, route
+        self._to_save: dict[str, torch.Tensor] = {}
         self.cover(None)
 
     def cover(self, identity: Any, **data: Any) -> None:
@@ -45,12 +46,17 @@ class Reference(Handler):
         super().attach(trainer)
         trainer.add_event_handler(Events.STARTED, self._prepare)
 
+    def before_update(self, trainer: Trainer) -> None:
+        self._to_save = self._values  # not at once, since a resume undoes what a handler of STARTED does to its state
+
     def state_dict(self) -> dict[str, Any]:
-        return {"identity": self._identity, "values": self._values}
+        return {"identity": self._identity, "values": self._to_save}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if saved["identity"] == self._identity:
-            self._values = dict(saved["values"])
+        """Values that the checkpoint lacks stay, as they must after a rollback."""
+        self._to_save = saved["values"] if saved["identity"] == self._identity else {}
+        for split, values in self._to_save.items():
+            self._values[split] = values.where(~values.isnan(), self._values[split])
 
     def compute(self, wanted: Mapping[str, Sequence[int]], untrained: Trainer | None = None) -> None:
         """For those of the samples, which are in ascending order, that have no values yet."""
