@@ -58,7 +58,7 @@ test-install: $(READY)
 accuracy: $(READY)
 	$(BIN)/python benchmarks/accuracy.py
 
-# The figures in docs/speed.md. The last two read the real data sets.
+# The figures in docs/speed.md. The last three read the real data sets.
 bench: $(BENCH_READY)
 	$(BENCH)/python benchmarks/updates.py
 	$(BENCH)/python benchmarks/scale.py speed
@@ -70,6 +70,7 @@ bench: $(BENCH_READY)
 	$(BENCH)/python benchmarks/tables.py
 	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/dialogue.py
 	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/fine_tuning.py
+	CUDA_VISIBLE_DEVICES= $(BENCH)/python benchmarks/post_training.py
 
 bench-gpu: $(GPU)/.ready
 	$(GPU)/bin/python benchmarks/gpu.py

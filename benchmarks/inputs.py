@@ -6,6 +6,7 @@ BUNDLE = Path(__file__).parents[1] / "gpu-bundle"
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 CHATS, PERSONAS, PLAYS = "chat/messages_multiturn.jsonl", "personachat/personachat.json", "tinyshakespeare/input.txt"
+PAIRS, POLITENESS = "preferences/pairs_multiturn.json", "preferences/politeness.jsonl"
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

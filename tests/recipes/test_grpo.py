@@ -14,6 +14,7 @@ from post_training import SGD, prompts, rewards, write
 from processes import refuse, succeed
 
 import samerun as sr
+from samerun.modeling import by_example
 from samerun.recipes.grpo import update
 from samerun.tracking.folder import RunFolder
 
@@ -46,6 +47,7 @@ def reward(prompts, completion_ids, answer, **columns):
     scores = [None if sum(ids) % 7 == 0 else sum(ids) % 5 for ids in completion_ids]
     return [1.0 if name == "red" else score for score, name in zip(scores, answer)]
 """
+    monkeypatch.setattr(by_example, "_MOST_MASKED", 0 if beta else 10**6)  # either way to attend
     sampled, rollout = [], update.Rollout.__call__
     monkeypatch.setattr(update.Rollout, "__call__", lambda *args: sampled.extend(found := rollout(*args)) or found)
     words = [base(), write(prompts(3)), function("by_tokens", source), *SGD, "train.lr=0.3", "train.steps=3"]

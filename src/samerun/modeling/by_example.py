@@ -3,13 +3,16 @@
 Queries, keys and values are (1, heads, tokens, head_dim).
 """
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from samerun.modeling.row_parts import cached_per_row
+
+_MOST_MASKED = 256**2  # scores between candidates. Beyond that, a call for each candidate costs less.
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None) -> Tensor:
@@ -21,21 +24,40 @@ def attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: fl
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, parts: Tensor, dropout: float, scale: float | None) -> Tensor:
-    lengths, masks = _lengths_and_masks(parts, query.device)
+    calls = _calls(parts, query.device)
     if not query.is_cpu and (groups := query.shape[1] // key.shape[1]) > 1:  # enable_gqa would store all scores
         key, value = (each[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for each in (key, value))
     options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": query.shape[1] > key.shape[1]}
-    outputs = [
-        F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, **options).transpose(1, 2)
-        for q, k, v, mask in zip(*(each.split(lengths, dim=2) for each in (query, key, value)), masks, strict=True)
-    ]
+    outputs, first = [], list[Tensor]()
+    pieces = (each.split([call.length for call in calls], dim=2) for each in (query, key, value))
+    for (_, context, mask), q, k, v in zip(calls, *pieces, strict=True):
+        if context is None:
+            first = [k, v]
+        else:
+            k, v = (torch.cat([shared[:, :, :context], own], dim=2) for shared, own in zip(first, (k, v), strict=True))
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, **options).transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous()
 
 
+class _Call(NamedTuple):
+    length: int
+    context: int | None  # how many keys it takes from the call that starts its example, unless it is that call
+    mask: Tensor | None  # without one, torch can choose a faster kernel
+
+
 @cached_per_row
-def _lengths_and_masks(parts: list[list[int]], device: torch.device) -> tuple[list[int], list[Tensor | None]]:
-    """An example with one candidate needs no mask, which lets torch choose a faster kernel."""
-    return list(map(sum, parts)), [_tree_mask(own, device) if len(own) > 2 else None for own in parts]
+def _calls(parts: list[list[int]], device: torch.device) -> list[_Call]:
+    calls = []
+    for context, reply, *others in parts:
+        if sum(one * other for one, other in itertools.combinations([reply, *others], 2)) <= _MOST_MASKED:
+            mask = _tree_mask([context, reply, *others], device) if others else None
+            calls.append(_Call(context + reply + sum(others), None, mask))
+            continue
+        calls.append(_Call(context + reply, None, None))
+        for length in filter(None, others):
+            mask = torch.ones(length, context + length, dtype=torch.bool, device=device).tril(context)
+            calls.append(_Call(length, context, mask))
+    return calls
 
 
 def _tree_mask(lengths: list[int], device: torch.device) -> Tensor:
