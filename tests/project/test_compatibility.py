@@ -76,7 +76,7 @@ def public_names():
             is_data = inspect.isclass(thing) and issubclass(thing, sr.Section | sr.EventEnum | sr.Update | Exception)
             yield name if is_data else arguments(name, thing)
     methods = {
-        sr.Trainer: ["fit", "evaluate", "predict", "find_lr", "gather", "watch"],
+        sr.Trainer: ["fit", "evaluate", "predict", "find_lr", "gather", "samples_to_come", "watch"],
         sr.Update: ["backward", "step", "map", "batch"],
         sr.Handler: [name for name in vars(sr.Handler) if not name.startswith("_")],
     }
