@@ -35,7 +35,8 @@ def with_best(run_dir, **options):
     return toys.trainer(run_dir, checkpoints=sr.Checkpoints(every=3, keep=1, best="loss"), **options)
 
 
-def test_a_kill_at_any_file_operation_of_saving_exporting_or_pruning_changes_nothing():
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.long)])
+def test_a_kill_at_any_file_operation_of_saving_exporting_or_pruning_changes_nothing(stride):
     """Python's audit hook counts the operations, and the child dies before the nth."""
     options = {"steps": 4, "evaluate_every": 2, "lr": 0.05}
     with_best("whole", **options).fit(TRAIN, VALID)
@@ -52,7 +53,7 @@ def test_a_kill_at_any_file_operation_of_saving_exporting_or_pruning_changes_not
         sys.addaudithook(hook)
         with_best(run_dir, **options).fit(TRAIN, VALID)
 
-    for count in range(1, 1000):
+    for count in range(1, 1000, stride):
         outcome = forked(die_at, count, f"cut{count}")
         with_best(f"cut{count}", **options).fit(TRAIN, VALID)
         toys.assert_same_run("whole", f"cut{count}")

@@ -12,7 +12,8 @@ from torch._dynamo.utils import counters
 from samerun.base import nested
 from samerun.modeling import loss, varlen
 from samerun.modeling.row_parts import parts_tensor
-from samerun.recipes.language import routes
+from samerun.recipes.language import generation, pretrained, routes
+from samerun.recipes.language.config import Sampling
 from samerun.recipes.language.packing import Example, Packer
 from samerun.tracking.folder import RunFolder
 
@@ -100,3 +101,12 @@ def test_compiled_updates_share_two_graphs_wait_for_the_gpu_once_and_give_the_ea
     assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (2, {})
     rounding = 1e-4 if precision == "null" else 5e-3
     assert toys.curve("true", "train/loss") == pytest.approx(toys.curve("false", "train/loss"), rel=rounding)
+
+
+def test_the_sampler_draws_the_replies_that_it_draws_on_a_cpu():
+    model, prompts = talkers.model(num_key_value_heads=1, initializer_range=0.3).eval(), [[5, 6, 7], [8], [9] * 20]
+    pretrained.set_eos_tokens(model, list(range(1, 290, 12)))
+    routes.packer_for(model, 100)
+    arguments = prompts, Sampling(max_tokens=14, temperature=1.0, top_k=50), [(0,), (1,), (2,)]
+    expected = generation.generate(model, *arguments, count=4)
+    assert generation.generate(model.cuda(), *arguments, count=4) == expected

@@ -164,6 +164,7 @@ def test_torchrun_restarts_a_killed_rank_to_the_same_bits():
     toys.assert_same_run("cut", "whole")
 
 
+@pytest.mark.long
 def test_the_example_script_gives_the_same_run_under_torchrun():
     script = EXAMPLES / "many_processes.py"
     alone = forked(runpy.run_path, str(script))

@@ -29,7 +29,8 @@ def fit(trainer, *args, fit=sr.Trainer.fit, **kwargs):
 sr.Trainer.fit = fit
 main()
 """
-CASES = [(variant, ()) for variant in tiny_recipes.WORDS] + [
+IN_THE_RELEASE = json.loads((Path(__file__).with_name("recipe_curves") / "0.1.0.json").read_text())["runs"]
+CASES = [(variant, ()) for variant in IN_THE_RELEASE] + [
     ("lm", ("model.label_smoothing=0.1",)),
     ("dialogue", ("runtime.mixed_precision=bf16",)),
     ("dialogue with candidates", ("runtime.micro_batch_size=1",)),

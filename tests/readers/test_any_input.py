@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,18 @@ from PIL import Image
 import samerun as sr
 from samerun.config.loading import load_config
 from samerun.readers import documents, text
+from samerun.readers.conversations import preferences, prompts
 from samerun.readers.conversations.files import Reader, find_files
+from samerun.readers.conversations.speakers import Speakers
 from samerun.readers.images import reading
-from samerun.readers.records import BadRecordPolicy
+from samerun.readers.records import BadRecord, BadRecordPolicy, RecordError
 from samerun.readers.tables.reading import read_chunks
 from samerun.recipes.dialogue.config import Data
 from samerun.recipes.segment import signals
 
 KEYS = ["messages", "role", "content", "user", "assistant", "conversations", "from", "value", "instruction", "output"]
 KEYS += ["history", "utterances", "candidates", "personality", "parent_id", "id", "body", "text", "train", "tool_calls"]
+KEYS += ["prompt", "chosen", "rejected", "label", "completion"]
 KEYS += ["weight", "tools", "speaker", "dialogue", "recipe", "classify", "data", "model", "target", "handlers", "lr"]
 LEAVES = st.none() | st.booleans() | st.integers(-1, 2) | st.floats() | st.sampled_from([*KEYS, "", "${", "\ud800"])
 JSON = st.recursive(
@@ -60,10 +64,20 @@ CONTENTS = st.one_of(
     ),
     st.binary(max_size=30),
 )
+
+
+def by_record(path, read):
+    for record in prompts.records_in(prompts.find_files([path]), None, preferences.KEYS):
+        with suppress(RecordError):  # which gets its place from the caller
+            isinstance(record, BadRecord) or read(record)
+
+
 READERS = {
     "table": lambda path: list(read_chunks(path, ["text"])),
     "table without a header": lambda path: list(read_chunks(path, ["-1"], needs_header=False)),
     "conversations": lambda path: list(Reader(options := Data(on_error="skip")).read(find_files([path], options))),
+    "prompts": lambda path: by_record(path, lambda record: prompts.read(record, Speakers({}), None)),
+    "preferences": lambda path: by_record(path, lambda record: preferences.read(record, Speakers({}))),
     "documents": lambda path: list(
         documents.chunks(path, documents.container_of(path, None, None), "text", None, BadRecordPolicy("skip"))
     ),

@@ -17,7 +17,7 @@ from talkers import chat, experiment
 from samerun.recipes.dialogue.replies import word_f1
 
 
-@pytest.mark.parametrize("kind", ["GPT2", "Llama"])
+@pytest.mark.parametrize("kind", [pytest.param("GPT2", marks=pytest.mark.long), "Llama"])
 def test_it_learns_to_reply_and_to_stop_in_chat_and_in_plain_transformers(kind):
     words = [talkers.saved(kind), talkers.echoes(), "data.valid=chats.jsonl", "train.lr=0.005", "train.epochs=150"]
     outcome = succeed(
@@ -94,7 +94,7 @@ def test_a_llama_trains_tensor_parallel():
     torch.testing.assert_close(toys.weights("two"), toys.weights("one"), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["T5", "BERT and GPT-2"])
+@pytest.mark.parametrize("kind", ["T5", pytest.param("BERT and GPT-2", marks=pytest.mark.long)])
 def test_an_encoder_decoder_learns_to_reply_and_opens_without_the_models_that_it_started_from(kind):
     model = (
         [talkers.saved("T5")] if kind == "T5" else [talkers.saved("GPT2"), talkers.saved_bert(), "model.decoder=base"]

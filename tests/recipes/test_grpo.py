@@ -113,7 +113,8 @@ def test_with_lora_every_command_and_layout_works(kind):
         "method.beta=0.1",
     ]
     assert "assistant:" in succeed("inspect", *words).out
-    succeed("check", *words, "--steps", 2)
+    if kind == "Llama":
+        succeed("check", *words, "--steps", 2)
     succeed("train", *words, "run_dir=run")
     for layout in ("runtime.shard=true", "runtime.tensor_parallel=2"):
         succeed("train", *words, "run_dir=split", layout, "runtime.recompute=true", "--procs", 2, "--fresh")

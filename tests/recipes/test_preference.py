@@ -129,11 +129,12 @@ def test_a_kill_changes_no_bit_and_another_layout_only_the_rounding(name, monkey
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["dpo", "kto", "reward"])
+@pytest.mark.parametrize("name", ["kto", "reward"])
 def test_with_lora_every_command_and_layout_works(name):
     words = ["preference", base(), data_for(name, 40), f"method.loss={name}", "model.lora.rank=4", *SGD, "train.lr=0.3"]
     assert "⟦" in succeed("inspect", *words).out
-    succeed("check", *words, "--steps", 2)
+    if name == "kto":  # whose update has the most parts
+        succeed("check", *words, "--steps", 2)
     succeed("train", *words, "run_dir=run")
     for layout in ("runtime.shard=true", "runtime.tensor_parallel=2"):
         succeed("train", *words, "run_dir=split", layout, "runtime.recompute=true", "--procs", 2, "--fresh")

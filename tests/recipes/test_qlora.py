@@ -43,9 +43,8 @@ def test_the_weights_are_in_four_bits_and_the_export_is_the_trained_model_in_ful
     assert not torch.allclose(load("base")(TOKENS).logits[..., :300], trained[..., :300], atol=0.01)
 
 
-@pytest.mark.parametrize(
-    "name", ["dpo", *(pytest.param(name, marks=pytest.mark.long) for name in ("dialogue", "reward", "grpo"))]
-)
+@pytest.mark.parametrize("name", ["dialogue", "dpo", "reward", "grpo"])
+@pytest.mark.long
 def test_a_kill_changes_no_bit_and_another_layout_only_the_rounding(name, monkeypatch):
     own = {
         "dialogue": lambda: ["dialogue", talkers.echoes()],

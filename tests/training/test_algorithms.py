@@ -81,6 +81,7 @@ def by_hand(name):
     return weights, losses
 
 
+@pytest.mark.long
 def test_each_example_matches_a_plain_loop_on_every_layout_and_micro_batch():
     layouts, sizes = ["one", "ddp2", "ddp3", "fsdp2", "fsdp3"], (2, 5)
 

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from samerun.base.errors import listing
 from samerun.readers.conversations import chats, prompts
 from samerun.readers.conversations.speakers import Speakers, encodable
 from samerun.readers.conversations.types import Conversation, Turn
@@ -27,10 +26,7 @@ def read(record: Record, speakers: Speakers) -> Preference:
     asked, label = prompts.find_key(value, prompts.KEYS), prompts.find_key(value, _LABELS)
     keys = [key for name in _PAIR if (key := prompts.find_key(value, [name]))]
     if len(keys) == 1 or not (keys or label):
-        raise RecordError(
-            f'it needs "chosen" and "rejected", or else a "label", and has '
-            f"{listing(key for key in value if value[key] is not None) if isinstance(value, dict) else 'no fields'}"
-        )
+        raise RecordError(f'it needs "chosen" and "rejected", or else a "label", and has {prompts.fields_of(record)}')
     verdict = None if keys else _boolean(value[label])
     keys = keys or list(filter(None, [prompts.find_key(value, _REPLIES)]))
     used = [asked, *keys, None if verdict is None else label, "input" if asked == "instruction" else None]

@@ -60,13 +60,19 @@ def read(record: Record, speakers: Speakers, key: str | None) -> Prompt:
     """A reply that ends a chat is not part of its prompt."""
     key = key or find_key(record.value, KEYS)
     if key is None:
-        found = listing(record.value) if isinstance(record.value, dict) else "no fields"
-        raise RecordError(f'it has no "prompt" or "messages", but {found}. Name the right one in data.field')
+        raise RecordError(
+            f'it has no "prompt" or "messages", but {fields_of(record)}. Name the right one in data.field'
+        )
     said = turns_under(key, record)
     if said and speakers.role_of(said[-1]) == "assistant":
         changes.note("chats that end with a reply, in whose place the model writes its own", record.location)
         said = said[:-1]
     return Prompt(conversation_of(said, record, speakers, key), key)
+
+
+def fields_of(record: Record) -> str:
+    value = record.value if isinstance(record.value, dict) else {}
+    return listing(key for key in value if value[key] is not None) or "no fields"
 
 
 def find_key(value: Any, names: Sequence[str]) -> str | None:

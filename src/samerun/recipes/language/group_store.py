@@ -48,8 +48,9 @@ class Groups:
         return Groups(self._entry, self.rows[is_chosen], split, self._skipped * keeps_skipped)
 
     def summary(self) -> dict[str, int]:
-        targets = {"target_tokens": total} if (total := int(self.rows["targets"].sum())) else {}
-        return {"skipped": self._skipped, "tokens": int(self.rows["tokens"].sum()), **targets}
+        tokens, targets = (int(self.rows[column].sum()) for column in ("tokens", "targets"))
+        sizes = {"tokens": tokens, "target_tokens": targets} if targets else {"prompt_tokens": tokens}
+        return {"skipped": self._skipped, **sizes}
 
 
 @dataclass(frozen=True)

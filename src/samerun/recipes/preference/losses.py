@@ -33,7 +33,7 @@ class Objective:
     router: Router | None
 
     def step_fn(self) -> Any:
-        """For evaluation. KTO's loss depends on the whole batch."""
+        """KTO's loss depends on the whole batch. In training, `update` spares the mismatched replies their gradient."""
         return BatchLoss(self._both_ratios, self._kto_of_batch) if self.method.loss == "kto" else self.on_pairs
 
     def update(self, u: Update) -> None:

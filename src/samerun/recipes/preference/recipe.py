@@ -56,7 +56,8 @@ def build(config: PreferenceConfig, preprocessing: dict[str, Any] | None = None)
     train, valid = source.split(seed)
     datasets = {"train": dataset(train), "valid": dataset(valid)}
     parts["train"], parts["valid"] = loader(datasets["train"], shuffle=True), loader(datasets["valid"])
-    parts["update_fn"] = objective.update
+    if method.loss == "kto" or policy.router is not None:  # which first take a statistic of the global batch
+        parts["update_fn"] = objective.update
     parts["fingerprint"] = train.fingerprint + valid.fingerprint
     parts["_describe"] = lambda index: _described(train[index], encoder.tokenizer)
     shown = list(map(parts["_describe"], range(min(_SHOWN, len(train)))))
