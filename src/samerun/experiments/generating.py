@@ -3,7 +3,7 @@
 import fcntl
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from samerun.experiments.writer import Writer
 from samerun.parallel.world import join, rank_zero_first
 from samerun.readers import changes, progress
 from samerun.recipes.language.generation import generate
+from samerun.recipes.language.group_store import Groups
 from samerun.recipes.language.groups import Group
 from samerun.recipes.language.policy import loader
 from samerun.recipes.language.prompts import Prompts
@@ -26,61 +27,56 @@ _NEW = "completion"
 
 
 def answer(writer: Writer, data: Path, out: Path) -> None:
-    config, peers, sampling = writer.config, join().peers, writer.config.sampling
+    config, peers = writer.config, join().peers
     encoders = writer.encoder(is_plain=False), writer.encoder(is_plain=True)
+    source = Prompts(config.data, encoders, config.sampling.max_tokens).source(config.runtime.workers)
     with rank_zero_first(), progress.shown("Reading the prompts"), changes.recording() as noted:
-        prompts = (
-            Prompts(config.data, encoders, sampling.max_tokens).source(config.runtime.workers).read([data], "train")
-        )
+        prompts = source.read([data], "train")
     changes.warn(noted)
     job = {"the prompts": prompts.fingerprint, "the model": [digest_of(writer.model), writer.preprocessing]}
-    job |= {f"sampling.{key}": value for key, value in sampling}
-
-    def answered(model: Any, batch: Sequence[Group]) -> list[Group]:
-        keys = [(sampling.seed or 0, "generate", each.index) for each in batch]
-        replies = generate(model, [each.prompt for each in batch], sampling, keys)
-        activity.done = min(activity.done + len(batch) * peers.size, len(prompts))
-        return [each.with_replies([tokens], is_cut_off=cut) for each, (tokens, cut) in zip(batch, replies, strict=True)]
-
-    with (
-        ExitStack() as stack,
-        progress.shown("Generating"),
-        progress.doing("Generating", "prompts", len(prompts)) as activity,
-    ):
-        done = peers.from_first("the output file", lambda: _lines_kept(out, job, stack))
-        if done:
-            logger.info("%s has %s of the %s replies already.", out, f"{done:,}", f"{len(prompts):,}")
-        size, cut_off, renamed = _BATCHES_AT_ONCE * writer.batch_size * peers.size, 0, 0
-        # A window is always made whole, so that a job that was stopped has the batches of one that was not.
-        for start in range(done - done % size, len(prompts), size) if done < len(prompts) else ():
-            window = [prompts[index] for index in range(start, min(start + size, len(prompts)))]
-            activity.done = start
-            found = writer.trainer.predict(loader(sorted(window, key=lambda each: -len(each.prompt))), answered)
-            found = sorted((each for each in found if each.index >= done), key=lambda each: each.index)
-            cut_off += sum(each.more["is_cut_off"] for each in found)
-            renamed += sum(_NEW in each.more["fields"] for each in found)
+    job |= {f"sampling.{key}": value for key, value in config.sampling}
+    cut_off = renamed = 0
+    with ExitStack() as stack:
+        if done := peers.from_first("the output file", lambda: _lines_kept(out, job, stack)):
+            logger.info("%s has %d of the %d replies already.", out, done, len(prompts))
+        for window in _answered(writer, prompts, done):
+            cut_off += sum(each.more["is_cut_off"] for each in window)
+            renamed += sum(_NEW in each.more["fields"] for each in window)
             if peers.rank == 0:
                 with writing(out), out.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.writelines(_line(each, encoders[0].tokenizers.reply) for each in found)
+                    file.writelines(_line(each, encoders[0].tokenizers.reply) for each in window)
     if cut_off:
-        logger.warning(
-            "%s of the new replies were cut off, at sampling.max_tokens or the model's limit.", f"{cut_off:,}"
-        )
+        logger.warning("%d of the new replies were cut off, at sampling.max_tokens or the model's limit.", cut_off)
     if renamed:
-        logger.warning(
-            '%s records had a "%s" of their own, which is kept as "original_%s".', f"{renamed:,}", _NEW, _NEW
-        )
+        logger.warning('%d records had a "%s" of their own, which is kept as "original_%s".', renamed, _NEW, _NEW)
+
+
+def _answered(writer: Writer, prompts: Groups, done: int) -> Iterator[list[Group]]:
+    """From `done` on, a window at a time. Each is made whole, so that stopping does not change the batches."""
+    sampling, processes, total = writer.config.sampling, join().peers.size, len(prompts)
+    size = _BATCHES_AT_ONCE * writer.batch_size * processes
+
+    def step(model: Any, batch: Sequence[Group]) -> list[Group]:
+        keys = [(sampling.seed or 0, "generate", each.index) for each in batch]
+        replies = generate(model, [each.prompt for each in batch], sampling, keys)
+        activity.done = min(activity.done + len(batch) * processes, total)
+        return [each.with_replies([tokens], is_cut_off=cut) for each, (tokens, cut) in zip(batch, replies, strict=True)]
+
+    with progress.shown("Generating"), progress.doing("Generating", "prompts", total) as activity:
+        for start in range(done - done % size, total, size) if done < total else ():
+            activity.done = start
+            window = [prompts[index] for index in range(start, min(start + size, total))]
+            found = writer.trainer.predict(loader(sorted(window, key=lambda each: -len(each.prompt))), step)
+            yield sorted((each for each in found if each.index >= done), key=lambda each: each.index)
 
 
 def _line(group: Group, tokenizer: Any) -> str:
-    fields, name = dict(group.more["fields"]), _NEW
-    while name in fields:
-        name = f"original_{name}"
-    fields = {name if key == _NEW else key: value for key, value in fields.items()}
-    return (
-        json.dumps(fields | {_NEW: tokenizer.decode(group.replies[0], skip_special_tokens=True)}, ensure_ascii=False)
-        + "\n"
-    )
+    fields, free_name = group.more["fields"], _NEW
+    while free_name in fields:
+        free_name = f"original_{free_name}"
+    record = {free_name if key == _NEW else key: value for key, value in fields.items()}
+    record[_NEW] = tokenizer.decode(group.replies[0], skip_special_tokens=True)
+    return json.dumps(record, ensure_ascii=False) + "\n"
 
 
 def _lines_kept(out: Path, job: dict[str, Any], stack: ExitStack) -> int:

@@ -46,10 +46,8 @@ class Writer:
         own = [text for text in overrides if _key(text) in known or not (folder.holds_run and text.startswith("data."))]
         values = {"recipe": "generate", "model": {} if folder.holds_run else {"name": source}}
         self.config: Any = loading.validate(loading.apply_overrides(values, own, WriterConfig), WriterConfig)
-        runtime = self.config.runtime
-        self.batch_size: int = (
-            runtime.eval_batch_size or _number(runtime.micro_batch_size) or self.config.train.batch_size
-        )
+        sizes = self.config.runtime.eval_batch_size, self.config.runtime.micro_batch_size, self.config.train.batch_size
+        self.batch_size = next(size for size in sizes if isinstance(size, int))
         if folder.holds_run:
             theirs = [text for text in overrides if text not in own or text.startswith("runtime.")]
             run = TrainedRun(folder, [*theirs, f"runtime.eval_batch_size={self.batch_size}"], weights, recipe)
@@ -81,9 +79,8 @@ class Writer:
         separator = separator_for(self._tokenizers.prompt, self.preprocessing, given.use_chat_template, is_plain)
         if separator is None and not template.has_one(self._tokenizers.prompt):
             raise ConfigError("The model has no chat template. Leave data.use_chat_template out.")
-        return Encoder.for_model(
-            self.model, self._tokenizers, options, separator, self.preprocessing.get("tags_speakers", False)
-        )
+        tags_speakers = self.preprocessing.get("tags_speakers", False)
+        return Encoder.for_model(self.model, self._tokenizers, options, separator, tags_speakers)
 
 
 def _build(config: WriterConfig) -> Parts:
@@ -104,7 +101,3 @@ def _require_model(source: str, weights: str | None) -> None:
 
 def _key(override: str) -> str:
     return ".".join(override.partition("=")[0].split(".")[:2])
-
-
-def _number(size: int | str | None) -> int | None:
-    return size if isinstance(size, int) else None

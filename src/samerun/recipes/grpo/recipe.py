@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from samerun import ConfigError, Parts
 from samerun.config.parts import default_sample_logging
 from samerun.metrics import Average, Metric
-from samerun.readers.records import Record
+from samerun.readers.conversations.prompts import fields_of
+from samerun.readers.records import Record, RecordError
 from samerun.recipes.language import prompts
 from samerun.recipes.language.group_store import Item
 from samerun.recipes.language.groups import Group
 from samerun.recipes.language.policy import Policy, loader
 
 from . import rewards
-from .config import GrpoConfig, Method
+from .config import GrpoConfig
 from .update import Grpo, Rollout, measured
 
 _SHOWN = 2
@@ -28,24 +29,18 @@ def build(config: GrpoConfig, preprocessing: dict[str, Any] | None = None) -> Pa
     if not options.train:
         raise ConfigError("Name the prompts to learn from, as in data.train=prompts.jsonl.")
     if is_training and (sampling.temperature == 0 or sampling.top_k == 1):
-        raise ConfigError(
-            "Greedy replies are all the same, and GRPO compares them. Raise sampling.temperature or top_k."
-        )
+        raise ConfigError("Greedy replies are all the same, and GRPO compares them. Raise the temperature or top_k.")
     scorers = rewards.load(config) if is_training else {}  # only evaluating an opened run needs them
     policy = Policy(config.model, options, prompts.is_plain(options) if preprocessing is None else preprocessing)
-    encoder = policy.encoder
-    policy.prepare(
-        encoder.max_length + sampling.max_tokens, is_training=is_training, is_compiled=config.runtime.compile
-    )
+    encoder, runtime = policy.encoder, config.runtime
+    policy.prepare(encoder.max_length + sampling.max_tokens, is_training=is_training, is_compiled=runtime.compile)
     reference = policy.frozen_copy() if is_training and method.beta else None
-    source = prompts.Prompts(options, (encoder, encoder), sampling.max_tokens).source(config.runtime.workers)
-    needs = ["exact_match" in method.reward and method.answer]
-    source = dataclasses.replace(
-        source, encode=functools.partial(_checked, method, source.encode), key=[source.key, needs]
-    )
-    rollout = Rollout(
-        encoder.tokenizer, sampling, config.train.seed if sampling.seed is None else sampling.seed, scorers
-    )
+    source = prompts.Prompts(options, (encoder, encoder), sampling.max_tokens).source(runtime.workers)
+    if "exact_match" in method.reward:
+        encode = functools.partial(_with_answer, method.answer, source.encode)
+        source = dataclasses.replace(source, encode=encode, key=[source.key, method.answer])
+    seed = config.train.seed if sampling.seed is None else sampling.seed
+    rollout = Rollout(encoder.tokenizer, sampling, seed, scorers)
     sampled = functools.partial(rollout, 0, method.valid_generations)
 
     def to_evaluate() -> Any:
@@ -71,9 +66,10 @@ def build(config: GrpoConfig, preprocessing: dict[str, Any] | None = None) -> Pa
     return parts
 
 
-def _checked(method: Method, encode: Any, record: Record) -> list[Item]:
-    items: list[Item] = encode(record)
-    rewards.require_fields(method, record)
+def _with_answer(key: str, encode: Callable[[Record], list[Item]], record: Record) -> list[Item]:
+    items = encode(record)
+    if record.value.get(key) in (None, "", []):
+        raise RecordError(f'it has no "{key}" for exact_match, but {fields_of(record)}. Name it in method.answer')
     return items
 
 

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from samerun import ConfigError, DataError, frozen, listing, log
+from samerun import ConfigError, DataError, frozen, log
 from samerun.config.recipe import import_function
 from samerun.modeling import hub
 from samerun.readers import changes
 from samerun.readers.conversations import prompts
 from samerun.readers.conversations.speakers import Speakers
 from samerun.readers.conversations.types import Turn
-from samerun.readers.records import Record, RecordError
+from samerun.readers.records import Record
 from samerun.recipes.language import groups, pretrained, routes, template
 from samerun.recipes.language.config import ChatData, LanguageModel
 from samerun.recipes.language.encoder import Encoder
@@ -56,13 +56,6 @@ def load(config: GrpoConfig) -> dict[str, Reward]:
             )
         found[f"{label}_{len(found) + 1}" if label in found else label] = reward
     return found
-
-
-def require_fields(method: Method, record: Record) -> None:
-    if "exact_match" in method.reward and record.value.get(method.answer) in (None, "", []):
-        raise RecordError(
-            f'it has no "{method.answer}" for exact_match, but {listing(record.value)}. Name the field in method.answer'
-        )
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,8 @@ class Policy:
             separator = separator_for(tokenizer, pretrained.preprocessing_of(options.name), is_wanted, encoding)
             encoding = {"tags_speakers": False, "separator": separator}
         self.preprocessing = encoding
-        self.encoder = Encoder.for_model(
-            model, pretrained.Tokenizers(tokenizer, tokenizer), data, encoding["separator"]
-        )
+        tokenizers = pretrained.Tokenizers(tokenizer, tokenizer)
+        self.encoder = Encoder.for_model(model, tokenizers, data, encoding["separator"])
         self._added = range(known_tokens, len(tokenizer))
         pretrained.resize_embeddings(model, self._added)
         if is_scorer:  # transformers finds the end of a text by its padding
@@ -85,6 +84,5 @@ def _remove_dropout(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        vars(module).update(
-            {name: 0.0 for name, each in vars(module).items() if "dropout" in name and type(each) is float}
-        )
+        for name in [name for name, each in vars(module).items() if "dropout" in name and type(each) is float]:
+            setattr(module, name, 0.0)

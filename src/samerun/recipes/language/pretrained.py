@@ -50,10 +50,8 @@ def model_of(options: LanguageModel, key: str = "model.name") -> Any:
 
     def load_whole(name: str, revision: str | None) -> Any:
         config = hub.config_of(name, revision)
-        if _is_reward_model(config):
-            raise ConfigError(
-                f"{key} is {options.name}, which scores text and cannot write any. Name a language model."
-            )
+        if _is_reward_model(config) or _adapter_task(options.name) == "SEQ_CLS":
+            raise ConfigError(f"{key} is {options.name}, which scores text and writes none. Name a language model.")
         if not config.is_encoder_decoder and _is_only_an_encoder(config):
             raise ConfigError(
                 f"{key} is {name}, an encoder that cannot generate text. Name a model such as GPT-2 or Llama "
@@ -62,8 +60,6 @@ def model_of(options: LanguageModel, key: str = "model.name") -> Any:
         auto_class = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
         return hub.load_model(auto_class, name, options.dtype, revision, **_loading_options(options))
 
-    if _adapter_task(options.name) == "SEQ_CLS":
-        raise ConfigError(f"{key} is {options.name}, which scores text and cannot write any. Name a language model.")
     model = _with_adapters_merged(key, options.name, options.revision, options, load_whole)
     _check_objective(model, key, options.name)
     return model
@@ -118,12 +114,8 @@ def _with_adapters_merged(
 
 def _adapter_task(name: str) -> str | None:
     """`None` unless the folder has only adapters, and those as safetensors."""
-    config = Path(name, "adapter_config.json")
-    if (
-        config.is_file()
-        and Path(name, "adapter_model.safetensors").is_file()
-        and not Path(name, "config.json").exists()
-    ):
+    config, weights = Path(name, "adapter_config.json"), Path(name, "adapter_model.safetensors")
+    if config.is_file() and weights.is_file() and not Path(name, "config.json").exists():
         return str(json.loads(config.read_bytes()).get("task_type"))
     return None
 
