@@ -18,7 +18,7 @@ LAYERS = 10  # for DPO, as in fine_tuning.py. Sampling needs the whole model, or
 PAIRS, PAIRS_AT_ONCE, RATE, LONGEST = 8, 4, 1e-6, 8192
 GROUPS, REPLIES, REPLY_TOKENS, PROMPT_TOKENS = 2, 8, 128, range(200, 400)
 PROMPTS, COMPLETION_TOKENS = 256, 32
-ROUNDS = int(os.environ.get("ROUNDS", 3))
+ROUNDS = 2
 
 
 def varied(completions, **_):
@@ -51,7 +51,7 @@ def prepare(folder):
         {"prompt": chat(each["conversations"]), **{key: chat([each[key]]) for key in ("chosen", "rejected")}}
         for each in json.loads(inputs.data(inputs.PAIRS).read_text())
     ]
-    asked = [{"prompt": each["prompt"]} for each in pairs]
+    asked = list({json.dumps(each["prompt"]): {"prompt": each["prompt"]} for each in pairs}.values())
     short = [json.loads(line)["prompt"] for line in inputs.data(inputs.POLITENESS).read_text().splitlines()]
     mixed = [each for each in asked if length(each) < PROMPT_TOKENS.stop][: PROMPTS // 4]
     mixed += [{"prompt": [{"role": "user", "content": text}]} for text in short[: PROMPTS - len(mixed)]]

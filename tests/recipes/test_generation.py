@@ -15,19 +15,25 @@ from post_training import assistant, read, user, write
 from processes import KILLED, command, kill_self, refuse, succeed
 
 from samerun.experiments import generating
+from samerun.experiments.writer import Writer
 from samerun.modeling import attention
+from samerun.readers.conversations.types import Conversation, Turn
 from samerun.recipes.language import generation, pretrained, routes
+from samerun.recipes.language.chat import choose_speaker
 from samerun.recipes.language.config import Sampling
 from samerun.tracking.folder import RunFolder
 from samerun.tracking.logs import printable
 
 ENDS = list(range(1, 290, 12))
 PROMPTS = [random.Random(at).choices(range(2, 300), k=length) for at, length in enumerate([1, 9, 4, 17, 4, 12, 2])]
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
 KINDS = {
     "Llama": {"num_key_value_heads": 1},
     "GPT2": {"max_position_embeddings": 24},  # so that the long prompts leave less room
     "Mixtral": {},
     "Gemma2": {"sliding_window": 8},
+    "DeepseekV3": {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    "Phi3": {"original_max_position_embeddings": 16, "rope_parameters": LONG_ROPE},
     "T5": {},
     "Bart": {},
 }
@@ -63,7 +69,7 @@ def stock_reply(model, prompt, max_tokens, **options):
 )
 def test_greedy_replies_in_a_batch_are_those_of_transformers_one_by_one(kind, rules):
     model = talker(kind, **rules)
-    assert attention.is_installed(model) == (kind in ("Llama", "GPT2", "Mixtral"))
+    assert attention.is_installed(model) == (kind in ("Llama", "GPT2", "Mixtral", "DeepseekV3", "Phi3"))
     found = generation.generate(model, PROMPTS, Sampling(max_tokens=14), count=2)
     expected = [stock_reply(model, prompt, 14) for prompt in PROMPTS for _ in range(2)]
     assert [each.tokens for each in found] == expected
@@ -203,9 +209,9 @@ def test_a_run_and_its_export_answer_a_text_as_they_do_in_a_chat(kind):
 
 def test_a_base_model_chats_as_it_does_in_transformers():
     saved()
-    assert "\n".join(talkers.chat("base", "say red\n", "--temperature", "0", "--max-tokens", "20")) == printable(
-        talkers.plain_reply("base", "say red")
-    )
+    assert "\n".join(
+        talkers.chat("base", "say red\n", "--temperature", "0", "sampling.max_tokens=20", "sampling.seed=1")
+    ) == printable(talkers.plain_reply("base", "say red"))
 
 
 def test_mistakes_are_told_before_anything_is_written():
@@ -218,3 +224,19 @@ def test_mistakes_are_told_before_anything_is_written():
     assert "sampling.temperature" in refuse("generate", "base", *words, "sampling.temprature=1")
     assert "holds no run and no model" in refuse("generate", ".", *words)
     assert not Path("out.jsonl").exists()
+
+
+def test_a_model_that_is_no_run_may_be_loaded_in_half_precision():
+    saved()
+    assert Writer("base", ["model.dtype=bfloat16"], None, None).model.dtype == torch.bfloat16
+
+
+def test_an_export_replies_as_the_speakers_that_its_run_has_learned():
+    Path("play.csv").write_text(
+        "dialogue,speaker,text\n" + "".join(f"{n},Ann,hi\n{n},Bo,ho\n{n},Ann,{n}\n" for n in range(4))
+    )
+    experiment = talkers.experiment(talkers.saved(), "data.train=play.csv", "data.reply_as=Ann,Bo", "train.steps=0")
+    experiment.fit(RunFolder("run"), resume_from=None, accept_changes=False, debug=False)
+    encoder = Writer("run/model", [], None, None).encoder(is_plain=False)
+    prompt = encoder.prompt(Conversation([Turn("Ann", "hi")], "here"), 5, choose_speaker("bo", encoder.reply_as))
+    assert encoder.tokenizer.decode(prompt) == "<s><|system|> You are Bo.</s><|user|> <|speaker1|> hi</s><|assistant|>"

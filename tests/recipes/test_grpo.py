@@ -201,6 +201,17 @@ def test_a_faulty_reward_is_named_with_its_prompt(name, body, told):
         trained_here(base(), write(records), function(name, source), "data.valid_fraction=0")
 
 
+def test_a_reward_that_scores_nothing_is_told_and_so_is_a_change_to_its_file(caplog):
+    source = "def reward(completions):\n    return [None] * len(completions)\n"
+    words = [base(), write(prompts()), function("silent", source), "train.steps=1"]
+    with pytest.raises(sr.DataError, match="gave None for every held-out reply"):
+        trained_here(*words, run="other")
+    trained_here(*words, "train.evaluate_every=never")
+    function("silent", source + "# changed\n")
+    trained_here(*words, "train.evaluate_every=never")
+    assert caplog.text.count("The file of the reward reward has changed") == 1
+
+
 def test_a_run_whose_groups_are_all_flat_is_warned(caplog):
     trained_here(base(), write(prompts()), "method.reward=exact_match", "train.steps=2")
     assert "In all 6 groups so far, every reply had the same reward" in caplog.text
@@ -216,6 +227,7 @@ def test_a_run_whose_groups_are_all_flat_is_warned(caplog):
         (["method.reward=regex", "method.pattern=("], "no regular expression"),
         (["method.reward=nowhere:f"], "Cannot find the module 'nowhere' of the reward"),
         (["method.reward=exact_match", "sampling.temperature=0"], "Greedy replies"),
+        (["method.reward=exact_match", "handlers.roll_back_on_spike=true"], "spikes in a sound run"),
         (["method.reward=exact_match", "method.generations=1"], "method.generations"),
     ],
 )

@@ -209,6 +209,35 @@ def test_a_dialogue_run_is_the_start_and_the_reference_and_brings_its_template(l
         shutil.rmtree("run")
 
 
+@pytest.mark.parametrize(("name", "auto"), [("dpo", "CausalLM"), ("reward", "SequenceClassification")])
+def test_adapters_on_top_of_a_lora_run_leave_a_model_that_transformers_loads(name, auto):
+    words = [base(), talkers.echoes(), "train.steps=2", "train.lr=0.05", "model.lora.rank=2"]
+    talkers.experiment(*words).fit(RunFolder("tuned"), resume_from=None, accept_changes=False, debug=False)
+    second = talkers.experiment(
+        "model.name=tuned", write(pairs()), *words[2:], f"method.loss={name}", recipe="preference"
+    )
+    model = second.fit(RunFolder("run"), resume_from=None, accept_changes=False, debug=False).model.eval()
+    loaded, tokens = getattr(transformers, f"AutoModelFor{auto}").from_pretrained("run/model"), torch.arange(3, 9)[None]
+    torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits)
+
+
+def test_the_same_command_goes_on_with_its_run_although_that_has_become_runs_latest():
+    succeed("train", "dialogue", base(), talkers.echoes(), "train.steps=1", "train.evaluate_every=never")
+    words = [
+        "train",
+        "preference",
+        "model.name=runs/latest",
+        write(pairs()),
+        "train.steps=1",
+        "train.evaluate_every=never",
+    ]
+    succeed(*words)
+    assert "is already finished" in succeed(*words).err
+    (run,) = Path("runs").glob("preference-*")
+    assert Path("runs/latest").resolve() == run.resolve()
+    assert "which it would overwrite" in refuse(*words, f"run_dir={run}", "train.steps=2", "--accept-changes")
+
+
 def groups_of(records, *words):
     experiment = talkers.experiment(write(records), "data.valid_fraction=0", *words, recipe="preference")
     found = experiment.train.dataset
@@ -230,6 +259,8 @@ def test_every_format_of_a_pair_gives_the_same_tokens():
     assert [groups_of(map(form, pairs()), model)[0] for form in forms] == [expected] * len(forms)
 
     texts = [{"prompt": "say red", "chosen": " red cat", "rejected": " blue"}]
+    mixed = [each | {"prompt": each["prompt"][0]["content"]} for each in pairs()[::2]]
+    assert groups_of(mixed, model)[0] == expected[::2]
     joined = [{key: texts[0]["prompt"] + texts[0][key] for key in sides}]
     assert groups_of(joined, model)[0] == groups_of(texts, model)[0]
     whole_chats = [
@@ -242,7 +273,7 @@ def test_kto_takes_a_pair_as_two_replies_and_mismatches_each_with_another_prompt
     found, _ = groups_of(pairs(3), base(), "method.loss=kto")
     whole, _ = groups_of(pairs(3), base())
     assert [(prompt, replies[0]) for prompt, replies in found] == [(p, reply) for p, both in whole for reply in both]
-    assert [replies[1] for _, replies in found] == [whole[at - 1][1][1] for at in range(3) for _ in range(2)]
+    assert [replies[1] for _, replies in found] == [reply for at in range(3) for reply in whole[at - 1][1]]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from samerun.base import seeds
 from samerun.cli.output import show
 from samerun.experiments.writer import Writer
 from samerun.recipes.language.chat import Chat
-from samerun.recipes.language.config import Sampling
 
 
-def chat_command(writer: Writer, system: str, speaker: str | None, sampling: Sampling) -> None:
+def chat_command(writer: Writer, system: str, speaker: str | None) -> None:
+    sampling = writer.config.sampling
     chat = Chat(writer.encoder(is_plain=False), writer.model, system, speaker, sampling)
     seed = secrets.randbits(32) if sampling.seed is None else sampling.seed  # or all chats would share train.seed
     seeds.seed(seed)

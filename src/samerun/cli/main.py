@@ -105,7 +105,7 @@ def train(
     from samerun.cli.train import Flags, train_command
 
     settings = [*(overrides or ()), *([f"train.init_from={init_from}"] if init_from else ())]
-    flags = Flags(fresh, accept_changes, resume_from, debug)
+    flags = Flags(fresh, accept_changes, resume_from, debug, [source, *settings])
     _run(functools.partial(train_command, source, settings, flags), procs, max_restarts)
 
 
@@ -210,11 +210,11 @@ def chat(
     """Chat with a language model. From a pipe, it answers each line."""
     from samerun.cli.chat import chat_command
     from samerun.experiments.writer import Writer
-    from samerun.recipes.language.config import Sampling
 
-    writer = Writer(model, overrides or [], weights, recipe)
     flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-    chat_command(writer, system, speaker, Sampling(**flags | writer.config.sampling.model_dump(exclude_unset=True)))
+    keys = [f"sampling.{key}={value}" for key, value in flags.items() if value is not None]
+    writer = Writer(model, [*keys, *(overrides or ())], weights, recipe)
+    chat_command(writer, system, speaker)
 
 
 @app.command()
@@ -231,7 +231,14 @@ def generate(
 
     Its keys are sampling.max_tokens, .temperature, .top_p, .top_k and .seed, and runtime.eval_batch_size.
     """
-    if out.is_dir() or out.suffix.lower() in (".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz"):
+    if (out.exists() and not out.is_file()) or out.suffix.lower() in (
+        ".json",
+        ".csv",
+        ".tsv",
+        ".xlsx",
+        ".parquet",
+        ".gz",
+    ):
         raise ConfigError(f"--out is written as JSON Lines, which {out} is not. Name a file such as replies.jsonl.")
     from samerun.cli.generate import generate_command
 

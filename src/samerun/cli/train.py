@@ -22,8 +22,8 @@ from samerun.cli.status import scores, status_of
 from samerun.config.loading import load_config
 from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config
-from samerun.experiments import earlier
-from samerun.experiments.experiment import Experiment, point_latest_at
+from samerun.experiments import earlier, latest
+from samerun.experiments.experiment import Experiment
 from samerun.parallel import place
 from samerun.parallel.world import join, rank_zero_first
 from samerun.readers.tables.writing import write_table
@@ -46,11 +46,13 @@ class Flags:
     accept_changes: bool
     resume_from: Path | None
     debug: bool
+    words: Sequence[str] = ()  # the source and the settings, as they were typed
 
 
 def train_command(source: str, overrides: Sequence[str], flags: Flags) -> None:
     peers = join().peers
     with redirect_stdout(Path(os.devnull).open("w")) if peers.rank else nullcontext():
+        peers.from_first("the link runs/latest", lambda: None if flags.debug else latest.rewind_latest(flags.words))
         recipe, config = load_config(source, overrides)
         with logs.to_terminal(config.runtime.log_level, peers.rank):
             experiment = _build_to_continue(recipe, config, flags)
@@ -86,6 +88,12 @@ def _train(experiment: Experiment, flags: Flags) -> RunFolder | None:
         folder = RunFolder(tempfile.mkdtemp(prefix="samerun-debug-")) if flags.debug else experiment.folder()
         if folds.holds_folds(folder.path):
             raise ConfigError(f"{folder.path} holds the folds of a cross-validation. Name another run_dir.")
+        if config.recipe in ("preference", "grpo") and (own := latest.models_within(folder.path, config)):
+            raise ConfigError(
+                f"The run in {folder.path} cannot start from {own[0]}, which it would overwrite. To go on with it, "
+                f"name the model that {folder.config} names. For a new run, name another run_dir."
+            )
+        latest.note_use_of_latest(flags.words, config, folder)
         return _prepare_folder(config, folder, flags)
 
     path, resume_from, config.train.init_from = join().peers.from_first("the choice of a folder", choose)
@@ -119,7 +127,7 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
             _prepare_folder(config, run, flags)
         if not runs[0].holds_run:
             folds.record(home.path, len(runs))
-        point_latest_at(home)
+        latest.point_latest_at(home)
 
     peers.from_first("the choice of a folder", begin)
     began = time.monotonic()

@@ -120,8 +120,8 @@ def _find_model(name: str, info: ValidationInfo) -> str:
 def model_folder(path: Path) -> str:
     if not (path.is_dir() and (run := RunFolder(path.resolve())).holds_run):
         return str(path)
-    if not (exports := [each for each in (run.best, run.final) if each.is_dir()]):
-        raise ValueError(f"The run {path} has no best or final model yet. Let it finish, or name an export of it.")
+    if run.is_live or not (exports := [each for each in (run.best, run.final) if each.is_dir()]):
+        raise ValueError(f"The run {path} has not finished. Let it finish, or name a samerun export of it.")
     return str(exports[0])
 
 

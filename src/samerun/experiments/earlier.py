@@ -15,7 +15,8 @@ from samerun.base.version import __version__
 from samerun.config import hashing
 from samerun.config.recipe import BUILT_IN
 from samerun.config.schema import Config
-from samerun.experiments.experiment import RUNS, Experiment
+from samerun.experiments.experiment import Experiment
+from samerun.experiments.latest import RUNS
 from samerun.experiments.trained import saved_config
 from samerun.tracking import folds
 from samerun.tracking.folder import RunFolder

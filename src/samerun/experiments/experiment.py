@@ -27,6 +27,7 @@ from samerun.config.schema import Config, with_workers
 from samerun.data.spec import DataSpec, describe, named_sets
 from samerun.engine.events import Events
 from samerun.experiments import optimizers
+from samerun.experiments.latest import RUNS, point_latest_at
 from samerun.parallel.place import rank
 from samerun.readers import changes, progress
 from samerun.tracking.folder import RunFolder
@@ -35,8 +36,6 @@ from samerun.training.schedule import Schedule
 from samerun.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-RUNS = Path("runs")
 
 _DEBUG_STEPS = 5
 
@@ -242,12 +241,3 @@ def size_of(facts: Mapping[str, Any]) -> str:
 def _map_valid_sets(train: Any, valid: Any, change: Callable[[Any], DataSpec]) -> Any:
     sets = {prefix: change(data) for prefix, data in named_sets(train, valid).items()}
     return sets.get("valid/") or {prefix.removeprefix("valid/")[:-1]: each for prefix, each in sets.items()} or None
-
-
-def point_latest_at(folder: RunFolder) -> None:
-    if folder.path.parent.resolve() == RUNS.resolve() and folder.path.name != "latest":
-        with suppress(OSError):  # a convenience, and not every file system has links
-            link = RUNS / f".latest.{folder.path.name}"
-            link.unlink(missing_ok=True)
-            link.symlink_to(folder.path.name)
-            link.replace(RUNS / "latest")

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from samerun.base.errors import ConfigError
 from samerun.config import loading
@@ -23,9 +25,15 @@ from samerun.tracking.folder import RunFolder, existing_run
 _KEYS = ("data.", "runtime.", "sampling.", "train.batch_size=")
 
 
+class _Model(ChatModel):
+    @model_validator(mode="after")
+    def _refuse_training_in_few_bits(self) -> Self:
+        return self  # nothing trains here
+
+
 class WriterConfig(LanguageConfig):
     data: PromptData = PromptData()
-    model: ChatModel = ChatModel()
+    model: _Model = _Model()
     sampling: Sampling = Sampling()
     train: Train = Train(batch_size=32)
 
@@ -39,7 +47,9 @@ class Writer:
     def __init__(self, source: str, overrides: Sequence[str], weights: str | None, recipe: str | None) -> None:
         folder = RunFolder(source)
         for text in overrides:
-            if not text.startswith(_KEYS if folder.holds_run else (*_KEYS, "model.revision=")):
+            if not text.startswith(
+                _KEYS if folder.holds_run else (*_KEYS, "model.revision=", "model.dtype=", "model.quantize=")
+            ):
                 raise ConfigError(f"{text} cannot change a trained model. Give only data, runtime and sampling keys.")
         # A run checks the keys that only its own recipe has.
         known = keys_of(WriterConfig)
@@ -80,7 +90,9 @@ class Writer:
         if separator is None and not template.has_one(self._tokenizers.prompt):
             raise ConfigError("The model has no chat template. Leave data.use_chat_template out.")
         tags_speakers = self.preprocessing.get("tags_speakers", False)
-        return Encoder.for_model(self.model, self._tokenizers, options, separator, tags_speakers)
+        encoder = Encoder.for_model(self.model, self._tokenizers, options, separator, tags_speakers)
+        encoder.reply_as = self.preprocessing.get("reply_as", encoder.reply_as)
+        return encoder
 
 
 def _build(config: WriterConfig) -> Parts:

@@ -22,17 +22,25 @@ State = Mapping[str, torch.Tensor]
 
 
 class AdapterFormat:
-    """Writes a peft adapter. With added tokens it also writes the merged model, since the base lacks them."""
+    """Writes a peft adapter. With `has_no_base` it also writes the merged model, since the adapter fits no other."""
 
-    def __init__(self, model: Any, config: Any, base: Mapping[str, Any], added_tokens: range = range(0)) -> None:
+    def __init__(
+        self,
+        model: Any,
+        config: Any,
+        base: Mapping[str, Any],
+        added_tokens: range = range(0),
+        has_no_base: bool = False,
+    ) -> None:
         """`base` is from `base_weights`, and is needed only to merge."""
         self._model = model
         self._config = config
         self._base = base
-        self._added = slice(added_tokens.start, added_tokens.stop) if added_tokens else None
+        self._added = slice(added_tokens.start, added_tokens.stop)
+        self._has_no_base = has_no_base
 
     def write(self, state: State, folder: Path, *, stands_alone: bool) -> None:
-        if stands_alone or self._added:
+        if stands_alone or self._has_no_base:
             with quiet_transformers():
                 self._model.save_pretrained(folder, state_dict=self._merged(state))
         else:
@@ -42,7 +50,7 @@ class AdapterFormat:
 
     def write_config(self, folder: Path) -> None:
         with quiet_transformers():
-            if self._added:
+            if self._has_no_base:
                 self._model.config.save_pretrained(folder)
             else:
                 config = copy.copy(self._config)

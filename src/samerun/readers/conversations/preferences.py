@@ -45,7 +45,8 @@ def read(record: Record, speakers: Speakers) -> Preference:
         raise RecordError(f"it ends with a turn of {wrong[0]}, where the assistant's reply should be")
     if history and speakers.role_of(history[-1]) == "assistant":
         raise RecordError("its reply follows another turn of the assistant")
-    prompt = prompts.conversation_of(history, record, speakers, asked or "")
+    is_chat = not all(isinstance(value[key], str) for key in keys)
+    prompt = prompts.conversation_of(history, record, speakers, "" if is_chat else asked or "")
     replies = [encodable([side[-1].text, side[-1].extras], record.location) for side in sides]
     return Preference(prompt, [Turn("assistant", text, extras=extras) for text, extras in replies], verdict)
 

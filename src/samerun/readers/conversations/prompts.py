@@ -50,7 +50,9 @@ def records_in(files: Sequence[Path], encoding: str | None, names: Sequence[str]
             for record, cells in zip(turns.records(table), zip(*table.columns.values(), strict=True), strict=True):
                 yield record._replace(value=dict(zip(table.cells, cells, strict=True)))
         elif (container := documents.container_of(path, None, encoding)) != "text":
-            yield from records.from_file(path, container, encoding)
+            for each in records.from_file(path, container, encoding):
+                is_text = isinstance(each, Record) and isinstance(each.value, str)
+                yield Record({_LINE: each[0]}, each.location) if is_text else each
         else:
             lines = enumerate(text.lines(path, encoding), 1)
             yield from (Record({_LINE: line}, f"{path}, line {number}") for number, line in lines if line.strip())

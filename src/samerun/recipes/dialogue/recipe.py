@@ -39,6 +39,8 @@ def build(config: DialogueConfig, preprocessing: dict[str, Any] | None = None) -
         had_roles = started_from and "tags_speakers" in started_from and started_from.get("separator") is None
         if had_roles and not template.has_one(tokenizers.prompt):
             preprocessing["separator"] = None  # those weights have rows for the role tokens
+    if options.reply_as:
+        preprocessing["reply_as"] = options.reply_as  # for whoever chats with an export
     separator = preprocessing.get("separator")
     encoder = Encoder.for_model(model, tokenizers, options, separator, preprocessing["tags_speakers"])
     pretrained.resize_embeddings(model, added_tokens := range(known_tokens, len(tokenizers.prompt)))

@@ -1,9 +1,9 @@
 """The keys of `grpo`."""
 
 import re
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from samerun import Section
 from samerun.config.schema import Checkpoints, Train
@@ -47,6 +47,15 @@ class GrpoConfig(PostTrainingConfig):
     sampling: Sampling = Sampling(temperature=1.0)
     train: Train = Train(batch_size=8, epochs=1, lr=1e-6)
     checkpoints: Checkpoints = Checkpoints(best="reward")
+
+    @model_validator(mode="after")
+    def _refuse_to_watch_the_loss(self) -> Self:
+        if self.handlers.roll_back_on_spike is not None:
+            raise ValueError(
+                "GRPO's loss jitters around 0 and says nothing of progress, so handlers.roll_back_on_spike would see "
+                "spikes in a sound run. Leave it out."
+            )
+        return self
 
     def dependent_defaults(self) -> dict[str, Any]:
         return super().dependent_defaults() | {"train": {"lr": 1e-6 if self.model.lora.rank is None else 2e-5}}

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
-from samerun import ConfigError, Parts
+from samerun import ConfigError, DataError, Parts
 from samerun.config.parts import default_sample_logging
-from samerun.metrics import Average, Metric
+from samerun.metrics import Average, Metric, NotComputableError
 from samerun.readers.conversations.prompts import fields_of
 from samerun.readers.records import Record, RecordError
 from samerun.recipes.language import prompts
@@ -28,8 +28,8 @@ def build(config: GrpoConfig, preprocessing: dict[str, Any] | None = None) -> Pa
     options, method, sampling, is_training = config.data, config.method, config.sampling, preprocessing is None
     if not options.train:
         raise ConfigError("Name the prompts to learn from, as in data.train=prompts.jsonl.")
-    if is_training and (sampling.temperature == 0 or sampling.top_k == 1):
-        raise ConfigError("Greedy replies are all the same, and GRPO compares them. Raise the temperature or top_k.")
+    if is_training and (0 in (sampling.temperature, sampling.top_p) or sampling.top_k == 1):
+        raise ConfigError("Greedy replies are all the same, and GRPO compares them. Change the sampling keys.")
     scorers = rewards.load(config) if is_training else {}  # only evaluating an opened run needs them
     policy = Policy(config.model, options, prompts.is_plain(options) if preprocessing is None else preprocessing)
     encoder, runtime = policy.encoder, config.runtime
@@ -73,7 +73,15 @@ def _with_answer(key: str, encode: Callable[[Record], list[Item]], record: Recor
     return items
 
 
+class _MeanReward(Average):
+    def compute(self) -> Any:
+        try:
+            return super().compute()
+        except NotComputableError:
+            raise DataError("method.reward gave None for every held-out reply. Have it score at least some.") from None
+
+
 def _metrics() -> dict[str, Metric]:
-    found: dict[str, Metric] = {name: Average(operator.itemgetter(name)) for name in ("reward", "length", "cut_off")}
-    found["reward"].higher_is_better, found["cut_off"].higher_is_better = True, False
-    return found
+    reward, cut_off = _MeanReward(itemgetter("reward")), Average(itemgetter("cut_off"))
+    reward.higher_is_better, cut_off.higher_is_better = True, False
+    return {"reward": reward, "length": Average(itemgetter("length")), "cut_off": cut_off}

@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 import traceback
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,13 @@ def load(config: GrpoConfig) -> dict[str, Reward]:
             )
         found[f"{label}_{len(found) + 1}" if label in found else label] = reward
     return found
+
+
+def digests(rewards: dict[str, Reward]) -> dict[str, int]:
+    """Of the file that each of the user's functions is in."""
+    modules = {name: inspect.getmodule(each.function) for name, each in rewards.items() if isinstance(each, _Function)}
+    files = {name: getattr(module, "__file__", None) for name, module in modules.items()}
+    return {name: zlib.crc32(Path(file).read_bytes()) for name, file in files.items() if file}
 
 
 @dataclass(frozen=True)

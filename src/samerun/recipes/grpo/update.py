@@ -19,7 +19,7 @@ from samerun.recipes.language.generation import generate
 from samerun.recipes.language.groups import Group
 from samerun.recipes.language.packing import Route
 
-from .rewards import Reward
+from .rewards import Reward, digests
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Grpo(Handler):
     ) -> None:
         self.rollout, self.count, self.route = rollout, count, route
         self.beta, self.reference, self.router = beta, reference, router
-        self._seen = {"groups": 0, "flat": 0}
+        self._seen, self._sources = {"groups": 0, "flat": 0}, digests(rollout.rewards)
 
     def __call__(self, u: Update) -> None:
         batch = u.map(functools.partial(self.rollout, u.iteration, self.count))
@@ -115,11 +115,14 @@ class Grpo(Handler):
         divergence = ((reference - own).exp() - (reference - own) - 1) * ratios
         return {"loss": {"policy": policy, "kl": self.beta * divergence.mean()}}
 
-    def state_dict(self) -> dict[str, int]:
-        return dict(self._seen)
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": dict(self._seen), "sources": self._sources}
 
-    def load_state_dict(self, saved: dict[str, int]) -> None:
-        self._seen = dict(saved)
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._seen = dict(saved["seen"])
+        for name, digest in saved["sources"].items():
+            if self._sources.get(name, digest) != digest:
+                logger.warning("The file of the reward %s has changed since the checkpoint, so the run may too.", name)
 
     def after_fit(self, trainer: Any) -> None:
         if 0 < self._seen["flat"] < self._seen["groups"]:

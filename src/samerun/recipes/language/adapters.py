@@ -6,7 +6,7 @@ from samerun import ConfigError, Handler
 from samerun.modeling import lora
 from samerun.modeling.adapter_format import AdapterFormat, base_weights
 from samerun.recipes.language.config import LanguageModel
-from samerun.recipes.language.pretrained import actual_ties_only
+from samerun.recipes.language.pretrained import actual_ties_only, adapter_task
 
 
 def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training: bool) -> AdapterFormat | None:
@@ -20,7 +20,8 @@ def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training:
         raise ConfigError(f"model.lora.targets names the output layer, {names[head]}. Leave it out.")
     tables = [embeddings] if is_scorer or head.weight is embeddings.weight else [embeddings, head]
     rows = {names[table]: list(added_tokens) for table in tables} if added_tokens else None
-    base = base_weights(model) if added_tokens or not is_training else {}
+    has_no_base = bool(added_tokens) or adapter_task(options.name) is not None  # none that peft could load
+    base = base_weights(model) if has_no_base or not is_training else {}
     task = "SEQ_CLS" if is_scorer else "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     with actual_ties_only(model):
         config = lora.add_lora(model, options.lora, lora.ALL_LINEAR, trainable_token_indices=rows, task_type=task)
@@ -28,7 +29,7 @@ def add(model: Any, options: LanguageModel, added_tokens: range, *, is_training:
         head.float().requires_grad_()
         config.modules_to_save = [names[head]]
     config.base_model_name_or_path, config.revision = options.name, options.revision
-    return AdapterFormat(model, config, base, added_tokens)
+    return AdapterFormat(model, config, base, added_tokens, has_no_base)
 
 
 def guards(model: Any, options: LanguageModel, preprocessing: dict[str, Any]) -> list[Handler]:

@@ -122,7 +122,8 @@ class Encoder:
 
     def identity(self) -> Any:
         """Plain data that tells encoders with the same options apart, for the key of a cache."""
-        return [self.max_length, self.decoder_start, self.template.source, pretrained.identity_of(self.tokenizer)]
+        vocabulary = pretrained.identity_of(self.tokenizer)
+        return [self.max_length, self.decoder_start, self.reply_as, self.template.source, vocabulary]
 
     def _note_cut_prompt(self, conversation: Conversation, is_cut: bool) -> None:
         what = f"prompts that lose their start to data.max_length={self.max_length}"

@@ -4,6 +4,7 @@ It is the Switch Transformer's, as in transformers: the sum over the experts of 
 times its mean probability. The shares have no gradient, so once they are known the loss is a plain mean over tokens.
 """
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from samerun.modeling import hub
 from samerun.recipes.language import routes
 from samerun.recipes.language.config import LanguageModel
 from samerun.recipes.language.packing import Batch, Route
+
+logger = logging.getLogger(__name__)
 
 Step = Callable[[Any, Any], Any]
 
@@ -92,6 +95,8 @@ def router_of(model: Any, options: LanguageModel) -> Router | None:
             "Leave it out."
         )
     hub.warn_of_router_losses(model, options.name, applied=[key] * is_known)
+    if router is not None and is_known:
+        logger.info("Training adds the loss that balances the experts' load, with model.router_weight=%g.", weight)
     return router if is_known else None
 
 

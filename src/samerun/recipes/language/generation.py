@@ -66,10 +66,12 @@ def generate(
     if attention.is_installed(model) and not (has_rules or routes.unsupported_feature(model, longest)):
         _with_shared_prompts(model, prompts, replies, sampler)
     else:
-        pairs = sorted(enumerate(replies), key=lambda pair: pair[1].max_tokens)  # a batch has one limit
-        for _, group in itertools.groupby(pairs, lambda pair: pair[1].max_tokens):
-            numbers, alike = zip(*group, strict=True)
-            _with_transformers(model, [prompts[each // count] for each in numbers], alike, sampler, follows_config)
+        is_alone, batches = routes.rescales_positions(model, longest), dict[Any, list[int]]()
+        for number, reply in enumerate(replies):  # a batch has one limit
+            batches.setdefault(number // count if is_alone else reply.max_tokens, []).append(number)
+        for numbers in batches.values():
+            own = [prompts[number // count] for number in numbers], [replies[number] for number in numbers]
+            _with_transformers(model, *own, sampler, follows_config)
     return [Generated(each.tokens, not each.has_ended) for each in replies]
 
 

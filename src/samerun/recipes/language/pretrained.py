@@ -50,7 +50,7 @@ def model_of(options: LanguageModel, key: str = "model.name") -> Any:
 
     def load_whole(name: str, revision: str | None) -> Any:
         config = hub.config_of(name, revision)
-        if _is_reward_model(config) or _adapter_task(options.name) == "SEQ_CLS":
+        if _is_reward_model(config) or adapter_task(options.name) == "SEQ_CLS":
             raise ConfigError(f"{key} is {options.name}, which scores text and writes none. Name a language model.")
         if not config.is_encoder_decoder and _is_only_an_encoder(config):
             raise ConfigError(
@@ -70,7 +70,7 @@ def reward_model(options: LanguageModel, key: str = "model.name", *, is_trained:
 
     def load_whole(name: str, revision: str | None) -> Any:
         config = hub.config_of(name, revision)
-        if is_trained and not (_is_reward_model(config) or _adapter_task(options.name) == "SEQ_CLS"):
+        if is_trained and not (_is_reward_model(config) or adapter_task(options.name) == "SEQ_CLS"):
             raise ConfigError(f"{key} is {options.name}, which is no reward model. Train one with method.loss=reward.")
         config.num_labels, more = 1, _loading_options(options)
         model, new = hub.load_with_new_weights(_SCORER, name, options.dtype, revision, config=config, **more)
@@ -92,7 +92,7 @@ def _with_adapters_merged(
     key: str, name: str, revision: str | None, options: LanguageModel, load_whole: Callable[[str, str | None], Any]
 ) -> Any:
     """A LoRA run's folder holds only its adapters, and names its base model."""
-    if _adapter_task(name) is None:
+    if adapter_task(name) is None:
         with loading(key, name, revision):
             model = load_whole(name, revision)
         return quantized.prepared(model) if options.quantize else model
@@ -104,15 +104,16 @@ def _with_adapters_merged(
     peft = hub.import_optional("peft")
     base = peft.PeftConfig.from_pretrained(name)
     model = _with_adapters_merged(key, base.base_model_name_or_path, base.revision, options, load_whole)
+    base.task_type = None  # a language model's adapters also fit a reward model that starts from it
     with warnings.catch_warnings(action="ignore"), actual_ties_only(model):
-        model = peft.PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+        model = peft.PeftModel.from_pretrained(model, name, config=base, torch_device="cpu").merge_and_unload()
     vars(model).pop("peft_config", None)
     if Path(name, "generation_config.json").is_file() and model.can_generate():
         model.generation_config = type(model.generation_config).from_pretrained(name)
     return model.requires_grad_().eval()
 
 
-def _adapter_task(name: str) -> str | None:
+def adapter_task(name: str) -> str | None:
     """`None` unless the folder has only adapters, and those as safetensors."""
     config, weights = Path(name, "adapter_config.json"), Path(name, "adapter_model.safetensors")
     if config.is_file() and weights.is_file() and not Path(name, "config.json").exists():

@@ -105,7 +105,14 @@ def unsupported_feature(model: Any, max_length: int) -> str | None:
     windows = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
     if any(window and window < max_length for window in windows) or "local" in getattr(config, "attention_layers", ()):
         return "its attention has a sliding window"
-    return None
+    return "its rotary embedding changes with the length" if rescales_positions(model, max_length) else None
+
+
+def rescales_positions(model: Any, max_length: int) -> bool:
+    """LongRoPE switches to other frequencies for a whole batch, as soon as one sequence in it is long."""
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] < max_length
 
 
 def _logit_transforms(model: Any) -> dict[str, float]:

@@ -33,17 +33,18 @@ class WithMismatches:
 
     def __init__(self, groups: Groups, max_length: int) -> None:
         prompts = groups.rows["prompt"]
-        starts = np.flatnonzero(prompts != np.roll(prompts, 1))  # of the runs of one prompt
-        if len(groups) and not len(starts):
+        if len(np.unique(prompts)) == 1:
             raise DataError("KTO needs at least two prompts, in training and in validation. Give it more data.")
-        self._others = (starts[np.searchsorted(starts, np.arange(len(groups)), "right") - 1] - 1) % max(len(groups), 1)
+        # Going back by all of a prompt's replies takes the good and the bad one of a pair in turn.
+        sizes = np.diff(np.flatnonzero(np.r_[True, prompts[1:] != prompts[:-1], True]))
+        self._others = np.arange(len(groups)) - np.repeat(sizes, sizes) if len(groups) else []
         self._groups, self._max_length = groups, max_length
 
     def __len__(self) -> int:
         return len(self._groups)
 
     def __getitem__(self, index: int) -> Group:
-        own, (other,) = self._groups[index], self._groups[self._others[index]].replies
+        own, (other,) = self._groups[index], self._groups[self._others[index] % len(self)].replies
         return own.with_replies([*own.replies, other[: self._max_length - len(own.prompt)]])
 
 
