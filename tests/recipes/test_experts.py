@@ -58,26 +58,9 @@ def test_the_routers_loss_and_the_update_are_those_of_transformers_on_the_whole_
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["lm", "dpo", "kto", "reward", "grpo"])
 def test_every_recipe_has_the_term_on_any_layout_and_resumes_to_the_same_bits(name, monkeypatch):
-    own = {
-        "lm": lambda: ["lm", tiny_recipes.documents(20), "data.max_length=16"],
-        "grpo": lambda: [
-            "grpo",
-            post_training.write(post_training.prompts()),
-            post_training.rewards(),
-            "sampling.max_tokens=6",
-            "method.beta=0.1",
-        ],
-    }.get(name, lambda: ["preference", post_training.write(post_training.pairs(20)), f"method.loss={name}"])
-    words = [
-        "train",
-        *own(),
-        mixture(),
-        *SGD,
-        "train.lr=0.05",
-        "train.steps=4",
-        "train.batch_size=5",
-        "checkpoints.every=2",
-    ]
+    own = ["lm", tiny_recipes.documents(20), "data.max_length=16"] if name == "lm" else post_training.recipe_for(name)
+    words = ["train", *own, mixture(), *SGD, "train.lr=0.05", "train.steps=4", "train.batch_size=5"]
+    words += ["checkpoints.every=2"]
     toys.assert_a_kill_changes_nothing(words, monkeypatch, 4)
     assert toys.curve("whole", "train/loss/router") == pytest.approx([1] * 4, abs=0.2)  # an even load gives 0.5 x 2
     succeed(*words, "run_dir=split", "runtime.micro_batch_size=2", "runtime.recompute=true", "--procs", 2)

@@ -46,26 +46,9 @@ def test_the_weights_are_in_four_bits_and_the_export_is_the_trained_model_in_ful
 @pytest.mark.parametrize("name", ["dialogue", "dpo", "reward", "grpo"])
 @pytest.mark.long
 def test_a_kill_changes_no_bit_and_another_layout_only_the_rounding(name, monkeypatch):
-    own = {
-        "dialogue": lambda: ["dialogue", talkers.echoes()],
-        "grpo": lambda: [
-            "grpo",
-            post_training.write(post_training.prompts()),
-            post_training.rewards(),
-            "sampling.max_tokens=6",
-            "method.beta=0.1",
-        ],
-    }.get(name, lambda: ["preference", post_training.write(post_training.pairs(20)), f"method.loss={name}"])
-    words = [
-        "train",
-        *own(),
-        base(),
-        *QLORA,
-        *post_training.SGD,
-        "train.steps=4",
-        "train.evaluate_every=2",
-        "checkpoints.every=2",
-    ]
+    own = ["dialogue", talkers.echoes()] if name == "dialogue" else post_training.recipe_for(name)
+    words = ["train", *own, base(), *QLORA, *post_training.SGD, "train.steps=4"]
+    words += ["train.evaluate_every=2", "checkpoints.every=2"]
     toys.assert_a_kill_changes_nothing(words, monkeypatch, 4)
     succeed(*words, "run_dir=split", "runtime.micro_batch_size=3", "--procs", 2)
     post_training.assert_same_to_rounding("split", "whole")

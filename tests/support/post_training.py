@@ -72,6 +72,13 @@ def rewards(name="vowels"):
     return f"method.reward=own_rewards:{name}"
 
 
+def recipe_for(name):
+    """The recipe, its data and its method, for "grpo" or a loss of `preference`."""
+    if name == "grpo":
+        return ["grpo", write(prompts()), rewards(), "sampling.max_tokens=6", "method.beta=0.1"]
+    return ["preference", write(pairs(20)), f"method.loss={name}"]
+
+
 def assert_same_to_rounding(one, other):
     for found, expected in zip(toys.history(one), toys.history(other), strict=True):
         texts = {name: each for name, each in expected.items() if isinstance(each, str)}

@@ -46,9 +46,13 @@ def fold_split(labels: np.ndarray, folds: int, fold: int, seed: int) -> Split:
     return np.delete(np.arange(len(labels)), held).tolist(), np.sort(held).tolist()
 
 
-def held_out_groups(groups: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask of the rows to hold out. Rows of one group stay together, and at least one group is left to train on."""
+def held_out_groups(groups: np.ndarray, own_split: np.ndarray, fraction: float, seed: int, noun: str) -> np.ndarray:
+    """A mask of the rows to hold out: those of the file's `own_split`, or else whole groups, but never all of them."""
+    if own_split.any() or not fraction:
+        return own_split
     shuffled = keyed_generator(seed, "split").permutation(np.unique(groups))
+    if len(shuffled) == 1:
+        raise DataError(f"The data has one {noun}, so none can be held out. Set data.valid, or data.valid_fraction=0.")
     return np.isin(groups, shuffled[: min(math.ceil(fraction * len(shuffled)), len(shuffled) - 1)])
 
 

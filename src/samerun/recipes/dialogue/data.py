@@ -77,13 +77,8 @@ class Datasets:
         with tempfile.TemporaryDirectory() as scratch:
             store = self._store(files or find_files([chitchat.write_demo(Path(scratch))], options))
         _check(store.metadata, options)
-        is_held_out = store.rows["held_out"] > 0
-        if not is_held_out.any() and not options.valid and options.valid_fraction:
-            if len(np.unique(store.rows["group"])) == 1:
-                raise DataError(
-                    "The data has one conversation, so none can be held out. Set data.valid, or data.valid_fraction=0."
-                )
-            is_held_out = held_out_groups(store.rows["group"], options.valid_fraction, seed)
+        fraction = 0 if options.valid else options.valid_fraction
+        is_held_out = held_out_groups(store.rows["group"], store.rows["held_out"] > 0, fraction, seed, "conversation")
         train = self._subset(store, ~is_held_out, is_valid=False, skipped=store.skipped)
         if options.valid:
             return train, self.validation()

@@ -65,13 +65,8 @@ class Source:
 
     def split(self, seed: int) -> tuple[Groups, Groups]:
         options, whole = self.options, self.read(self.options.train, "train")
-        is_held_out = whole.rows["held_out"] > 0
-        if not is_held_out.any() and not options.valid and options.valid_fraction:
-            if len(np.unique(whole.rows["prompt"])) == 1:
-                raise DataError(
-                    "The data has one prompt, so none can be held out. Set data.valid, or data.valid_fraction=0."
-                )
-            is_held_out = held_out_groups(whole.rows["prompt"], options.valid_fraction, seed)
+        fraction = 0 if options.valid else options.valid_fraction
+        is_held_out = held_out_groups(whole.rows["prompt"], whole.rows["held_out"] > 0, fraction, seed, "prompt")
         own = whole.subset(is_held_out & bool(options.valid_fraction), "valid", keeps_skipped=False)
         return whole.subset(~is_held_out, "train"), self.validation(seed) if options.valid else own
 
