@@ -1,6 +1,7 @@
 import functools
 import importlib
 import os
+import sys
 
 # Before torch loads. Tests fork, which a process with a thread pool cannot do safely.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -43,6 +44,10 @@ importlib.import_module("samerun.parallel.tensor_plan")
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SAMERUN_CACHE", str(tmp_path / ".cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for path in tmp_path.glob("*.py"):  # the next test may write another module of that name
+        sys.modules.pop(path.stem, None)
 
 
 @pytest.fixture(autouse=True)

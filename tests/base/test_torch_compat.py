@@ -49,7 +49,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
     ours = {"_ASSEMBLY", "_FORMER_DEFAULTS", "_asked", "_values", "_tree", "_rows", "_read", "_subscriptions"}
     ours |= {"_is_frozen", "_set_trainable", "_modules"}
     ours |= {"_checkpoint_options", "_executor", "_layout", "_progress", "_step", "_train_data", "_update"}
-    ours |= {"_plan", "_read_in_training"}
+    ours |= {"_EXPERIMENT", "_plan", "_read_in_training"}
     found = {str(path): set(private_names(text)) - OF_OTHER_LIBRARIES - ours for path, text in sources.items()}
     assert {name: each for name, each in found.items() if each} == {}
 

@@ -42,7 +42,7 @@ class Router:
         def load_of(model: Any, micro: Any) -> Tensor:
             with _recording(model) as logits:
                 forward(model, micro)
-            load = self._load(torch.cat(logits))
+            load = self.load(torch.cat(logits))
             return torch.cat([load[None], load.new_zeros(_size(micro) - 1, len(load))])  # u.map takes rows of samples
 
         sizes = u.map(lambda model, micro: [_size(micro)] * _size(micro), batch=batch)
@@ -52,7 +52,7 @@ class Router:
             with _recording(model) as by_layer:
                 output = step(model, micro)
             logits = torch.cat(by_layer)
-            share = self._loss(logits, self._load(logits) if whole is None else whole.to(logits.device))
+            share = self.loss(logits, self.load(logits) if whole is None else whole.to(logits.device))
             terms = output["loss"] if isinstance(output["loss"], dict) else {name: output["loss"]}
             # The trainer weights a term by its micro-batch's share of the samples, which this undoes.
             return {**output, "loss": terms | {"router": self.weight * share * len(sizes) / _size(micro)}}
@@ -71,12 +71,12 @@ class Router:
 
         return update
 
-    def _load(self, logits: Tensor) -> Tensor:
+    def load(self, logits: Tensor) -> Tensor:
         """How many of the rows each expert gets. There is a row for each token in each layer."""
         chosen = logits.detach().softmax(-1).topk(self.top_k).indices
         return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True).sum(0)
 
-    def _loss(self, logits: Tensor, load: Tensor) -> Tensor:
+    def loss(self, logits: Tensor, load: Tensor) -> Tensor:
         """The part that these rows have in the loss of a batch with that `load`."""
         rows = load.sum() / self.top_k
         return len(load) * (load / rows * logits.float().softmax(-1).sum(0) / rows).sum()
@@ -105,7 +105,7 @@ def _matches_the_models_own(router: Router, model: Any) -> bool:
     with suppress(RuntimeError, TypeError, ValueError, AttributeError), hub.quiet_transformers():
         with _recording(model) as by_layer:
             output = model(input_ids=torch.arange(2, 10)[None], output_router_logits=True, use_cache=False)
-        found = router._loss(logits := torch.cat(by_layer), router._load(logits))
+        found = router.loss(logits := torch.cat(by_layer), router.load(logits))
         # A reward model has the same routers, but transformers gives it no loss to compare with.
         return router.top_k > 0 and (not model.can_generate() or bool(abs(found / output.aux_loss - 1) < 0.01))
     return False
