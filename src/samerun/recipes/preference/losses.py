@@ -37,12 +37,9 @@ class Objective:
         return BatchLoss(self._both_ratios, self._kto_of_batch) if self.method.loss == "kto" else self.on_pairs
 
     def update(self, u: Update) -> None:
-        is_kto = self.method.loss == "kto"
-        step = (
-            functools.partial(self._on_labels, u.map(self._mismatched_ratios).mean().item())
-            if is_kto
-            else self.on_pairs
-        )
+        step: Any = self.on_pairs
+        if is_kto := self.method.loss == "kto":
+            step = functools.partial(self._on_labels, u.map(self._mismatched_ratios).mean().item())
 
         def forward(model: Any, batch: Batch) -> Any:
             return groups.hidden_states(model, _only(batch, _OWN) if is_kto else batch, self.route)
