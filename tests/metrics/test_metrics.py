@@ -302,6 +302,7 @@ class Mine(m.Metric):
         return {"accuracy": self.inner.compute(), "zeros": self.by_label[0], "never": self.by_label[9]}
 
 
+@pytest.mark.long
 def test_training_metrics_of_every_kind_survive_a_resume_in_mid_epoch():
     def make(run_dir):
         trainer, options = toys.trainer(run_dir), {"task": "multiclass", "num_classes": 3, "average": "macro"}

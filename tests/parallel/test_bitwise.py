@@ -199,7 +199,7 @@ def train_scenarios(layout):
         train(layout, f"{name}/{layout}")
 
 
-@pytest.fixture(scope="module", params=[QUICK, pytest.param(sorted(LAYOUTS.keys() - QUICK), marks=pytest.mark.long)])
+@pytest.fixture(scope="module", params=[QUICK, sorted(LAYOUTS.keys() - QUICK)])
 def runs(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bitwise")
     os.chdir(folder)
@@ -208,6 +208,7 @@ def runs(request, tmp_path_factory):
     return folder, request.param
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("bitwise")
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_every_layout_gives_the_bits_of_one_process(runs, name):

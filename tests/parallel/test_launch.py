@@ -142,7 +142,7 @@ def is_gone(pid):
     return state.strip()[:1] in ("", "Z")
 
 
-@pytest.mark.parametrize("launcher", ["ours", "torchrun"])
+@pytest.mark.parametrize("launcher", ["ours", pytest.param("torchrun", marks=pytest.mark.long)])
 def test_ranks_die_with_their_launcher(launcher):
     order(1, 3, LINGER)
     words = [*TRAIN, "run_dir=run"]

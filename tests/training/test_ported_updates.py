@@ -167,6 +167,7 @@ def _trained():
     return on_each_layout(work, ["one", "sum2", "ddp2", "fsdp2"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_gives_the_weights_of_the_plain_loop_on_every_rank_of_every_layout(name, request):
     program, build = PROGRAMS[name]
