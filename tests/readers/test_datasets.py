@@ -61,7 +61,7 @@ def test_only_a_data_set_that_is_not_cached_needs_the_library(monkeypatch):
     for other in map(Path, ["data", "notes:old", "nowhere/train", "nowhere/train.csv", "data/sets:train", "set:train"]):
         assert resolved(other, "train") == other
     assert rows("sets") == {"text": ["a"]}
-    with pytest.raises(ConfigError, match='extra "datasets"'):
+    with pytest.raises(ConfigError, match=r'pip install "samerun\[datasets]"'):
         rows("sets:test")
 
 

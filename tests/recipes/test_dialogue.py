@@ -27,7 +27,9 @@ def test_it_learns_to_reply_and_to_stop_in_chat_and_in_plain_transformers(kind):
     losses, perplexities = toys.curve("run", "valid/loss"), toys.curve("run", "valid/perplexity")
     assert perplexities == pytest.approx(list(map(math.exp, losses)))
     assert perplexities[-1] < 1.2
-    assert toys.curve("run", "samples/0")[-1] == "<s><|user|> say red cat</s><|assistant|> red cat</s>"
+    assert toys.curve("run", "samples/0")[-1] == (
+        "── Prompt ──\nuser: say red cat\n\n── Reply ──\nred cat\n\n── Reference ──\nred cat"
+    )
     assert chat("run", "say blue hat\n\nagain\n", "--temperature", "0") == ["blue hat", "blue"]
     assert succeed("evaluate", "run", "--json").json()["loss"] == pytest.approx(min(losses))
 
@@ -119,7 +121,7 @@ def test_generated_replies_have_the_stated_limit_and_those_that_reach_it_are_cou
     words = [talkers.saved(), "data.train=two.jsonl", "data.valid=two.jsonl", "data.word_f1=true", "train.lr=0.01"]
     succeed("train", "dialogue", *words, "train.epochs=100", "train.evaluate_every=100%", "run_dir=run")
     assert [toys.curve("run", f"valid/{name}") for name in ("word_f1", "cut_off_replies")] == [[1], [0]]
-    assert toys.curve("run", "samples/1")[-1].endswith(f"{replies['long']}</s>")
+    assert f"── Reply ──\n{replies['long']}\n" in toys.curve("run", "samples/1")[-1]
     limited = succeed("evaluate", "run", "data.max_reply_tokens=20", "--json").json()
     assert limited["cut_off_replies"] == 1
     assert 0.5 <= limited["word_f1"] < 1

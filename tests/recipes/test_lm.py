@@ -164,7 +164,7 @@ def test_a_model_from_a_config_learns_and_loads_in_plain_transformers():
     words += [records(TEXTS * 4), "data.max_length=32", "train.lr=0.01", "train.steps=60", "train.evaluate_every=50%"]
     succeed("train", "lm", *words, "run_dir=run")
     assert toys.curve("run", "valid/perplexity")[-1] < 3
-    assert "⟦" in toys.curve("run", "samples/0")[-1]
+    assert "── Continuation ──" in toys.curve("run", "samples/0")[-1]
     assert succeed("evaluate", "run", "--json").json()["loss"] == pytest.approx(min(toys.curve("run", "valid/loss")))
     model = transformers.AutoModelForCausalLM.from_pretrained("run/model")
     prompt = transformers.AutoTokenizer.from_pretrained("run/model")("say red cat", return_tensors="pt")

@@ -69,7 +69,8 @@ def test_it_learns_any_kind_of_mask_and_predicts_in_the_same_kind_with_scikit_le
     assert scores["mean_iou"] > 0.9
     _, *others = (value for name, value in scores.items() if name.startswith("ap/"))
     assert scores["mean_ap"] == pytest.approx(np.mean(others))
-    assert Image.open(Path("run", toys.curve("run", "samples/0")[0]["image"])).size == (3 * 19 + 8, 14)
+    sample = Image.open(Path("run", toys.curve("run", "samples/0")[0]["image"]))
+    assert (sample.width, "image, truth, prediction" in sample.info["Description"]) == (3 * 7 * 19 + 8, True)
     assert "is in use" in refuse("predict", "run", "--data", "images", "--out", "masks")
 
 

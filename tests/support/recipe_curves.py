@@ -21,7 +21,10 @@ import torch
 import toys
 from processes import succeed
 
+import samerun as sr
+
 SETTINGS = ["train.steps=4", "train.batch_size=4", "train.evaluate_every=2", "runtime.device=cpu"]
+AS_RELEASED = ["optimizer.no_decay=false"] * ("no_decay" in type(sr.Config(recipe="").optimizer).model_fields)
 LOGGED = ("train/loss", "train/grad_norm", "valid/loss")
 
 
@@ -38,9 +41,10 @@ def environment():
 
 def train(variant):
     """Trains in the working directory. Returns the automatic name of the run folder, and the curves."""
-    succeed("train", *tiny_recipes.WORDS[variant](), *SETTINGS)
-    run = Path("runs/latest").resolve()
-    return {"folder": run.name, "curves": {name: toys.curve(run, name) for name in LOGGED}}
+    words = [*tiny_recipes.WORDS[variant](), *SETTINGS]
+    folder = re.search(r"run folder +runs/(.*)", succeed("inspect", *words).out)[1]
+    succeed("train", *words, *AS_RELEASED)
+    return {"folder": folder, "curves": {name: toys.curve("runs/latest", name) for name in LOGGED}}
 
 
 if __name__ == "__main__":

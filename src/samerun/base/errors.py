@@ -1,5 +1,6 @@
 """The errors that samerun raises on purpose. Each message names the cause, the place and the fix."""
 
+import importlib.util
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from numbers import Integral
@@ -68,6 +69,16 @@ def suggestion(name: str, known: Collection[str]) -> str:
     match = closest(name, known)
     offer = f"Did you mean {match!r}? " if match else ""
     return f"{offer}The choices are: {listing(known, most=30)}." if known else "There are none to choose from."
+
+
+def install_hint(extra: str) -> str:
+    return f'Install it with: pip install "samerun[{extra}]"'
+
+
+def require_package(name: str, extra: str) -> None:
+    """Without importing it."""
+    if importlib.util.find_spec(name) is None:
+        raise ConfigError(f"This needs {name}. {install_hint(extra)}")
 
 
 def require_choice(name: str, value: object, choices: Collection[str | None]) -> None:

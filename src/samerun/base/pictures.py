@@ -19,12 +19,21 @@ class Picture:
     @classmethod
     def of(cls, value: Any, name: str) -> "Picture":
         """From a Pillow image, or pixels as (H, W), (C, H, W) or (H, W, C): floats from 0 to 1, or 0 to 255."""
-        from PIL import Image
+        from PIL import Image, PngImagePlugin
 
         image = value if isinstance(value, Image.Image) else Image.fromarray(_pixels(value, name))
-        buffer = io.BytesIO()
-        (image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")).save(buffer, "PNG")
+        buffer, texts = io.BytesIO(), PngImagePlugin.PngInfo()
+        if isinstance(description := image.info.get("Description"), str):
+            texts.add_itxt("Description", description.encode(errors="replace"))
+        (image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGBA")).save(buffer, "PNG", pnginfo=texts)
         return cls(buffer.getvalue())
+
+    @property
+    def description(self) -> str:
+        """What the Pillow image had in `info["Description"]`."""
+        from PIL import Image
+
+        return str(Image.open(io.BytesIO(self.png)).info.get("Description", ""))
 
     @property
     def size(self) -> tuple[int, int]:

@@ -81,6 +81,11 @@ class Mirror:
             self._prune(theirs, ours, keep)
             self._send_exports(exports)
 
+    def record(self) -> dict[str, Any]:
+        """The mirror's run.json."""
+        with self.remote.reaching():
+            return self._record(self.remote.sizes())
+
     def set_aside(self, reason: str = "old") -> None:
         with self.remote.reaching():
             if "id" in self._record(self.remote.sizes()):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from samerun.base.errors import ConfigError, SamerunError, StorageError
+from samerun.base.errors import ConfigError, SamerunError, StorageError, install_hint
 from samerun.checkpoint import sealed
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Remote:
         try:
             self._fs, root = fsspec.url_to_fs(url)
         except (ImportError, ValueError) as error:
-            fix = 'Install samerun with its extra "s3".' if url.startswith("s3") else "Name a folder or an fsspec URL."
+            fix = install_hint("s3") if url.startswith("s3") else "Name a folder or an fsspec URL."
             raise ConfigError(f"Cannot use {self.url} as a mirror: {str(error).rstrip('.')}. {fix}") from None
         self._root = str(root).rstrip("/")
         # Object stores write files atomically and have no folders: `makedirs` would create a bucket.

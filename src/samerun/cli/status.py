@@ -29,6 +29,7 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
         "run": str(folder.path),
         "status": status,
         "error": record.get("error") if status == "failed" else None,
+        "reason": record.get("reason") if status in ("finished", "paused") else None,
         "step": update.get("step", record.get("step", 0)),
         "total_steps": record.get("total_steps"),
         "epoch": update.get("epoch", 0),
@@ -47,10 +48,10 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
 
 def format_status(facts: Mapping[str, Any]) -> str:
     of_total = f" of {facts['total_steps']}" if facts["total_steps"] else ""
-    best = facts["best"]
+    best, why = facts["best"], filter(None, [facts["reason"], facts["error"] or _ADVICE.get(facts["status"])])
     shown = {
         "run": facts["run"],
-        "status": f"{facts['status']}. {facts['error'] or _ADVICE.get(facts['status'], '')}".strip(". "),
+        "status": f"{facts['status']}. {' '.join(why)}".strip(". "),
         "step": f"{facts['step']}{of_total}, in epoch {facts['epoch']}",
         "training loss": facts["train_loss"],
         "last evaluation": scores(facts["metrics"]),

@@ -1,5 +1,6 @@
 """`samerun train`: choose the run folder, train, and print the result."""
 
+import functools
 import logging
 import os
 import shlex
@@ -99,6 +100,9 @@ def _train(experiment: Experiment, flags: Flags) -> RunFolder | None:
     path, resume_from, config.train.init_from = join().peers.from_first("the choice of a folder", choose)
     logger.info("Training in %s", path)
     folder = RunFolder(path)
+    if "optimizer" not in experiment.parts and not flags.debug:
+        kept = functools.partial(earlier.kept_no_decay, config, folder, resume_from)
+        config.optimizer.no_decay = join().peers.from_first("the run's weight decay", kept)
     trainer = experiment.fit(folder, resume_from=resume_from, accept_changes=flags.accept_changes, debug=flags.debug)
     return folder if trainer.state.status == "finished" else None
 

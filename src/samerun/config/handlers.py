@@ -108,7 +108,19 @@ class WandB(Section):
     """online or offline; null leaves it to wandb's own settings."""
 
 
+class MLflow(Section):
+    tracking_uri: str | None = None
+    """The server, such as http://localhost:5000; null is MLFLOW_TRACKING_URI."""
+    experiment: str | None = None
+    """The experiment to list the run in; null is MLFLOW_EXPERIMENT_NAME, or else the default one."""
+    name: str | None = None
+    """The run's name there; null is that of its folder."""
+    tags: dict[str, str] = Field(default={})
+    """Tags to give it, as in trackers.mlflow.tags.team=vision."""
+
+
 class Trackers(Switches):
     tensorboard: bool = True
     """Write tensorboard/."""
     wandb: WandB | None = None
+    mlflow: MLflow | None = None

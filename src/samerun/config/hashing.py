@@ -40,6 +40,7 @@ def run_name(config: Config, settings: dict[str, Any]) -> str:
         shared["train.init_from"] = _content_hash(locate_weights(config.train.init_from))
     # Unset keys are left out, so that a key added in a later version does not rename the folder.
     identity = {key: value for key, value in (shared | settings).items() if value not in (None, [])}
+    identity |= {"optimizer.no_decay": []} if config.optimizer.no_decay == [] else {}  # which is not its default
     return f"{_short_name(config.recipe)}-{_json_hash(identity)[:8]}"
 
 

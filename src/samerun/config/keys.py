@@ -106,5 +106,7 @@ def _invalid(name: str, error: Any, field: FieldInfo | None) -> str:
         return f"{name} has no default, so add {name}=VALUE.{about}"
     if error["type"] == "value_error":
         reason = str(error["ctx"]["error"])
+        if f" {name}." in f" {reason}" and name == "optimizer":  # whose keys depend on its class
+            return reason
         return name + reason.removeprefix("It") if reason.startswith("It ") else f"{name}: {reason}".lstrip(": ")
     return f"{name} cannot be {error['input']!r}: {error['msg'].replace('Input', 'it', 1)}.{about}"

@@ -8,7 +8,8 @@ import torch
 from pydantic import Field, model_validator
 
 from samerun.config.handlers import Handlers, Trackers
-from samerun.config.section import Count, Fraction, InputPath, Names, Period, Section, duration, untyped_section
+from samerun.config.optimizer import Optimizer as Optimizer
+from samerun.config.section import Count, InputPath, Names, Period, Section, duration, untyped_section
 from samerun.data.spec import DataSpec, describe
 
 
@@ -24,9 +25,11 @@ class Train(Section):
     lr: float = Field(default=1e-3, gt=0)
     """The learning rate at its peak."""
     schedule: str | list[tuple[int | str, float]] = "cosine"
-    """constant, linear, cosine, or points such as [[0, 1], [80%, 1], [100%, 0.1]]."""
+    """constant, linear, cosine, wsd (warm-up, stable, decay), or points such as [[0, 1], [80%, 1], [100%, 0.1]]."""
     warmup: Period = "5%"
     """How long the learning rate takes to rise to its peak."""
+    cooldown: Period | None = None
+    """For wsd: how long the learning rate takes to fall to 0 at the end; null is 20%."""
     max_grad_norm: float | None = Field(default=1.0, gt=0)
     """Gradients are clipped to this norm; null for no clipping."""
     seed: int = Field(default=0, ge=0)
@@ -37,21 +40,6 @@ class Train(Section):
     """Also evaluate before the first update."""
     init_from: InputPath | None = None
     """A run, checkpoint or safetensors file whose weights to start from."""
-
-
-class Optimizer(Section):
-    name: Literal["adamw", "adam", "sgd"] = "adamw"
-    """adamw, adam or sgd."""
-    weight_decay: float = Field(default=0.01, ge=0)
-    """Applies to every parameter."""
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] | None = None
-    """For adamw and adam; null is torch's default."""
-    eps: float | None = Field(default=None, gt=0)
-    """For adamw and adam; null is torch's default."""
-    momentum: Fraction | None = None
-    """For sgd; null is none."""
-    fused: bool | None = None
-    """Use torch's fused kernel, which is faster on a large model; null is torch's default."""
 
 
 class Lora(Section):
@@ -139,7 +127,7 @@ class Config(Section):
     runtime: Runtime = Runtime()
 
     # By section: for keys that are newer than a release, the values that give that release's behaviour.
-    _FORMER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {}
+    _FORMER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {"optimizer": {"no_decay": []}}
     # The recipe's own sections that decide the result, as `data` and `model` do.
     _EXPERIMENT: ClassVar[tuple[str, ...]] = ()
 

@@ -43,6 +43,7 @@ class Engine(Dispatcher):
         self.should_terminate: Any = False  # or True, or "skip_completed"
         self.should_terminate_single_epoch: Any = False  # or True, or "skip_epoch_completed"
         self.should_interrupt = False
+        self.reason_to_stop: str | None = None
         self.attached_metrics = MetricCollection()
         self.parts = Registry()
         self.log_buffer = LogBuffer(Timers())
@@ -90,12 +91,14 @@ class Engine(Dispatcher):
         """End the epoch after this iteration. The next one starts the data over."""
         self.should_terminate_single_epoch = "skip_epoch_completed" if skip_epoch_completed else True
 
-    def terminate(self, skip_completed: bool = False) -> None:
-        """Finish the run early: `TERMINATE` and `COMPLETED` follow."""
+    def terminate(self, skip_completed: bool = False, *, reason: str | None = None) -> None:
+        """Finish the run early: `TERMINATE` and `COMPLETED` follow. `reason` is kept as `reason_to_stop`."""
+        self.reason_to_stop = reason
         self.should_terminate = "skip_completed" if skip_completed else True
 
-    def interrupt(self) -> None:
+    def interrupt(self, *, reason: str | None = None) -> None:
         """Pause the run: `INTERRUPT` follows, and running again carries on from there."""
+        self.reason_to_stop = self.reason_to_stop if self.should_terminate else reason
         self.should_interrupt = True
 
     def set_data(self, data: Iterable[Any]) -> None:

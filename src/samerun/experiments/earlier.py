@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 from samerun.base import nested
 from samerun.base.errors import SamerunError
 from samerun.base.version import __version__
+from samerun.checkpoint.finding import open_checkpoint
+from samerun.checkpoint.mirror import Mirror
 from samerun.config import hashing
 from samerun.config.recipe import BUILT_IN
 from samerun.config.schema import Config
-from samerun.experiments.experiment import Experiment
+from samerun.experiments.experiment import NO_DECAY, Experiment
 from samerun.experiments.latest import RUNS
 from samerun.experiments.trained import saved_config
 from samerun.tracking import folds
@@ -72,6 +74,19 @@ def find(config: Config) -> EarlierRun | None:
             if config.run_dir or _is_same_command(_with((config.folds() or [config])[0], kept), saved):
                 return None if is_by_this_version else _earlier_run(path, runs, kept, config, saved)
     return None
+
+
+def kept_no_decay(config: Config, folder: RunFolder, resume_from: Path | None) -> Any:
+    """A run that began with weight decay on every parameter, as all did in samerun 0.1.0, goes on so."""
+    if config.optimizer.no_decay is not None:
+        return config.optimizer.no_decay
+    settings = folder.read_record().get("settings")
+    with suppress(SamerunError):  # training reports it
+        if resume_from is not None:
+            settings = open_checkpoint(resume_from).section("standing")["settings"]
+        elif not settings and config.checkpoints.mirror is not None:
+            settings = Mirror(config.checkpoints.mirror, folder).record().get("settings")
+    return [] if settings and NO_DECAY not in settings else None
 
 
 def _started(path: Path) -> _Started | None:

@@ -24,18 +24,20 @@ logger = logging.getLogger(__name__)
 class Predicted:
     rows: Rows
     ids: list[str]  # the columns that identify a row
-    classes: dict[str, list[str]]
-    probabilities: dict[str, np.ndarray]
+    classes: dict[str, list[str]]  # a numeric target has none
+    values: dict[str, np.ndarray]  # a column of probabilities for each class, or the one column of a numeric target
 
-    def labels(self, target: str) -> list[str]:
-        return [self.classes[target][at] for at in self.probabilities[target].argmax(1)]
+    def labels(self, target: str) -> list[Any]:
+        if not self.classes[target]:
+            return [float(f"{value:.10g}") for value in self.values[target][:, 0].tolist()]
+        return [self.classes[target][at] for at in self.values[target].argmax(1)]
 
     def by_class(self, target: str) -> dict[str, list[float]]:
-        each = zip(self.classes[target], self.probabilities[target].T.tolist(), strict=True)
+        each = zip(self.classes[target], self.values[target].T.tolist(), strict=False)
         return {label: [float(f"{probability:.8g}") for probability in by_class] for label, by_class in each}
 
     def columns(self) -> Columns:
-        """The ids, the likeliest labels, and the probability of every label."""
+        """The ids, the predicted numbers or likeliest labels, and the probability of every label."""
         cells, gaps = self.rows.table.cells, [""] * len(self.rows)
         columns: dict[str, Any] = {name: cells[name].to_pylist() if name in cells else gaps for name in self.ids}
         columns |= {target: self.labels(target) for target in self.classes}
@@ -61,19 +63,21 @@ class Ensemble:
             self.classes = {t: _union(t, known, own[t], run.folder.path) for t, known in self.classes.items()}
 
     def predict(self, path: Path) -> Iterator[Predicted]:
-        """The mean of the members' probabilities. A member gives 0 to a class that it never saw."""
+        """The mean of the members' numbers or probabilities. A member gives 0 to a class that it never saw."""
         streams = [member.chunks(path) for _, member in self._members]
         for chunks in zip(streams[0], *map(_without_notes, streams[1:]), strict=True):
             if len(set(map(len, chunks))) > 1:
                 raise ConfigError(
                     "Only some of these runs skip broken images. Remove those rows, or repair the images."
                 )
-            totals = {target: np.zeros((len(chunks[0]), len(labels))) for target, labels in self.classes.items()}
+            totals = {target: np.zeros((len(chunks[0]), len(labels) or 1)) for target, labels in self.classes.items()}
             for (run, member), chunk in zip(self._members, chunks, strict=True):
                 with nullcontext() if chunk is chunks[0] else changes.recording():
                     logits = member.logits(run.trainer, chunk)
-                for target, by_class in member.probabilities(logits).items():
-                    totals[target][:, list(map(self.classes[target].index, member.heads.classes[target]))] += by_class
+                for target, by_class in member.heads.predictions(logits).items():
+                    totals[target][:, list(map(self.classes[target].index, member.heads.classes[target])) or [0]] += (
+                        by_class
+                    )
             yield self._predicted(chunks[0], {target: each / len(chunks) for target, each in totals.items()})
 
     def with_ids(self, predictions: Iterable[Predicted]) -> Iterator[Columns]:
@@ -94,7 +98,8 @@ class Ensemble:
 
     def out_of_fold(self) -> tuple[dict[str, Any], list[Columns]]:
         """For the folds of one run: the metrics, and each row's prediction by the fold that held it out."""
-        metrics, chunks = self._members[0][1].heads.metrics(), list[Any]()
+        first = self._members[0][1].heads
+        metrics, chunks = first.metrics(), list[Any]()
         sources = {source: None for metric in metrics.values() for source in metric.sources()}
         for fold, (run, member) in enumerate(self._members):
             if member.config.data.valid is not None:
@@ -105,22 +110,22 @@ class Ensemble:
             with changes.recording():  # training has reported them
                 rows = member.validation_rows()
                 logits = member.logits(run.trainer, rows)
-                output = member.heads.compute_loss(logits.float(), member.labels(rows))
+                output = first.scored(member.heads, logits, rows.table)
             for source in sources:
                 source.update(source.output_transform(output))  # type: ignore[misc]
-            predicted = self._predicted(rows, member.probabilities(logits))
+            predicted = self._predicted(rows, member.heads.predictions(logits))
             truth = {f"true_{t}": rows.table.columns[rows.table.require(t, "holds the labels")] for t in self.classes}
             lines = {} if rows.table.lists_files else {"line": rows.table.lines.tolist()}
             chunks.append({**lines, "fold": [fold] * len(rows), **truth, **predicted.columns()})
         return {name: metric.compute() for name, metric in metrics.items()}, chunks
 
-    def _predicted(self, rows: Rows, probabilities: dict[str, np.ndarray]) -> Predicted:
+    def _predicted(self, rows: Rows, values: dict[str, np.ndarray]) -> Predicted:
         fitted = self._members[0][1].fitted
         wanted = [FILE] if rows.table.lists_files else list(fitted["ids"])
         if fitted["kind"] == "images":
             wanted += filter(None, [fitted["features"]["column"], rows.image_column()])
         found = set(map(rows.table.find, wanted))
-        return Predicted(rows, [name for name in rows.table.cells if name in found], self.classes, probabilities)
+        return Predicted(rows, [name for name in rows.table.cells if name in found], self.classes, values)
 
 
 def _without_notes(chunks: Iterator[Rows]) -> Iterator[Rows]:
@@ -134,7 +139,9 @@ def _without_notes(chunks: Iterator[Rows]) -> Iterator[Rows]:
 
 
 def _union(target: str, known: list[str], more: list[str], run: Path) -> list[str]:
-    if set(known).isdisjoint(more):
+    if bool(known) != bool(more):
+        raise ConfigError(f"{run} has another data.task than the runs before it. An ensemble's runs must agree on it.")
+    if known and set(known).isdisjoint(more):
         raise ConfigError(
             f"The classes of {target} in {run} ({listing(more)}) are none of those in the runs before it "
             f"({listing(known)}). The runs of an ensemble must agree on their labels."

@@ -15,7 +15,7 @@ import torch
 from samerun import handlers
 from samerun.base import seeds
 from samerun.base.durations import seconds_in
-from samerun.base.errors import ConfigError
+from samerun.base.errors import ConfigError, require_package
 from samerun.base.files import set_aside, write_text
 from samerun.checkpoint.manager import Checkpoints
 from samerun.checkpoint.weights import use_format
@@ -37,6 +37,8 @@ from samerun.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
+NO_DECAY = "optimizer.no_decay"
+
 _DEBUG_STEPS = 5
 
 
@@ -44,11 +46,7 @@ class Experiment:
     def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
         self.config = config
         self.seconds_spent = 0.0  # by earlier folds, since the time limit applies to the whole command
-        # Built first, so that a mistake shows before the recipe spends time reading data.
-        self._runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
-        self._schedule = Schedule(config.train.schedule, warmup=config.train.warmup)
-        if config.recipe in BUILT_IN:  # another may make optimizers of its own
-            optimizers.options_of(config)
+        self._runtime, self._schedule = checked_settings(config)
         seeds.seed(config.train.seed)
         if threads := self._runtime.threads_of_a_new_run:  # the first weights and the data may depend on them too
             torch.set_num_threads(threads)
@@ -141,7 +139,9 @@ class Experiment:
             handlers=self._handlers(debug),
             run_dir=folder and folder.path,
         )
-        trainer.register(REGISTERED_AS, RecipeRecord(self.recipe_settings, self.parts.get("preprocessing")))
+        exempt = [] if "optimizer" in self.parts else optimizers.no_decay_of(config)
+        decay = {NO_DECAY: exempt} if exempt else {}
+        trainer.register(REGISTERED_AS, RecipeRecord(self.recipe_settings | decay, self.parts.get("preprocessing")))
         return trainer, train, valid
 
     def fit(self, folder: RunFolder, *, resume_from: Path | None, accept_changes: bool, debug: bool) -> Trainer:
@@ -182,6 +182,8 @@ class Experiment:
         if config.trackers.wandb is not None and not debug:
             options = {name: value for name, value in config.trackers.wandb if value}
             built.append(handlers.WandB(**options, config=config.model_dump(mode="json"), allow_val_change=True))
+        if config.trackers.mlflow is not None and not debug:
+            built.append(handlers.MLflow(**dict(config.trackers.mlflow)))
         return [*parts.get("handlers", ()), *built]
 
     def _report_data(self, trainer: Trainer, folder: RunFolder, summary: dict[str, dict[str, Any]]) -> None:
@@ -229,6 +231,17 @@ class RecipeRecord:
     def write_beside_weights(self, folder: Path) -> None:
         if self.preprocessing is not None:
             (folder / PREPROCESSING).write_text(json.dumps(self.preprocessing, indent=2), encoding="utf-8")
+
+
+def checked_settings(config: Config) -> tuple[Runtime, Schedule]:
+    """Finds the mistakes that need no model and no data."""
+    if config.recipe in BUILT_IN:  # another may make optimizers of its own
+        optimizers.checked_options(config)
+    for name in ("wandb", "mlflow"):
+        if config.trackers[name] is not None:
+            require_package(name, name)
+    runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
+    return runtime, Schedule(config.train.schedule, warmup=config.train.warmup, cooldown=config.train.cooldown)
 
 
 def size_of(facts: Mapping[str, Any]) -> str:

@@ -78,7 +78,7 @@ class SubmissionTemplate:
     def _columns_to_fill(self, own_id: str) -> dict[str, tuple[str, str | None]]:
         head, others = self._head, [name for name in self._head.columns if name != own_id]
         (target, labels), *more = self._classes.items()
-        if not more and target not in others and all(label in others for label in labels):
+        if labels and not more and target not in others and all(label in others for label in labels):
             return {label: (target, label) for label in labels}
         if not more and len(others) == 1:
             return {others[0]: (target, None)}

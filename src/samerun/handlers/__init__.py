@@ -11,6 +11,7 @@ from samerun.handlers.profile import Profile
 from samerun.handlers.progress_bar import ProgressBar
 from samerun.handlers.rollback import RollBackOnSpike
 from samerun.tracking.board import TensorBoard
+from samerun.tracking.mlflow import MLflow
 from samerun.tracking.tracker import Tracker
 from samerun.tracking.weights_and_biases import WandB
 
@@ -21,6 +22,7 @@ __all__ = [
     "Freeze",
     "LearningRate",
     "LogSamples",
+    "MLflow",
     "Profile",
     "ProgressBar",
     "ReduceOnPlateau",

@@ -96,8 +96,9 @@ class EarlyStopping(Patient):
 
     def _act(self, engine: Engine) -> None:
         if self.misses >= self._options["patience"]:
-            logger.info("Stopping early: %s has not improved in %d evaluations.", self._watch.name, self.misses)
-            engine.terminate()
+            reason = f"{self._watch.name} has not improved in {self.misses} evaluations."
+            logger.info("Stopping early: %s", reason)
+            engine.terminate(reason=reason)
 
 
 class ReduceOnPlateau(Patient):

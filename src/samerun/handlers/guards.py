@@ -68,7 +68,7 @@ class TerminateOnNan:
             if not _is_finite(leaf):
                 logger.warning("The output of iteration %d is not finite, so the run ends.", engine.state.iteration)
                 engine.state.is_spoiled = True
-                engine.terminate()
+                engine.terminate(reason="Its output was not finite.")
                 return
 
 
@@ -91,7 +91,7 @@ class TimeLimit:
     def _check(self, engine: Engine) -> None:
         if time.monotonic() >= self._deadline:
             logger.info("The time limit is reached.")
-            engine.interrupt()
+            engine.interrupt(reason="It reached its time limit.")
 
 
 def _is_finite(value: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from samerun.base.errors import ConfigError, listing
+from samerun.base.errors import ConfigError, install_hint, listing
 from samerun.base.modules import quiet_transformers as quiet_transformers  # recipes import it from here
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def import_optional(name: str) -> Any:
             _keep_hub_kernels_out()
         return found
     except ImportError:
-        raise ConfigError(f'This needs {name}. Install samerun with its extra "{_EXTRAS[name]}".') from None
+        raise ConfigError(f"This needs {name}. {install_hint(_EXTRAS[name])}") from None
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from samerun.base.errors import ConfigError, DataError, SamerunError, suggestion
+from samerun.base.errors import ConfigError, DataError, SamerunError, install_hint, suggestion
 from samerun.readers import progress
 from samerun.readers.cache import CacheEntry, file_stamp
 from samerun.readers.paths import files_in
@@ -72,7 +72,7 @@ def _loaded(source: Path, subset: str | None, named: str | None, usual: str) -> 
 
 
 def _library() -> Any:
-    needed = 'A Hugging Face data set needs datasets 4 or later. Install samerun with its extra "datasets".'
+    needed = f"A Hugging Face data set needs datasets 4 or later. {install_hint('datasets')}"
     try:
         import datasets
     except ImportError:

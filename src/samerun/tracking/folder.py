@@ -6,10 +6,12 @@ import logging
 import os
 import threading
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from samerun.base.errors import ConfigError, ResumeError, suggestion
 from samerun.base.files import FORMAT_VERSION, guarding, require_readable_format, write_text
@@ -69,6 +71,12 @@ class RunFolder:
         require_readable_format(record, self.path)
         return record
 
+    def settings(self, config: Path | None = None) -> dict[str, str]:
+        """As text, by dotted key: the run's config or another or, for a script, what the trainer was given."""
+        with suppress(OSError, ValueError, yaml.YAMLError, AttributeError):
+            return flat_settings(yaml.safe_load((config or self.config).read_bytes()))
+        return {} if config else flat_settings(self.read_record().get("settings", {}))
+
     def record(self, **facts: Any) -> None:
         with self._record_lock:
             record = {"format_version": FORMAT_VERSION, **self.read_record(), **facts}
@@ -117,6 +125,15 @@ class RunFolder:
                 f"{self.path} is not a samerun run, but has {' and '.join(in_the_way)} in it, which a run "
                 "would overwrite. Choose an empty or new run_dir."
             )
+
+
+def flat_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in values.items():
+        is_section = isinstance(value, dict) and value
+        text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+        flat |= flat_settings(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": text}
+    return flat
 
 
 def existing_run(path: str | os.PathLike[str]) -> RunFolder:

@@ -1,4 +1,4 @@
-"""The base class of TensorBoard, WandB and a user's own trackers."""
+"""The base class of TensorBoard, WandB, MLflow and a user's own trackers."""
 
 from pathlib import Path
 
@@ -23,6 +23,7 @@ class Tracker:
         return lines
 
     def write(self, lines: list[Line]) -> None:
+        """The next lines. Until `saved` covers them, a resume may send them again."""
         raise NotImplementedError
 
     def saved(self, lines: int) -> None:
@@ -32,7 +33,7 @@ class Tracker:
         """Just before `close`: "finished", "paused" or "failed", or "running" if a rollback will open it again."""
 
     def close(self) -> None:
-        pass
+        """Release what `open` took."""
 
     def attach(self, engine: Engine, evaluator: Engine | None = None, *, name: str = "valid") -> None:
         """On a plain engine it gets each iteration's output, each epoch's metrics, and `evaluator`'s under `name`."""

@@ -1,7 +1,6 @@
 """Weights & Biases. Its history cannot be truncated, so a line is sent once a checkpoint has made it final."""
 
 import html
-import importlib.util
 import io
 import json
 import threading
@@ -11,7 +10,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from samerun.base.errors import ConfigError
+from samerun.base.errors import require_package
 from samerun.base.files import write_text
 from samerun.base.pictures import Picture
 from samerun.engine.state import Status
@@ -26,8 +25,7 @@ class WandB(Tracker):
     """`options` go to `wandb.init`. Between checkpoints, the newest numbers are shown under `live/`."""
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
-        if importlib.util.find_spec("wandb") is None:
-            raise ConfigError("The wandb package is not installed. Install it with: pip install wandb")
+        require_package("wandb", "wandb")
         self._options = {"project": project, **options}
         self._id: str = self._options.pop("id", None) or uuid.uuid4().hex[:12]
         self._run: Any = None

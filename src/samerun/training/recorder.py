@@ -93,10 +93,14 @@ class Recorder:
             old_lines = self._journal.history.removed_lines()
             is_half = any(each.is_floating_point() and each.element_size() < 4 for each in parameters)
             self._verification = Verification(old_lines, earlier, start, self._metrics, is_half)
+        if old := record.get("settings"):
+            start["changes"] = {key: [old[key], brief[key]] for key in brief if old.get(key, brief[key]) != brief[key]}
         latest = {name: start[name] for name in ("versions", "git_commit")}
         starts = [*record.get("starts", []), start]
         facts = {"total_steps": progress.total_steps, **latest, "starts": starts, "settings": brief}
-        self.record("running", **facts, fingerprint=None)
+        self.record("running", **facts, fingerprint=None, reason=None)
+        if self._folder is not None and self._folder.report.exists():  # or a kill would leave it saying "finished"
+            self.write_report()
 
     def log(self, line: Line) -> None:
         self._journal.write(line)
@@ -168,6 +172,13 @@ class Recorder:
         self._state.status = status
         if self._folder is not None:
             self._folder.record(**{"error": None, **self._facts(), **facts}, status=status)
+
+    def record_end(self, fingerprint: str | None) -> None:
+        """A run that is opened again after its end keeps the reason for that."""
+        progress, reason = self._progress, self._engine.reason_to_stop
+        is_told = reason is not None and (progress.terminated or not progress.finished)
+        facts = {"reason": reason} if is_told and self._has_worked else {}
+        self.record("finished" if progress.finished else "paused", fingerprint=fingerprint, **facts)
 
     def close(self) -> None:
         """What is written here comes after the last checkpoint, so the next start truncates it again."""

@@ -18,6 +18,7 @@ _CURVES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1.0 - progress,
     "cosine": lambda progress: (1.0 + math.cos(math.pi * progress)) / 2,
+    "wsd": lambda progress: 1.0 - progress,  # of the cooldown alone
 }
 # What a torch scheduler changes as it goes, and so says nothing about how it was set up.
 _SCHEDULER_PROGRESS = {"last_epoch", "base_lrs", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"}
@@ -25,6 +26,9 @@ _SCHEDULER_PROGRESS = {"last_epoch", "base_lrs", "T_cur", "T_i", "best", "num_ba
 
 class Schedule:
     """Warm-up into a decay: a name, points `[(duration, factor), ...]`, or a torch scheduler.
+
+    The names are "constant", "linear", "cosine" and "wsd" (warm-up, stable, decay), which stays at the peak and falls
+    linearly in the last `cooldown` of the run, by default 20%. `interval` says when a torch scheduler steps.
 
     Update k of a W-step warm-up uses k/W of the way from `warmup_from` to 1. A named decay starts
     from 1 at update W + 1, and would reach `final` at the update after the last.
@@ -38,6 +42,7 @@ class Schedule:
         warmup_from: float = 0.0,
         final: float = 0.0,
         interval: Literal["step", "epoch"] = "step",
+        cooldown: str | int | None = None,
     ) -> None:
         require_choice("The schedule's interval", interval, ("step", "epoch"))
         self.warmup = Duration.parse(warmup, "warmup", zero=True)
@@ -48,8 +53,11 @@ class Schedule:
         self._curve = decay if isinstance(decay, str) else "constant"
         self._points = [] if isinstance(decay, str | LRScheduler) else _read_points(decay)
         require_choice("The schedule", self._curve, _CURVES)
+        self.cooldown = Duration.parse("20%" if cooldown is None else cooldown, "cooldown")
+        if cooldown is not None and self._curve != "wsd":
+            raise ConfigError('cooldown is the last part of the schedule "wsd". Choose that, or leave cooldown out.')
         if final and self._curve == "constant":
-            raise ConfigError('final is where a "linear" or "cosine" decay ends, and this schedule is neither.')
+            raise ConfigError('final is where a "linear", "cosine" or "wsd" decay ends, and this schedule is none.')
         if interval == "epoch" and self.scheduler is None:
             raise ConfigError('interval="epoch" says when to step a torch scheduler, and this schedule has none.')
 
@@ -69,7 +77,7 @@ class Schedule:
         if self._points:
             decay = self._through_points(epoch_length, total_steps)
         else:
-            decay = self._along_curve(warmup_steps, total_steps)
+            decay = self._along_curve(warmup_steps, epoch_length, total_steps)
 
         def factor(step: int) -> float:
             if step >= warmup_steps:
@@ -85,10 +93,11 @@ class Schedule:
             decay = ", ".join(f"{factor} at {when}" for when, factor in self._points)
         else:
             decay = self._curve + (f" to {self.final}" if self.final else "")
+            decay += f" in the last {self.cooldown}" if self._curve == "wsd" else ""
         start = f" from {self.warmup_from}" if self.warmup_from else ""
         return decay + (f" after a warm-up of {self.warmup}{start}" if self.warmup.amount else "")
 
-    def _along_curve(self, warmup_steps: int, total_steps: int | None) -> Callable[[int], float]:
+    def _along_curve(self, start: int, epoch_length: int | None, total_steps: int | None) -> Callable[[int], float]:
         if self._curve == "constant":
             return lambda step: 1.0
         if total_steps is None:
@@ -96,10 +105,12 @@ class Schedule:
                 f"A {self._curve} decay needs the run's length in steps, and the data has no length. "
                 "Give steps instead of epochs, or set epoch_length."
             )
-        span, curve = max(total_steps - warmup_steps, 1), _CURVES[self._curve]
+        if self._curve == "wsd":
+            start = max(start, total_steps - self.cooldown.in_steps(epoch_length, total_steps))
+        span, curve = max(total_steps - start, 1), _CURVES[self._curve]
 
         def decay(step: int) -> float:
-            done = min(max(step - 1 - warmup_steps, 0), span - 1)  # a stream may outlast its stated length
+            done = min(max(step - 1 - start, 0), span - 1)  # a stream may outlast its stated length
             return self.final + (1 - self.final) * curve(done / span)
 
         return decay
@@ -136,7 +147,7 @@ def _read_points(points: Any) -> list[tuple[Duration, float]]:
         pairs = []
     if not pairs or not all(0 <= factor < math.inf for _, factor in pairs):
         raise ConfigError(
-            f'The schedule cannot be {points!r}. Give "constant", "linear", "cosine", a torch scheduler, '
+            f'The schedule cannot be {points!r}. Give "constant", "linear", "cosine", "wsd", a torch scheduler, '
             'or points with factors of 0 and up, such as [(0, 1.0), ("80%", 1.0), ("100%", 0.1)].'
         )
     return [(Duration.parse(when, "A point of the schedule", zero=True), factor) for when, factor in pairs]

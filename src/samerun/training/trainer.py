@@ -197,7 +197,7 @@ class Trainer(Engine):
             with self._executor.watched():
                 self._prepare_fit(train, valid)
                 with self.scope as scope:
-                    signals = scope.enter_context(pausing_on_signals(self.interrupt))
+                    signals = scope.enter_context(pausing_on_signals(lambda: self.interrupt(reason="It got a signal.")))
                     scope.enter_context(logs.to_terminal(self._executor.runtime.log_level, layout.peers.rank))
                     if (manager := self._checkpoints) is not None:
                         self._saved.require_saveable()
@@ -247,10 +247,11 @@ class Trainer(Engine):
     def terminate_epoch(self, skip_epoch_completed: bool = False) -> None:
         raise ConfigError("A Trainer's epochs have a fixed length. To shorten them, give it epoch_length.")
 
-    def terminate(self, skip_completed: bool = False) -> None:
+    def terminate(self, skip_completed: bool = False, *, reason: str | None = None) -> None:
+        """Finish the run after this iteration. The report and `samerun status` show `reason`."""
         if skip_completed:
             raise ConfigError("A Trainer always fires COMPLETED. To leave without it, call interrupt().")
-        super().terminate()
+        super().terminate(reason=reason)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if "batches_read" not in saved:
@@ -361,6 +362,7 @@ class Trainer(Engine):
             None if self.run_dir is None else CheckpointManager(RunFolder(self.run_dir), options, self._saved)
         )
         self.should_terminate = self.should_interrupt = False
+        self.reason_to_stop = None
         self.log_buffer = LogBuffer(Timers(self._layout.device))
         modes.enter_training(self.model)
 
@@ -410,7 +412,7 @@ class Trainer(Engine):
             if progress.finished:
                 state.fingerprint = fingerprint_of(self.model, self._evaluation_weights(), self._layout.peers)
                 logger.info("The fingerprint of the final weights is %s.", state.fingerprint)
-            self._recorder.record("finished" if progress.finished else "paused", fingerprint=state.fingerprint)
+            self._recorder.record_end(state.fingerprint)
             if progress.finished:
                 self.optimizers.leave_training()
             for handler in self._handlers:

@@ -6,7 +6,7 @@ import json
 import re
 from pathlib import Path
 
-from samerun.base.errors import ConfigError
+from samerun.base.errors import ConfigError, install_hint
 from samerun.base.files import write_text, writing
 
 _CHATS, _TURNS, _LONGEST_TURN = 200, 10, 200
@@ -22,9 +22,7 @@ def write_demo(folder: Path) -> Path:
     """Writes the first turns of the longer chats to a file in the `messages` format."""
     package = importlib.util.find_spec("chitchat_dataset")
     if package is None or package.origin is None:
-        raise ConfigError(
-            'Name your conversations in data.train, or install samerun with its extra "text" for the demo\'s.'
-        )
+        raise ConfigError(f"Name your conversations in data.train. The demo's are in a package. {install_hint('text')}")
     chats = json.loads(Path(package.origin).with_name("dataset.json").read_bytes()).values()
     openings = ([" ".join(each["text"] for each in turn) for turn in chat["messages"][:_TURNS]] for chat in chats)
     suitable = (turns for turns in openings if len(turns) == _TURNS and all(map(_is_suitable, turns)))

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from samerun import Trainer
 from samerun.config.schema import with_workers
 from samerun.readers.datasets import resolved
 
-from . import labels, rows
+from . import rows
 from .config import ClassifyConfig
 from .data import Preprocessing, validation_rows
 from .heads import Heads
 from .inputs import KINDS
+from .regression import RegressionHeads
 from .rows import Rows
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Classifier:
         self.config = config
         self.fitted = fitted
         self.kind = KINDS[fitted["kind"]](config, fitted["features"])
-        self.heads = Heads(fitted, config.model)
+        self.heads = RegressionHeads(fitted["scales"]) if "scales" in fitted else Heads(fitted, config.model)
 
     def step(self, model: Any, batch: Any) -> dict[str, Any]:
         return self.heads.compute_loss(self.kind.logits(model, batch[0]), batch[1])
@@ -41,7 +41,7 @@ class Classifier:
         return validation_rows(self.config, self.fitted)
 
     def labels(self, labelled: Rows) -> torch.Tensor:
-        return torch.from_numpy(labels.encode(labelled.table, self.heads.classes))
+        return torch.from_numpy(self.heads.encode(labelled.table))
 
     def chunks(self, path: Path) -> Iterator[Rows]:
         """Chunks of new data, which needs no labels."""
@@ -58,21 +58,9 @@ class Classifier:
         found = trainer.predict(with_workers(data, self.config), lambda model, batch: self.kind.logits(model, batch[0]))
         return torch.as_tensor(found).double()
 
-    def probabilities(self, logits: torch.Tensor) -> dict[str, np.ndarray]:
-        return {target: each.softmax(1).numpy() for target, each in self.heads.split(logits).items()}
-
     def render(self, model: Any, batch: Any) -> list[str]:
-        output, lines = self.step(model, batch), []
-        for target, names in self.heads.classes.items():
-            probabilities, predictions = output["scores"][target].softmax(1).max(1)
-            each = zip(output["labels"][target].tolist(), predictions.tolist(), probabilities.tolist(), strict=True)
-            lines.append(
-                [
-                    f"{names[y] if y >= 0 else '?'}: predicted {names[at]} at {probability:.0%}"
-                    for y, at, probability in each
-                ]
-            )
-        return ["; ".join(row) for row in zip(*lines, strict=True)]
+        by_target = self.heads.described(self.kind.logits(model, batch[0]), batch[1])
+        return ["; ".join(row) for row in zip(*by_target, strict=True)]
 
     def describe(self, part: Rows, row: int) -> str:
         table = part.table
@@ -81,4 +69,4 @@ class Classifier:
         return f"{location}: " + ", ".join(f"{name}={table.cell(name, row)}" for name in shown if name != rows.FILE)
 
     def summary(self) -> dict[str, Any]:
-        return {"classes": self.heads.classes, **self.kind.summary()}
+        return self.heads.summary() | self.kind.summary()

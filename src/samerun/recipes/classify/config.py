@@ -1,7 +1,7 @@
 """The keys of `classify`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PlainSerializer, PositiveFloat, model_validator
 
@@ -20,10 +20,12 @@ class Data(Switches):
     """A table, a data set, or a folder of images for each class; null is scikit-learn's digits."""
     target: Annotated[Names, PlainSerializer(lambda names: names[0] if len(names) == 1 else names)] = Field(default=[])
     """The column to predict, or several; -1 is the last one."""
+    task: Literal["classification", "regression"] | None = None
+    """regression predicts numbers; null is classification, and refuses a target that looks like measurements."""
     valid: InputPath | None = None
     """The same as data.train, to evaluate on; null holds out part of it."""
     valid_fraction: float = Field(default=0.1, ge=0, lt=1)
-    """The fraction of each class to hold out; 0 for no evaluation."""
+    """The fraction to hold out, of each class or range of values; 0 for no evaluation."""
     folds: int | None = Field(default=None, ge=2)
     """Split the data into this many folds for cross-validation, and hold out data.fold."""
     fold: Annotated[int, Field(ge=0)] | Literal["all"] | None = None
@@ -91,6 +93,8 @@ class Model(Section):
 
 
 class ClassifyConfig(Config):
+    _FORMER_DEFAULTS: ClassVar[dict[str, Any]] = Config._FORMER_DEFAULTS | {"data": {"task": "classification"}}
+
     data: Data = Data()
     model: Model = Model()
     train: Train = Train(epochs=30, lr=3e-3)
@@ -98,6 +102,17 @@ class ClassifyConfig(Config):
     @property
     def is_pretrained(self) -> bool:
         return self.data.text is not None if self.model.name is None else self.model.name not in BUILT_IN
+
+    @property
+    def is_regression(self) -> bool:
+        return self.data.task == "regression"
+
+    @model_validator(mode="after")
+    def _refuse_keys_for_classes(self) -> Self:
+        for key in ("class_weights", "label_smoothing", "score_weights") if self.is_regression else ():
+            if self.model[key]:
+                raise ValueError(f"model.{key} is for classes, and data.task is regression. Leave it out.")
+        return self
 
     @model_validator(mode="after")
     def _require_a_pretrained_model(self) -> Self:
@@ -107,10 +122,12 @@ class ClassifyConfig(Config):
         return self
 
     def dependent_defaults(self) -> dict[str, Any]:
+        # Moving or scaling an image keeps its class, but may change a measurement.
+        own: dict[str, Any] = {"data": {"augment": None}} if self.is_regression else {}
         if not self.is_pretrained:
-            return {}
+            return own
         lr = 5e-5 if self.model.lora.rank is None else 5e-4
-        return automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": lr}}
+        return own | automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": lr}}
 
     def folds(self) -> list[Self]:
         if self.data.folds is None or isinstance(self.data.fold, int):

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -11,13 +11,14 @@ from samerun import ConfigError, DataError, listing
 from samerun.readers import changes, progress, splits
 from samerun.readers.datasets import resolved
 
-from . import inputs, labels, rows
+from . import inputs, labels, regression, rows
 from .config import ClassifyConfig
 from .rows import Rows
 
 
 class Preprocessing(TypedDict):
-    classes: dict[str, list[str]]  # by target
+    classes: dict[str, list[str]]  # by target. A numeric target has none.
+    scales: NotRequired[dict[str, regression.Scale]]  # only in regression
     class_weights: dict[str, list[float]]
     kind: str  # of input
     features: Any  # what that kind has fitted
@@ -39,10 +40,10 @@ def prepare(config: ClassifyConfig) -> tuple[Facts, dict[str, Rows]]:
         raise ConfigError("data.folds holds out a part of data.train, so leave out data.valid.")
     whole, targets = _training_rows(config)
     kind = inputs.kind_for(whole, targets, config)
-    whole = inputs.KINDS[kind].checked(labels.labelled(whole, targets), config, None)
+    whole = inputs.KINDS[kind].checked(labels.labelled(whole, targets, config.is_regression), config, None)
     with progress.doing("Examining the data"), ThreadPoolExecutor(1) as pool:
         hashed = pool.submit(whole.fingerprint)
-        classes = {target: labels.classes_of(whole.table, target) for target in targets}
+        classes = {t: [] if config.is_regression else labels.classes_of(whole.table, t, data.task) for t in targets}
         train, valid = _split(whole, classes, config) if data.valid is None else (whole, whole.take([]))
         features, fingerprint = inputs.KINDS[kind].fit(train, targets, config), hashed.result()
     fitted = Preprocessing(
@@ -54,6 +55,8 @@ def prepare(config: ClassifyConfig) -> tuple[Facts, dict[str, Rows]]:
         training_data=fingerprint,
         split=_split_settings(config) if data.valid is None else [0.0, None, None],
     )
+    if config.is_regression:
+        fitted["scales"] = {target: regression.scale_of(train.table, target) for target in targets}
     if data.valid is not None:
         valid = _read_valid(data.valid, config, fitted)
         fingerprint += valid.fingerprint()
@@ -67,7 +70,9 @@ def validation_rows(config: ClassifyConfig, fitted: Preprocessing) -> Rows:
     if config.data.valid is not None:
         return _read_valid(config.data.valid, config, fitted)
     whole, targets = _training_rows(config)
-    whole = inputs.KINDS[fitted["kind"]].checked(labels.labelled(whole, targets), config, fitted["features"])
+    whole = inputs.KINDS[fitted["kind"]].checked(
+        labels.labelled(whole, targets, "scales" in fitted), config, fitted["features"]
+    )
     splits.require_unchanged([whole.fingerprint(), _split_settings(config)], [fitted["training_data"], fitted["split"]])
     return _split(whole, fitted["classes"], config)[1]
 
@@ -76,7 +81,7 @@ def _read_valid(path: Path, config: ClassifyConfig, fitted: Preprocessing) -> Ro
     kind, targets = inputs.KINDS[fitted["kind"]], list(fitted["classes"])
     expected = [*targets, *kind.columns(fitted["features"])]
     found = rows.read(resolved(path, "validation"), config.data, expected, targets)
-    return kind.checked(labels.labelled(found, targets), config, fitted["features"])
+    return kind.checked(labels.labelled(found, targets, "scales" in fitted), config, fitted["features"])
 
 
 def _training_rows(config: ClassifyConfig) -> tuple[Rows, list[str]]:
@@ -107,10 +112,13 @@ def _split_settings(config: ClassifyConfig) -> list[Any]:
 
 
 def _split(whole: Rows, classes: dict[str, list[str]], config: ClassifyConfig) -> tuple[Rows, Rows]:
-    """Stratified by the target that has the most classes."""
+    """Stratified by the target that has the most classes, or by the first numeric one."""
     (fraction, folds, fold), finest = _split_settings(config), max(classes, key=lambda target: len(classes[target]))
-    with changes.recording():  # they are noted for each part
-        strata = np.maximum(labels.encode(whole.table, {finest: classes[finest]})[:, 0], -1)
+    if classes[finest]:
+        with changes.recording():  # they are noted for each part
+            strata = np.maximum(labels.encode(whole.table, {finest: classes[finest]})[:, 0], -1)
+    else:
+        strata = regression.strata(whole.table, finest)
     strata -= strata.min()  # rows without that label are a class of their own
     if folds is not None:
         train, valid = map(np.array, splits.fold_split(strata, folds, fold, config.train.seed))

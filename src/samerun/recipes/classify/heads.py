@@ -1,15 +1,18 @@
-"""The loss and the metrics of each target."""
+"""The loss and the metrics of targets that are classes."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from samerun import ConfigError, suggestion
 from samerun.metrics import F1, Accuracy, ConfusionMatrix, Metric, MetricsLambda, Recall, RocAuc
+from samerun.readers.tables.table import Table
 
+from . import labels
 from .config import Model
 from .data import Preprocessing
 
@@ -29,15 +32,39 @@ class Heads:
         is_alone = len(self.classes) == 1
         return [label if is_alone else f"{target}={label}" for target, own in self.classes.items() for label in own]
 
-    def split(self, logits: torch.Tensor) -> dict[str, torch.Tensor]:
+    def encode(self, table: Table) -> np.ndarray:
+        return labels.encode(table, self.classes)
+
+    def predictions(self, logits: torch.Tensor) -> dict[str, np.ndarray]:
+        """For each target, the probability of each of its classes."""
+        return {target: each.softmax(1).numpy(force=True) for target, each in self._split(logits).items()}
+
+    def described(self, logits: torch.Tensor, y: torch.Tensor) -> list[list[str]]:
+        found = zip(self.classes.values(), y.T.tolist(), self.predictions(logits.float()).values(), strict=True)
+        return [
+            [
+                f"{names[at] if at >= 0 else '?'}: predicted {names[p.argmax()]} at {p.max():.0%}"
+                for at, p in zip(*own, strict=True)
+            ]
+            for names, *own in found
+        ]
+
+    def summary(self) -> dict[str, Any]:
+        return {"classes": self.classes}
+
+    def _split(self, logits: torch.Tensor) -> dict[str, torch.Tensor]:
         return dict(zip(self.classes, logits.split(list(map(len, self.classes.values())), dim=1), strict=True))
 
     def compute_loss(self, logits: torch.Tensor, y: torch.Tensor) -> dict[str, Any]:
-        scores, labels, terms = self.split(logits), dict(zip(self.classes, y.T, strict=True)), {}
+        scores, true, terms = self._split(logits), dict(zip(self.classes, y.T, strict=True)), {}
         for target, own in scores.items():
             weights = self._weights[target].to(own.device) if target in self._weights else None
-            terms[target] = F.cross_entropy(own, labels[target], weights, label_smoothing=self._options.label_smoothing)
-        return {"loss": self._by_target(terms), "scores": scores, "labels": labels}
+            terms[target] = F.cross_entropy(own, true[target], weights, label_smoothing=self._options.label_smoothing)
+        return {"loss": self._by_target(terms), "scores": scores, "labels": true}
+
+    def scored(self, fold: Any, logits: torch.Tensor, table: Table) -> dict[str, Any]:
+        """What these heads' metrics take, from the logits of a fold with the heads `fold`."""
+        return dict(fold.compute_loss(logits.float(), torch.from_numpy(fold.encode(table))))
 
     def count(self, batch: Any) -> Any:
         """With class weights, the loss is divided by the summed weights of the labels."""

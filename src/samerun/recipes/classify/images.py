@@ -56,11 +56,11 @@ class Pictures(InputKind):  # the name of a handler's class is part of the check
     def model(self, outputs: list[str]) -> Any:
         options, channels, size = self.config.model, len(self.features["mean"]), tuple(self.features["image_size"])
         if self.config.is_pretrained:
-            self._pretrained = Pretrained(str(options.name), options, "Image", outputs)
+            self._pretrained = Pretrained(str(options.name), self.config, "Image", outputs)
             return self._pretrained.model
         if options.name == "mlp":
             return nn.Sequential(nn.Flatten(), *networks.mlp(options, channels * math.prod(size), len(outputs)))
-        return networks.cnn(options, channels, size, len(outputs))
+        return networks.cnn(options, channels, size, len(outputs), has_norms=not self.config.is_regression)
 
     def completed(self, parts: Parts, *, is_training: bool) -> Parts:
         return self._pretrained.with_lora(parts, is_training=is_training) if self.config.is_pretrained else parts

@@ -1,5 +1,6 @@
 """The target columns: their classes and class weights."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,17 +12,20 @@ from samerun.readers import changes
 from samerun.readers.tables import categories, numbers
 from samerun.readers.tables.table import Table
 
+from .regression import values_of
 from .rows import Rows
 
+logger = logging.getLogger(__name__)
+
 _IGNORE_INDEX = -100  # the default of cross_entropy
-_MANY_CLASSES = 20
+_MANY_CLASSES, _FEW_ROWS = 20, 10
 
 
-def labelled(rows: Rows, targets: list[str]) -> Rows:
+def labelled(rows: Rows, targets: list[str], are_numeric: bool) -> Rows:
     """The rows that have a label for any target."""
     table = rows.table
     columns = [table.require(target, "holds the labels") for target in targets]
-    are_absent = np.array([_are_absent(table, column) for column in columns])
+    are_absent = np.array([np.isnan(values_of(table, c)) if are_numeric else _are_absent(table, c) for c in columns])
     if empty := [target for target, own in zip(targets, are_absent, strict=True) if own.all()]:
         raise DataError(f"Column {empty[0]!r} of {table.source} has no labels in it. Name a table that has them.")
     is_skipped = np.asarray(are_absent.all(0))
@@ -32,7 +36,7 @@ def labelled(rows: Rows, targets: list[str]) -> Rows:
     return replace(kept, table=Table.joined([kept.table]))  # a copy, so that they have no say in how a column is parsed
 
 
-def classes_of(table: Table, target: str) -> list[str]:
+def classes_of(table: Table, target: str, task: str | None) -> list[str]:
     counts = categories.distinct_values(table, target)
     del counts[""]
     classes = categories.in_order(counts)
@@ -42,13 +46,8 @@ def classes_of(table: Table, target: str) -> list[str]:
             "apart. Set data.target to a column with two classes or more."
         )
     values = [numbers.parse(label, ".") or numbers.parse(label, ",") or 0.0 for label in classes]
-    is_measurement = sum(not value.is_integer() for value in values) > len(classes) / 2
-    if len(classes) > _MANY_CLASSES and (is_measurement or len(classes) > len(table) / 2):
-        raise DataError(
-            f"Column {target!r} of {table.source} has {len(classes)} different values in {len(table)} rows "
-            f"({listing(classes, most=3)}), so it holds measurements or ids rather than classes. "
-            "Set data.target to another column, or group the values into classes."
-        )
+    if len(classes) > _MANY_CLASSES:
+        _require_classes(table, target, classes, task)
     for label in (label for label in classes if label[0] + label[-1] in ("[]", "{}")):
         changes.note("labels that hold a list, each taken as one class", table.location(target, label), counts[label])
     total = sum(value * counts[label] for label, value in zip(classes, values, strict=True))
@@ -58,6 +57,25 @@ def classes_of(table: Table, target: str) -> list[str]:
             raise DataError(f"{where} is the sum of the other labels, so its row holds totals. Remove that row.")
         changes.note("classes with only one row, which may be a typo, a unit or a total", where)
     return classes
+
+
+def _require_classes(table: Table, target: str, classes: list[str], task: str | None) -> None:
+    """For a target with many different values."""
+    found = f"Column {target!r} of {table.source} has {len(classes)} different values in {len(table)} rows"
+    found += f" ({listing(classes, most=3)})"
+    bare = (numbers.split_unit(label)[0] for label in classes)
+    values = [each for text in bare if (each := numbers.parse(text, ".") or numbers.parse(text, ",")) is not None]
+    if len(values) <= len(classes) / 2 or table.lists_files:
+        if len(classes) > len(table) / 2:
+            raise DataError(f"{found}, so it holds ids rather than classes. Set data.target to another column.")
+        return
+    has_fractions = sum(not value.is_integer() for value in values) > len(values) / 2
+    are_numbered = not has_fractions and min(values) >= 0 and max(values) <= 1.1 * len(values) <= len(table) / 2
+    advice = "To predict numbers, add data.task=regression. If they are classes, add data.task=classification."
+    if task is None and not are_numbered and (has_fractions or len(table) < _FEW_ROWS * len(classes)):
+        raise DataError(f"{found}, so it holds measurements or ids rather than classes. {advice}")
+    if task is None and not are_numbered:
+        logger.warning("%s, and each is taken as a class. %s", found, advice)
 
 
 def encode(table: Table, classes: Mapping[str, Sequence[str]]) -> np.ndarray:

@@ -59,7 +59,10 @@ def encoded(config: ClassifyConfig) -> tuple[data.Facts, dict[str, Any]] | None:
     facts: data.Facts = entry.metadata["facts"]
 
     def tensors(split: str, count: int) -> Any:
-        arrays = entry.array(f"{split}.x", np.float32), entry.array(f"{split}.y", np.int64)
+        arrays = (
+            entry.array(f"{split}.x", np.float32),
+            entry.array(f"{split}.y", np.float32 if config.is_regression else np.int64),
+        )
         return tuple(torch.from_numpy(each.reshape(-1, count).T.copy()) for each in arrays)
 
     counts = {split: each["examples"] for split, each in facts["counts"].items()}

@@ -17,12 +17,13 @@ def mlp(options: Model, inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
 
-def cnn(options: Model, channels: int, size: Size, outputs: int) -> nn.Sequential:
-    """With GroupNorm, since BatchNorm would make the result depend on the micro-batch."""
+def cnn(options: Model, channels: int, size: Size, outputs: int, *, has_norms: bool) -> nn.Sequential:
+    """BatchNorm would make the result depend on the micro-batch. GroupNorm erases magnitudes, which regression needs."""
     stages: list[nn.Module] = []
     while not stages or max(size) > _SMALLEST_SIDE:
         width = min(options.width << len(stages), max(_MAX_WIDTH, options.width))
-        convolution, norm = nn.Conv2d(channels, width, 3, padding=1, bias=False), nn.GroupNorm(1, width)
+        convolution = nn.Conv2d(channels, width, 3, padding=1, bias=not has_norms)
+        norm = nn.GroupNorm(1, width) if has_norms else nn.Identity()
         stages.append(nn.Sequential(convolution, nn.MaxPool2d(2, ceil_mode=True), norm, nn.ReLU()))
         channels, size = width, (-(-size[0] // 2), -(-size[1] // 2))
     hidden = [nn.Linear(channels * size[0] * size[1], 8 * options.width), nn.ReLU(), nn.Dropout(options.dropout)]

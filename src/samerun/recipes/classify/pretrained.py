@@ -9,14 +9,15 @@ from samerun import ConfigError, Parts, listing
 from samerun.modeling import hub, lora
 from samerun.modeling.adapter_format import AdapterFormat, base_weights
 
-from .config import Model
+from .config import ClassifyConfig
 
 logger = logging.getLogger(__name__)
 
 
 class Pretrained:
-    def __init__(self, name: str, options: Model, task: str, outputs: list[str]) -> None:
+    def __init__(self, name: str, run: ClassifyConfig, task: str, outputs: list[str]) -> None:
         """`task` is "Image" or "Sequence". A head for another number of classes is replaced."""
+        options, problem = run.model, "regression" if run.is_regression else "single_label_classification"
         self._name, self._options, self._task = name, options, task
         auto_class = f"AutoModelFor{task}Classification"
         with hub.loading("model.name", name, options.revision):
@@ -24,7 +25,7 @@ class Pretrained:
             if type(config) not in getattr(hub.import_optional("transformers"), auto_class)._model_mapping:
                 what = "images" if task == "Image" else "text, and no images were found in the data"
                 raise ConfigError(f"model.name is {name}, a {config.model_type}, which cannot classify {what}.")
-            config.id2label, config.problem_type = dict(enumerate(outputs)), "single_label_classification"
+            config.id2label, config.problem_type = dict(enumerate(outputs)), problem
             config.label2id = {label: at for at, label in enumerate(outputs)}
             self.model, new = hub.load_with_new_weights(auto_class, name, revision=options.revision, config=config)
         hub.warn_of_router_losses(self.model, name)

@@ -1,4 +1,4 @@
-"""Predict labels from the columns of a table, from images or from text."""
+"""Predict classes or numbers from the columns of a table, from images or from text."""
 
 import functools
 
@@ -13,7 +13,7 @@ from .rows import Rows
 
 
 def build(config: ClassifyConfig, preprocessing: Preprocessing | None = None) -> Parts:
-    """Predict labels from a table, images or text. With no data given, it learns handwritten digits."""
+    """Predict classes or numbers from a table, images or text. With no data given, it learns handwritten digits."""
     if preprocessing is not None:
         parts = _parts(classifier := Classifier(config, preprocessing), is_training=False)
         parts["valid"] = lambda: classifier.dataset(classifier.validation_rows())

@@ -63,7 +63,7 @@ class Texts(InputKind):
         return [features[key] for key in ("column", "pair") if key in features]
 
     def model(self, outputs: list[str]) -> Any:
-        self._pretrained = Pretrained(self._name, self.config.model, "Sequence", outputs)
+        self._pretrained = Pretrained(self._name, self.config, "Sequence", outputs)
         model = self._pretrained.model
         self._tokenizer = tokenizer = hub.tokenizer("model.name", self._name, self.config.model.revision)
         if tokenizer.pad_token is None:  # GPT-2 has none, and needs it to find a text's last token
@@ -102,10 +102,10 @@ class Texts(InputKind):
         self._tokenizer.save_pretrained(folder)
 
 
-def _collate(tokenizer: Any, samples: Sequence[tuple[tuple[str, ...], list[int]]]) -> Any:
+def _collate(tokenizer: Any, samples: Sequence[tuple[tuple[str, ...], list[float]]]) -> Any:
     texts, y = zip(*samples, strict=True)
     tokens = _tokenised(tokenizer, texts, truncation=True, padding=True, return_tensors="pt")
-    return dict(tokens), torch.tensor(y, dtype=torch.int64)
+    return dict(tokens), torch.tensor(y)
 
 
 def _tokenised(tokenizer: Any, texts: Sequence[tuple[str, ...]], **options: Any) -> Any:

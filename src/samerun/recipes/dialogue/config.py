@@ -64,7 +64,9 @@ class Model(SupervisedModel, ChatModel):
 
 
 class DialogueConfig(LanguageConfig):
-    _FORMER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = {"data": {"on_unshown": "drop", "use_chat_template": True}}
+    _FORMER_DEFAULTS: ClassVar[dict[str, dict[str, Any]]] = LanguageConfig._FORMER_DEFAULTS | {
+        "data": {"on_unshown": "drop", "use_chat_template": True}
+    }
 
     data: Data = Data()
     model: Model = Model()

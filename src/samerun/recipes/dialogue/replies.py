@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from samerun.metrics import Metric
+from samerun.recipes.language import samples
 from samerun.recipes.language.config import Sampling
 from samerun.recipes.language.generation import generate
 from samerun.recipes.language.packing import Batch
@@ -33,13 +34,17 @@ class Scorer:
         return {"word_f1": scores, "cut_off": sum(reply.is_cut_off for reply in replies)}
 
     def samples(self, model: Any, batch: Batch) -> list[str]:
-        """Each example's first prompt and its greedy reply, which ends in an ellipsis if it was cut off."""
-        prompts = [example.tokens[: example.replies()[0].start] for example in batch.examples]
-        replies = generate(model, prompts, Sampling(max_tokens=self.max_tokens))
-        return [
-            self.tokenizers.prompt.decode(prompt) + self.tokenizers.reply.decode(reply.tokens) + "…" * reply.is_cut_off
-            for prompt, reply in zip(prompts, replies, strict=True)
-        ]
+        """Each example's first prompt, its greedy reply and the true one."""
+        spans = [(example.tokens, example.replies()[0]) for example in batch.examples]
+        prompts = [tokens[: span.start] for tokens, span in spans]
+        shown = []
+        for (tokens, span), reply in zip(
+            spans, generate(model, prompts, Sampling(max_tokens=self.max_tokens)), strict=True
+        ):
+            ours, true = self.tokenizers.reply.batch_decode([reply.tokens, tokens[span]], skip_special_tokens=True)
+            prompt = samples.prompt(self.tokenizers.prompt, tokens[: span.start])
+            shown.append(samples.shown([prompt, samples.reply(ours, reply.is_cut_off), ("Reference", true)]))
+        return shown
 
 
 class CutOff(Metric):

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
 from samerun import ConfigError, DataError, Engine, Handler, Trainer, log, rank
+from samerun.modeling.panels import grid
 from samerun.readers import text
 from samerun.readers.images.reading import is_image
 from samerun.readers.images.scan import ImageScan
@@ -115,5 +115,8 @@ class SampleGrid(Handler):
             controls = torch.stack([self._generator.conditioner(each)["control"] for each in self._requests])
             cells = torch.cat([(255 * controls[:, None]).round().byte(), cells.expand(-1, -1, 3, -1, -1)], dim=1)
         zoom = max(1, _SMALLEST_CELL // max(cells.shape[3:]))
-        cells = F.pad(cells.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4), [1, 1, 1, 1], value=128)
-        log("samples", cells.permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2))
+        cells = cells.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4)
+        prompts = [request.prompt for request in self._requests]
+        notes = ["Generated images.", *[f"The rows are for: {'; '.join(prompts)}."] * any(prompts)]
+        notes += ["The first in each row is the conditioning image."] * (self._requests[0].control is not None)
+        log("samples", grid([list(row) for row in cells], " ".join(notes), rows=prompts))

@@ -12,7 +12,7 @@ import torch
 
 from samerun import Handler, Update, log, seed, timer
 from samerun.readers.splits import keyed_generator
-from samerun.recipes.language import groups
+from samerun.recipes.language import groups, samples
 from samerun.recipes.language.config import Sampling
 from samerun.recipes.language.experts import Router
 from samerun.recipes.language.generation import generate
@@ -57,10 +57,10 @@ class Rollout:
     def described(self, group: Group) -> str:
         more = group.more
         replies = [
-            f"reward {'none' if reward is None else f'{reward:.4g}'}: ⟦{text}{'…' * is_cut_off}⟧"
+            samples.reply(text, is_cut_off, f"Reply with reward {'none' if reward is None else f'{reward:.4g}'}")
             for text, reward, is_cut_off in zip(more["texts"], more["rewards"], more["cut_off"], strict=True)
         ]
-        return "\n".join([self.tokenizer.decode(group.prompt), *replies])
+        return samples.shown([samples.prompt(self.tokenizer, group.prompt), *replies])
 
 
 def measured(batch: Batch) -> dict[str, list[float]]:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from samerun import ConfigError, DataError, Parts
 from samerun.config.parts import default_sample_logging
 from samerun.modeling import hub
-from samerun.recipes.language import adapters, experts, pretrained, routes, teacher
+from samerun.recipes.language import adapters, experts, pretrained, routes, samples, teacher
 from samerun.recipes.language.config import Sampling
 from samerun.recipes.language.generation import generate
 from samerun.recipes.language.packing import Batch, Example, Packer, Route
@@ -140,7 +140,8 @@ def _step(
 
 
 def _continuations(tokenizer: Any, model: Any, batch: Batch) -> list[str]:
-    """The start of each window, and the model's continuation in brackets."""
+    """The start of each window, and the model's continuation."""
     prompts = [example.tokens[: min(_TOKENS_IN_A_PROMPT, len(example.tokens) // 2)] for example in batch.examples]
     generated = generate(model, prompts, _SAMPLING)
-    return [f"{tokenizer.decode(a)}⟦{tokenizer.decode(b.tokens)}⟧" for a, b in zip(prompts, generated, strict=True)]
+    texts = ((tokenizer.decode(a), tokenizer.decode(b.tokens)) for a, b in zip(prompts, generated, strict=True))
+    return [samples.shown([("Prompt", start), ("Continuation", rest)]) for start, rest in texts]

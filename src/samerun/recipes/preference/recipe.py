@@ -7,7 +7,7 @@ from typing import Any
 from samerun import ConfigError, Parts, Runtime, Trainer
 from samerun.config.parts import default_sample_logging
 from samerun.modeling import lora
-from samerun.recipes.language import groups
+from samerun.recipes.language import groups, samples
 from samerun.recipes.language.config import Sampling
 from samerun.recipes.language.generation import generate
 from samerun.recipes.language.group_store import Groups
@@ -81,22 +81,30 @@ def _reference_trainer(config: PreferenceConfig, saved: dict[str, Any]) -> Train
 
 
 def _described(group: Group, tokenizer: Any) -> str:
-    names = ["chosen", "rejected"] if "label" not in group.more else ["good" if group.more["label"] else "bad"]
-    replies = (f"{name}: ⟦{tokenizer.decode(reply)}⟧" for name, reply in zip(names, group.replies, strict=False))
+    replies = (
+        f"{name}: ⟦{tokenizer.decode(reply)}⟧" for name, reply in zip(_names(group), group.replies, strict=False)
+    )
     return "\n".join([tokenizer.decode(group.prompt), *replies])
 
 
 def _replies(policy: Policy, model: Any, batch: Sequence[Group]) -> list[str]:
-    """Each prompt and its greedy reply, which ends in an ellipsis if it was cut off."""
-    decode, replies = policy.encoder.tokenizer.decode, generate(model, [each.prompt for each in batch], _SAMPLING)
-    return [
-        f"{decode(each.prompt)}⟦{decode(reply.tokens)}{'…' * reply.is_cut_off}⟧"
-        for each, reply in zip(batch, replies, strict=True)
-    ]
+    """Each prompt, its greedy reply, and the replies in the data."""
+    tokenizer, replies = policy.encoder.tokenizer, generate(model, [each.prompt for each in batch], _SAMPLING)
+    own = [samples.reply(tokenizer.decode(each.tokens, skip_special_tokens=True), each.is_cut_off) for each in replies]
+    return [_shown(group, tokenizer, reply) for group, reply in zip(batch, own, strict=True)]
 
 
 def _scored(policy: Policy, model: Any, batch: Sequence[Group]) -> list[str]:
     return [
-        f"{_described(each, policy.encoder.tokenizer)}\nscores: {chosen:.3f} and {rejected:.3f}"
+        _shown(each, policy.encoder.tokenizer, ("Scores", f"{chosen:.3f} and {rejected:.3f}"))
         for each, (chosen, rejected) in zip(batch, groups.scores(model, batch, policy.route).tolist(), strict=True)
     ]
+
+
+def _shown(group: Group, tokenizer: Any, result: tuple[str, str]) -> str:
+    given = zip(_names(group), tokenizer.batch_decode(group.replies, skip_special_tokens=True), strict=False)
+    return samples.shown([samples.prompt(tokenizer, group.prompt), *((n.title(), text) for n, text in given), result])
+
+
+def _names(group: Group) -> list[str]:
+    return ["chosen", "rejected"] if "label" not in group.more else ["good" if group.more["label"] else "bad"]

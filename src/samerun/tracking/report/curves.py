@@ -38,10 +38,13 @@ class Curve:
 
 @dataclass
 class Summary:
+    width: int  # of the buckets, in steps
+    step: int  # the last
     curves: dict[str, Curve] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     marks: dict[str, list[int]] = field(default_factory=dict)  # the steps of skipped updates and of rollbacks
     evaluation: Line = field(default_factory=dict)  # the last line that has an evaluation
+    best: Line = field(default_factory=dict)  # the evaluation of the best step
     media: dict[str, tuple[int, Any]] = field(default_factory=dict)  # the last text or picture of each name
 
     def matrices(self) -> dict[str, list[list[Any]]]:
@@ -57,10 +60,10 @@ class Summary:
         }
 
 
-def summarise(history: Path) -> Summary:
-    found, ignored = Summary(), {"step", "epoch", "train/skipped", "rollback/spike_step"}
-    curves, seconds = found.curves, found.seconds
-    width = 1 + next((line["step"] for line in read_backwards(history) if "step" in line), 0) // BUCKETS
+def summarise(history: Path, best_step: int | None) -> Summary:
+    last = next((line["step"] for line in read_backwards(history) if "step" in line), 0)
+    found, ignored = Summary(1 + last // BUCKETS, last), {"step", "epoch", "train/skipped", "rollback/spike_step"}
+    curves, seconds, width = found.curves, found.seconds, found.width
     for line in read_lines(history) if history.exists() else ():
         step = line.get("step", 0)
         for name, value in line.items():
@@ -79,7 +82,7 @@ def summarise(history: Path) -> Summary:
             else:
                 curves.setdefault(name, Curve(width)).add(step, value)
         if "time/evaluation" in line:
-            found.evaluation = line
+            found.evaluation, found.best = line, line if step == best_step else found.best
         if "train/skipped" in line:
             marks = found.marks.setdefault("rolled back" if "rollback/spike_step" in line else "skipped", [])
             marks += [step] if len(marks) < _MOST_MARKS or step // width > marks[-1] // width else []

@@ -1,76 +1,49 @@
+// The sections of the report.
 "use strict";
 
-const runs = JSON.parse(document.getElementById("runs").textContent);
+const [runs, page] = ["runs", "page"].map((id) => JSON.parse(document.getElementById(id).textContent));
 for (const run of runs) {
   // A metric may be named "constructor".
-  for (const key of ["curves", "scores", "seconds", "settings", "matrices"]) Object.setPrototypeOf(run[key], null);
+  for (const key of ["curves", "scores", "best_scores", "seconds", "settings", "circumstances", "matrices"]) {
+    Object.setPrototypeOf(run[key], null);
+  }
 }
-const main = document.querySelector("main");
 const COLOURS = ["#2166ac", "#e08214", "#1b9e77", "#c51b7d", "#7570b3", "#8c510a", "#666666", "#a6a600"];
-const MARKS = { restarted: ["triangle-up", "#1d2733"], skipped: ["x", "#c0392b"], "rolled back": ["diamond", "#c0392b"] };
+const MARKS = {
+  restarted: ["triangle-up", "#1d2733"],
+  changed: ["star", "#b7791f"],
+  skipped: ["x", "#c0392b"],
+  "rolled back": ["diamond", "#c0392b"],
+};
+const REASONS = {
+  running: "That was its state when this page was written. It may have ended or been killed since: samerun report writes the page again.",
+  killed: "Its process ended without saving. The same command goes on from the last checkpoint.",
+  paused: "The same command goes on from here.",
+  "stopped early": "A handler or the script ended it.",
+};
 const MOST_OPEN_CHARTS = 12;
+const MOST_OPEN_SCORES = 16;
 
 const colour = (index) => COLOURS[index % COLOURS.length];
 const union = (lists) => [...new Set(lists.flat())];
 const number = (value) => (typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(4) : value);
-// Plotly reads a few HTML tags in its labels.
-const label = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const progress = ({ record }) => `${record.step ?? 0}${record.total_steps ? ` of ${record.total_steps}` : ""}`;
 
-function add(parent, tag, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
-}
-
-function section(title) {
-  add(main, "h2", title);
-  return add(main, "div", "", "grid");
-}
-
+// A column for each run. A row is a name, a function of the run, and perhaps a class.
 function table(parent, rows, marksDifferences = false) {
-  const element = add(parent, "table");
-  if (runs.length > 1) {
-    element.className = "even";
-    const head = add(add(element, "thead"), "tr");
-    add(head, "th");
-    runs.forEach((run, index) => (add(head, "th", run.name).style.color = colour(index)));
-  }
-  const body = add(element, "tbody");
-  for (const [name, valueOf, className = ""] of rows) {
+  const filled = rows.map(([name, valueOf, className]) => {
     const values = runs.map((run) => valueOf(run) ?? "");
-    if (values.every((value) => value === "")) continue;
-    const row = add(body, "tr", "", marksDifferences && new Set(values).size > 1 ? "differs" : className);
-    add(row, "th", name);
-    values.forEach((value) => add(row, "td", String(value)));
-  }
+    return { values: [name, ...values], className: marksDifferences && new Set(values).size > 1 ? "differs" : className };
+  });
+  const head = runs.length > 1 ? ["", ...runs.map((run) => run.name)] : [];
+  const heads = cells(parent, head, filled.filter(({ values }) => values.slice(1).some((value) => value !== "")));
+  heads.slice(1).forEach((cell, index) => (cell.style.color = colour(index)));
 }
 
-// A chart is drawn when it comes into view, so that the page opens at once however many it has.
-const waiting = new Map();
-const watcher = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) {
-    if (isIntersecting && waiting.has(target)) {
-      setTimeout(waiting.get(target));
-      waiting.delete(target);
-    }
-  }
-});
-
-function chart(parent, title, traces, layout = {}, className = "") {
-  const figure = add(parent, "figure", "", className);
-  add(figure, "figcaption", title);
-  const area = add(figure, "div", "", "chart");
-  const usual = {
-    margin: { l: 50, r: 10, t: 10, b: 40 },
-    hovermode: "x unified",
-    hoverlabel: { namelength: -1 },
-    showlegend: traces.length > 1,
-    legend: { orientation: "h", y: 1, yanchor: "bottom" },
-    xaxis: { title: { text: "step", standoff: 4 }, hoverformat: "d", zeroline: false },
-    yaxis: { exponentformat: "e", zeroline: false, hoverformat: ".6g" },
-  };
-  const options = { responsive: true, displaylogo: false, modeBarButtons: [["zoom2d", "resetScale2d", "toImage"]] };
-  waiting.set(area, () => Plotly.newPlot(area, traces, { ...usual, ...layout }, options));
-  watcher.observe(area);
-  return area;
+function folded(title) {
+  const details = add(main, "details");
+  add(details, "summary", title);
+  return details;
 }
 
 function lines(names) {
@@ -95,7 +68,7 @@ function marks() {
   return runs.flatMap((run, index) =>
     Object.entries(run.marks).map(([kind, steps]) => ({
       x: steps,
-      y: steps.map(() => 0.03 + 0.05 * index),
+      y: steps.map(() => (kind === "changed" ? 0.97 - 0.05 * index : 0.03 + 0.05 * index)),
       yaxis: "y2",
       name: label(runs.length > 1 ? `${run.name} ${kind}` : kind),
       mode: "markers",
@@ -105,16 +78,31 @@ function marks() {
   );
 }
 
+function heading() {
+  const { ranking } = page;
+  document.title = add(main, "h1", ranking?.title ?? runs.map((run) => run.name).join(", ")).textContent;
+  add(main, "p", `Written ${page.written}.`, "note");
+  if (!ranking) return;
+  cells(main, ranking.rows[0], ranking.rows.slice(1).map((values) => ({ values })));
+  for (const [title, text] of ranking.notes) {
+    add(main, "h3", title);
+    add(main, "pre", text);
+  }
+  add(main, "h2", "The best trials");
+}
+
 function summary() {
-  document.title = add(main, "h1", runs.map((run) => run.name).join(", ")).textContent;
-  const grid = add(main, "div", "", runs.length > 1 ? "" : "grid");
+  for (const run of runs.filter((run) => runs.length === 1 || run.status !== "finished")) {
+    const state = add(main, "p", "", `state ${run.status}`);
+    add(state, "strong", `${runs.length > 1 ? `${run.name}: ` : ""}${run.status} at step ${progress(run)}.`);
+    state.append(` ${run.record.error ?? run.record.reason ?? REASONS[run.status] ?? ""}`);
+  }
   const busy = (run) => run.phases.reduce((total, phase) => total + (run.seconds[phase] ?? 0), 0);
   const duration = (s) => (s < 120 ? `${s.toFixed(1)} s` : s < 7200 ? `${(s / 60).toFixed(1)} min` : `${(s / 3600).toFixed(1)} h`);
   const best = ({ record: { best } }) => best && `${number(best.value)} at step ${best.step} (${best.of})`;
   const facts = [
     ["status", (run) => run.status],
-    ["error", (run) => run.record.error],
-    ["step", ({ record }) => `${record.step ?? 0}${record.total_steps ? ` of ${record.total_steps}` : ""}`],
+    ["step", progress],
     ["best", best],
     ["fingerprint", (run) => run.record.fingerprint],
     ["time", (run) => duration(busy(run))],
@@ -123,10 +111,34 @@ function summary() {
     ["processes", (run) => union(run.starts.map(({ layout }) => `${layout.processes} on ${layout.device}`)).join(", ")],
     ["commit", (run) => run.record.git_commit?.replace(/^(\w{10})\w*/, "$1")],
   ];
+  const grid = add(main, "div", "", runs.length > 1 ? "" : "grid");
+  table(grid, facts);
   const byDepth = (a, b) => a.split("/").length - b.split("/").length;
-  const names = union(runs.map((run) => Object.keys(run.scores))).sort(byDepth).slice(0, 8);
-  const scores = names.map((name) => [`last ${name}`, (run) => number(run.scores[name])]);
-  for (const rows of runs.length > 1 ? [[...facts, ...scores]] : [facts, scores]) table(add(grid, "div"), rows);
+  const names = union(runs.map((run) => Object.keys({ ...run.best_scores, ...run.scores }))).sort(byDepth);
+  scores(grid, names.slice(0, MOST_OPEN_SCORES));
+  const rest = names.slice(MOST_OPEN_SCORES);
+  if (rest.length) scores(folded(`${rest.length} more metrics`), rest);
+}
+
+function scores(parent, names) {
+  if (!names.length) return;
+  const kinds = [...(runs.some((run) => run.record.best) ? [["best step", "best_scores"]] : []), ["last", "scores"]];
+  if (runs.length > 1) {
+    add(parent, "h2", "Metrics");
+    table(parent, kinds.flatMap(([when, key]) => names.map((name) => [`${when}: ${name}`, (run) => number(run[key][name])])));
+    return;
+  }
+  const rows = names.map((name) => ({ values: [name, ...kinds.map(([, key]) => number(runs[0][key][name]) ?? "")] }));
+  cells(parent, ["", ...kinds.map(([when]) => when)], rows);
+}
+
+function changes() {
+  const rows = runs.flatMap((run) =>
+    run.changes.map(([step, ...change]) => ({ values: [...(runs.length > 1 ? [run.name] : []), step, ...change] })),
+  );
+  if (!rows.length) return;
+  add(main, "h2", "Changes during the run");
+  cells(main, [...(runs.length > 1 ? ["run"] : []), "after step", "setting", "was", "became"], rows);
 }
 
 function data() {
@@ -140,7 +152,9 @@ function data() {
 function curves() {
   const all = union(runs.map((run) => Object.keys(run.curves)));
   const losses = all.filter((name) => /^(train\/loss|valid\/(.*\/)?loss)$/.test(name));
-  const grid = section("Curves");
+  const bucket = Math.max(...runs.map((run) => run.bucket));
+  const thinned = `Long curves are thinned to the lowest and the highest of every ${bucket} steps. Every step is in metrics.jsonl.`;
+  const grid = section("Curves", bucket > 1 && thinned);
   const timeline = { yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } };
   const area = chart(grid, "Loss", [...lines(losses), ...marks()], timeline, "wide");
   const toggle = add(area.previousSibling, "label", " ");
@@ -154,11 +168,7 @@ function curves() {
   const open = union([others.slice(0, MOST_OPEN_CHARTS), others.filter((name) => name === "lr")]);
   open.forEach(draw(grid));
   const rest = others.filter((name) => !open.includes(name));
-  if (rest.length) {
-    const details = add(main, "details");
-    add(details, "summary", `${rest.length} more`);
-    rest.forEach(draw(add(details, "div", "", "grid")));
-  }
+  if (rest.length) rest.forEach(draw(add(folded(`${rest.length} more`), "div", "", "grid")));
 }
 
 function time() {
@@ -201,27 +211,37 @@ function matrices() {
 }
 
 function samples() {
-  const grid = runs.some((run) => run.samples.length) && section("Samples");
+  const more = runs.reduce((total, run) => total + run.more_samples, 0);
+  const grid = runs.some((run) => run.samples.length) && section("Samples", more && `${more} more are in samples/.`);
   for (const run of runs) {
-    for (const { name, step, text, png } of run.samples) {
+    for (const { name, step, parts, png, description } of run.samples) {
       const figure = add(grid, "figure");
       add(figure, "figcaption", `${runs.length > 1 ? `${run.name}: ` : ""}${name} at step ${step}`);
-      if (png) Object.assign(add(figure, "img"), { src: `data:image/png;base64,${png}`, alt: name });
-      else add(figure, "pre", text);
+      if (png) picture(figure, png, description || name);
+      if (description) add(figure, "p", description, "note");
+      for (const [title, text] of parts ?? []) {
+        if (title) add(figure, "h3", title);
+        add(figure, "pre", text);
+      }
     }
   }
 }
 
 function settings() {
-  const rows = union(runs.map((run) => Object.keys(run.settings))).map((key) => [key, (run) => run.settings[key]]);
+  const rowsOf = (kind) => union(runs.map((run) => Object.keys(run[kind]))).map((key) => [key, (run) => run[kind][key]]);
+  const [config, circumstances] = ["settings", "circumstances"].map(rowsOf);
   if (runs.length > 1) {
     add(main, "h2", "Settings that differ");
-    const differing = rows.filter(([key, valueOf]) => key !== "run_dir" && new Set(runs.map(valueOf)).size > 1);
+    const differs = ([key, valueOf]) => key !== "run_dir" && new Set(runs.map(valueOf)).size > 1;
+    const differing = [...config, ...circumstances].filter(differs);
+    const isDataKnown = runs.every((run) => run.record.data);
     if (differing.length) table(main, differing);
-    else add(main, "p", "None.");
+    else add(main, "p", "None that is recorded.");
+    if (!isDataKnown) add(main, "p", "Of a script's data only the length is recorded, and of its code only the commit.", "note");
   }
-  add(main, "h2", "Config");
-  table(main, rows, true);
+  add(main, "h2", runs.some((run) => run.changes.length) ? "Config at the latest start" : "Config");
+  table(main, config, true);
+  table(folded("Data, versions and layout"), circumstances, true);
 }
 
-for (const part of [summary, curves, data, time, matrices, samples, settings]) part();
+for (const part of [heading, summary, changes, curves, data, time, matrices, samples, settings]) part();
