@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import samerun
-from samerun.base.errors import ConfigError
+from samerun.base.errors import ConfigError, require_package
 from samerun.cli.output import reporting_errors, rows, show
 from samerun.parallel.place import Place
 from samerun.tracking import folds
@@ -46,9 +46,10 @@ RecipeName = Annotated[
 ]
 
 
-def _run(command: Callable[[], None], processes: int, max_restarts: int = 0) -> None:
+def _run(command: Callable[[], object], processes: int, max_restarts: int = 0) -> None:
     if processes == 1 and not max_restarts:
-        return command()
+        command()
+        return
     from samerun.parallel.launcher import launch
 
     sys.exit(launch(functools.partial(reporting_errors, command), processes, max_restarts))
@@ -107,6 +108,39 @@ def train(
     settings = [*(overrides or ()), *([f"train.init_from={init_from}"] if init_from else ())]
     flags = Flags(fresh, accept_changes, resume_from, debug, [source, *settings])
     _run(functools.partial(train_command, source, settings, flags), procs, max_restarts)
+
+
+@app.command()
+def sweep(
+    source: Annotated[str, _SOURCE],
+    over: Annotated[
+        list[str],
+        typer.Option(
+            metavar="KEY=VALUES",
+            help="A list a,b,c, or a range LOW:HIGH or LOW:HIGH:log. Values of train.seed repeat every trial.",
+        ),
+    ],
+    overrides: Overrides = None,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="By default the whole grid, or 20 if there is a range.")
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What ranks the trials. By default checkpoints.best.")
+    ] = None,
+    folder: Annotated[
+        Path | None, typer.Option("--dir", metavar="DIR", help="Where the trials go. By default runs/sweep-<hash>.")
+    ] = None,
+    no_prune: Annotated[bool, typer.Option("--no-prune", help="Train every trial to its end.")] = False,
+    procs: Annotated[int, typer.Option(metavar="N", min=1, help="Train each trial on this many processes.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Try many settings and rank them, or go on with the same sweep if it was stopped."""
+    require_package("optuna", "sweep")
+    if Place.of_this_process().size > 1:
+        raise ConfigError("A sweep starts its own processes. Start it once, without torchrun, and give it --procs N.")
+    from samerun.cli.sweep import Options, sweep_command
+
+    sweep_command(source, overrides or [], Options(over, trials, metric, folder, not no_prune, procs, as_json))
 
 
 @app.command()
@@ -231,14 +265,8 @@ def generate(
 
     Its keys are sampling.max_tokens, .temperature, .top_p, .top_k and .seed, and runtime.eval_batch_size.
     """
-    if (out.exists() and not out.is_file()) or out.suffix.lower() in (
-        ".json",
-        ".csv",
-        ".tsv",
-        ".xlsx",
-        ".parquet",
-        ".gz",
-    ):
+    is_another_format = out.suffix.lower() in (".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz")
+    if is_another_format or (out.exists() and not out.is_file()):
         raise ConfigError(f"--out is written as JSON Lines, which {out} is not. Name a file such as replies.jsonl.")
     from samerun.cli.generate import generate_command
 

@@ -30,6 +30,7 @@ from samerun.parallel.world import join, rank_zero_first
 from samerun.readers.tables.writing import write_table
 from samerun.tracking import folds, logs
 from samerun.tracking.folder import RunFolder
+from samerun.training.handler import Handler
 from samerun.training.settings import require_accepted
 
 logger = logging.getLogger(__name__)
@@ -43,14 +44,16 @@ _PREDICT_EXAMPLES = {
 
 @dataclass(frozen=True)
 class Flags:
-    fresh: bool
-    accept_changes: bool
-    resume_from: Path | None
-    debug: bool
+    fresh: bool = False
+    accept_changes: bool = False
+    resume_from: Path | None = None
+    debug: bool = False
     words: Sequence[str] = ()  # the source and the settings, as they were typed
+    pruner: Handler | None = None  # of the sweep that this run is a trial of
 
 
-def train_command(source: str, overrides: Sequence[str], flags: Flags) -> None:
+def train_command(source: str, overrides: Sequence[str], flags: Flags) -> bool:
+    """Returns whether the run has finished."""
     peers = join().peers
     with redirect_stdout(Path(os.devnull).open("w")) if peers.rank else nullcontext():
         peers.from_first("the link runs/latest", lambda: None if flags.debug else latest.rewind_latest(flags.words))
@@ -58,9 +61,12 @@ def train_command(source: str, overrides: Sequence[str], flags: Flags) -> None:
         with logs.to_terminal(config.runtime.log_level, peers.rank):
             experiment = _build_to_continue(recipe, config, flags)
             if config.folds() and not flags.debug:
-                _train_folds(recipe, experiment, flags)
-            elif (folder := _train(experiment, flags)) and peers.rank == 0:
+                return _train_folds(recipe, experiment, flags)
+            if flags.pruner is not None:
+                experiment.parts["handlers"] = [*experiment.parts.get("handlers", ()), flags.pruner]
+            if (folder := _train(experiment, flags)) and peers.rank == 0 and flags.pruner is None:
                 show(_final_summary(experiment, folder))
+            return folder is not None
 
 
 def _build_to_continue(recipe: Recipe, config: Config, flags: Flags) -> Experiment:
@@ -107,7 +113,7 @@ def _train(experiment: Experiment, flags: Flags) -> RunFolder | None:
     return folder if trainer.state.status == "finished" else None
 
 
-def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
+def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> bool:
     """Each fold has its own run folder, so that the same command skips those that have finished."""
     peers, home, configs = join().peers, whole.folder(), whole.config.folds()
     if flags.resume_from is not None:
@@ -139,15 +145,17 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> None:
         experiment = _build(recipe, config)
         experiment.seconds_spent = time.monotonic() - began
         if not _train(experiment, replace(flags, fresh=False)):
-            return
+            return False
     kinds = ["final", *["best"] * all(run.best.is_dir() for run in runs)]
     found = {which: out_of_fold(Runs(runs, weights=which)) for which in kinds}
     if peers.rank == 0:
         write_table(home.path / folds.PREDICTIONS, found[kinds[-1]][1])
         folds.record(home.path, len(runs), out_of_fold={which: each[0] for which, each in found.items()})
+    if peers.rank == 0 and flags.pruner is None:
         results = rows({f"{which} models": scores(each[0]) for which, each in found.items()}, "  ")
         ensemble = f"samerun predict {shlex.quote(str(home.path))} --data NEW --out predictions.csv"
         show(f"\nOut-of-fold scores of {home.path}\n{results}\n\nTry next, with all folds together:\n  {ensemble}")
+    return True
 
 
 def _prepare_folder(config: Config, folder: RunFolder, flags: Flags) -> tuple[Path, Path | None, Path | None]:

@@ -41,7 +41,7 @@ def run_name(config: Config, settings: dict[str, Any]) -> str:
     # Unset keys are left out, so that a key added in a later version does not rename the folder.
     identity = {key: value for key, value in (shared | settings).items() if value not in (None, [])}
     identity |= {"optimizer.no_decay": []} if config.optimizer.no_decay == [] else {}  # which is not its default
-    return f"{_short_name(config.recipe)}-{_json_hash(identity)[:8]}"
+    return f"{_short_name(config.recipe)}-{json_hash(identity)[:8]}"
 
 
 def command(config: Config) -> dict[str, Any]:
@@ -77,8 +77,8 @@ def _content_hash(path: Path, patterns: Sequence[str] = ("**/*",)) -> str:
     if not path.is_dir():
         return f"content {sha256(path)[:16]}" if path.is_file() else str(path)
     files = (file for pattern in patterns for file in path.glob(pattern) if file.is_file())
-    return f"content {_json_hash({file.relative_to(path).as_posix(): sha256(file) for file in files})[:16]}"
+    return f"content {json_hash({file.relative_to(path).as_posix(): sha256(file) for file in files})[:16]}"
 
 
-def _json_hash(values: dict[str, Any]) -> str:
+def json_hash(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

@@ -36,6 +36,11 @@ def folds_in(path: Path) -> list[RunFolder]:
         raise ConfigError(f"{path / _RECORD} is damaged. Start the same training command again to repair it.") from None
 
 
+def out_of_fold(path: Path) -> dict[str, dict[str, Any]]:
+    """The scores of the "best" and the "final" models."""
+    return dict(json.loads((path / _RECORD).read_bytes()).get("out_of_fold", {}))
+
+
 def count_in(path: Path) -> int | None:
     try:
         return len(folds_in(path))

@@ -1,0 +1,1 @@
+"""Trying many settings of one experiment, each as an ordinary run."""
