@@ -18,7 +18,7 @@ def mlp(options: Model, inputs: int, outputs: int) -> nn.Sequential:
 
 
 def cnn(options: Model, channels: int, size: Size, outputs: int, *, has_norms: bool) -> nn.Sequential:
-    """BatchNorm would make the result depend on the micro-batch. GroupNorm erases magnitudes, which regression needs."""
+    """BatchNorm would make the result depend on the micro-batch. GroupNorm erases what regression needs: scale."""
     stages: list[nn.Module] = []
     while not stages or max(size) > _SMALLEST_SIDE:
         width = min(options.width << len(stages), max(_MAX_WIDTH, options.width))
