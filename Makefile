@@ -29,6 +29,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Some of these need Chromium and llama.cpp on the PATH, and skip without them.
 test-long: $(READY)
 	$(BIN)/pytest -n 2 -m long
 

@@ -71,6 +71,7 @@ import json, sys
 from samerun import ConfigError
 from samerun.config.loading import load_config
 from samerun.experiments.experiment import Experiment
+from samerun.experiments.export import Export
 from samerun.experiments.trained import TrainedRun
 
 for at, (recipe, *words) in enumerate(json.loads(sys.argv[1])):
@@ -80,7 +81,7 @@ for at, (recipe, *words) in enumerate(json.loads(sys.argv[1])):
         print(error)
         continue
     experiment.fit(experiment.folder(), resume_from=None, accept_changes=False, debug=False)
-    TrainedRun(experiment.folder(), [], None, None).export(experiment.folder().path / "out")
+    Export(experiment.folder().path / "out", None, False).write(TrainedRun(experiment.folder(), [], None, None))
     print("exported")
 """
 

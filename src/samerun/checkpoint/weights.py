@@ -32,6 +32,7 @@ class Format(Protocol):
     """For a model whose library has a way of its own to keep weights.
 
     It may also have `write_config(folder)`, for all but the weights. That is tried before a large model trains.
+    With `write_adapter(state, folder)`, it supports `samerun export --adapter`.
     """
 
     def write(self, state: Mapping[str, torch.Tensor], folder: Path, *, stands_alone: bool) -> None:

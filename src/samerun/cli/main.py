@@ -213,15 +213,20 @@ def predict(
 @app.command()
 def export(
     run: Run,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    out: Annotated[Path, typer.Option(metavar="DIR|FILE.gguf", help="A new or empty folder, or a GGUF file.")],
+    dtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="float32, bfloat16 or float16. By default as it was trained.")
+    ] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write only the adapter, and do not merge it.")] = False,
     weights: Weights = None,
     recipe: RecipeName = None,
 ) -> None:
-    """Write a run's model as a folder that stands alone. Adapters are merged into it."""
+    """Write a run's model as a folder with a model card, or as a GGUF file. Adapters are merged into it."""
     folder = existing_run(run)
+    from samerun.experiments.export import Export
     from samerun.experiments.trained import TrainedRun
 
-    TrainedRun(folder, [], weights, recipe).export(out)
+    Export(out, dtype, adapter).write(TrainedRun(folder, [], weights, recipe))
     show(f"Wrote {out}")
 
 

@@ -1,13 +1,13 @@
 """`samerun status`. It reads only a run's small files, and needs no torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from samerun.base.errors import listing
 from samerun.cli.output import number, rows
 from samerun.tracking import verification
 from samerun.tracking.folder import RunFolder
-from samerun.tracking.history import Line, read_backwards
+from samerun.tracking.history import evaluation_at, last_line
 
 _MAX_SCORES = 8
 _GO_ON = "Start the same command again to go on."
@@ -21,9 +21,9 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
         status = "running"
     elif status == "running":
         status = "killed"
-    update, best = _last_line(folder, lambda line: "train/loss" in line), record.get("best")
+    update, best = last_line(folder.history, lambda line: "train/loss" in line), record.get("best")
     if best is not None:
-        best = {**best, "metrics": _evaluation(folder, best["step"])}
+        best = {**best, "metrics": evaluation_at(folder.history, best["step"])}
     saved = (path.name.removeprefix("step-") for path in folder.checkpoints.glob("step-*"))
     return {
         "run": str(folder.path),
@@ -34,7 +34,7 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
         "total_steps": record.get("total_steps"),
         "epoch": update.get("epoch", 0),
         "train_loss": update.get("train/loss"),
-        "metrics": _evaluation(folder),
+        "metrics": evaluation_at(folder.history),
         "best": best,
         "checkpoints": sorted(int(step) for step in saved if step.isdecimal()),
         "weights": {
@@ -69,12 +69,3 @@ def scores(metrics: Mapping[str, Any]) -> str:
     numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
     overall = [name for name in numbers if "/" not in name] or list(numbers)  # without the entries of arrays
     return ", ".join(f"{name} {number(numbers[name])}" for name in overall[:_MAX_SCORES])
-
-
-def _evaluation(folder: RunFolder, step: int | None = None) -> dict[str, Any]:
-    line = _last_line(folder, lambda line: "time/evaluation" in line and step in (None, line["step"]))
-    return {name.removeprefix("valid/"): value for name, value in line.items() if name.startswith("valid/")}
-
-
-def _last_line(folder: RunFolder, matches: Callable[[Line], bool]) -> Line:
-    return next(filter(matches, read_backwards(folder.history)), {})

@@ -145,6 +145,11 @@ class Config(Section):
         """By key, the user's functions that it names. Whoever opens a run has to name them again."""
         return {}
 
+    def base_model(self) -> str | None:
+        """The pretrained model that the run starts from."""
+        name = self.model_dump(mode="json")["model"].get("name")
+        return name if isinstance(name, str) else None
+
     def changed(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: self[section].model_copy(update=values)}, deep=True)
 

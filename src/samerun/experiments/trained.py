@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from samerun.base import nested
 from samerun.base.errors import CheckpointError, ConfigError
 from samerun.checkpoint import sealed, weights
 from samerun.checkpoint.finding import find_weights
@@ -16,9 +15,8 @@ from samerun.config.preprocessing import saved_preprocessing
 from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config, with_workers
 from samerun.data.spec import named_sets
-from samerun.experiments.experiment import Experiment, RecipeRecord
+from samerun.experiments.experiment import Experiment
 from samerun.readers import changes
-from samerun.readers.paths import new_folder
 from samerun.tracking.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -45,7 +43,7 @@ class TrainedRun:
                     raise
                 time.sleep(0.1)
         self.folder, self.parts, self.config = folder, self._experiment.parts, self._experiment.config
-        self._overrides = overrides
+        self.saved_config, self.step, self._overrides = config, step, overrides
         logger.info("Using the weights in %s, from step %d.", path, step)
 
     def evaluate(self) -> Mapping[str, Any]:
@@ -79,13 +77,6 @@ class TrainedRun:
         if data is None and not self.parts.get("_needs_no_data"):
             raise ConfigError("Say what to predict for, with --data PATH.")
         return data
-
-    def export(self, out: Path) -> None:
-        model = self.trainer.model.cpu()
-        with new_folder(out) as staging:
-            weights.export(model, nested.detach(weights.model_state(model)), staging, stands_alone=True)
-            record = RecipeRecord({}, self.parts.get("preprocessing"))
-            weights.write_beside([*self.parts.get("handlers", ()), record], staging)
 
 
 def saved_config(

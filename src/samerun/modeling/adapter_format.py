@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from samerun.base.errors import ConfigError
 from samerun.base.modules import quiet_transformers
 from samerun.checkpoint.adapters import ADAPTER, PREFIX
 from samerun.modeling import quantized
@@ -46,18 +47,32 @@ class AdapterFormat:
         else:
             self.write_config(folder)
         if not stands_alone:
-            save_file({_peft_name(name): each for name, each in state.items()}, folder / ADAPTER, {"format": "pt"})
+            _save_adapter(state, folder)
 
     def write_config(self, folder: Path) -> None:
         with quiet_transformers():
-            if self._has_no_base:
-                self._model.config.save_pretrained(folder)
-            else:
-                config = copy.copy(self._config)
-                config.inference_mode, config.target_modules = True, sorted(config.target_modules)
-                config.save_pretrained(folder)
+            (self._model.config if self._has_no_base else self._adapter_config()).save_pretrained(folder)
             if self._model.can_generate():
                 self._model.generation_config.save_pretrained(folder)
+
+    def write_adapter(self, state: State, folder: Path) -> None:
+        """With added tokens, peft's AutoPeftModel classes grow the embeddings to fit the tokenizer beside it."""
+        base = Path(self._config.base_model_name_or_path)
+        if (base / ADAPTER).exists() and not (base / "config.json").exists():
+            raise ConfigError(
+                f"This run started from the adapter in {base}, so its own fits no model that peft could load. "
+                "Leave --adapter out."
+            )
+        self._adapter_config().save_pretrained(folder)
+        _save_adapter(state, folder)
+        if self._model.can_generate():
+            with quiet_transformers():
+                self._model.generation_config.save_pretrained(folder)
+
+    def _adapter_config(self) -> Any:
+        config = copy.copy(self._config)
+        config.inference_mode, config.target_modules = True, sorted(config.target_modules)
+        return config
 
     def read(self, folder: Path) -> State | None:
         if not (folder / ADAPTER).exists():
@@ -106,6 +121,10 @@ def _delta(layer: Any, base: State, down: torch.Tensor, up: torch.Tensor) -> Any
         get_base_layer=lambda: SimpleNamespace(**base, groups=1),
     )
     return view.get_delta_weight("default")
+
+
+def _save_adapter(state: State, folder: Path) -> None:
+    save_file({_peft_name(name): each for name, each in state.items()}, folder / ADAPTER, {"format": "pt"})
 
 
 def _peft_name(name: str) -> str:

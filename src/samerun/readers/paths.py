@@ -49,11 +49,15 @@ def output_names(names: Sequence[Path], suffix: str) -> list[Path]:
     ]
 
 
+def require_unused(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"--out {out} is in use, and nothing in it is overwritten. Name a new or empty folder.")
+
+
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """Yields a staging folder to fill, which then becomes `out` atomically."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"--out {out} is in use, and nothing in it is overwritten. Name a new or empty folder.")
+    require_unused(out)
     with writing(out):
         (out := out.resolve()).parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as scratch:

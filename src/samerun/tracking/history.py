@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
@@ -107,6 +107,16 @@ def read_backwards(path: Path, block: int = 1 << 16) -> Iterator[Line]:
             rest, *texts = (file.read(end - start) + rest).split(b"\n")
             yield from filter(None, map(_parse, reversed([rest, *texts] if start == 0 else texts)))
             end = start
+
+
+def last_line(path: Path, matches: Callable[[Line], bool]) -> Line:
+    return next(filter(matches, read_backwards(path)), {})
+
+
+def evaluation_at(path: Path, step: int | None = None) -> dict[str, Any]:
+    """The validation metrics of that step, or of the last evaluation."""
+    line = last_line(path, lambda line: "time/evaluation" in line and step in (None, line["step"]))
+    return {name.removeprefix("valid/"): value for name, value in line.items() if name.startswith("valid/")}
 
 
 def _encode(line: Line) -> bytes:

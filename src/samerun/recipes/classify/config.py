@@ -11,6 +11,7 @@ from samerun.config.section import Count, Fraction, ImageSize, InputPath, ModelN
 from samerun.modeling.augment import Augment
 
 BUILT_IN = ("mlp", "cnn")
+TEXT_MODEL = "distilbert/distilbert-base-uncased"
 
 Weight = Annotated[float, Field(ge=0)]
 
@@ -128,6 +129,9 @@ class ClassifyConfig(Config):
             return own
         lr = 5e-5 if self.model.lora.rank is None else 5e-4
         return own | automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": lr}}
+
+    def base_model(self) -> str | None:
+        return self.model.name or TEXT_MODEL if self.is_pretrained else None
 
     def folds(self) -> list[Self]:
         if self.data.folds is None or isinstance(self.data.fold, int):

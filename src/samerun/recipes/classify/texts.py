@@ -19,21 +19,21 @@ from samerun.readers import changes, progress
 from samerun.readers.cache import CacheEntry
 from samerun.readers.tables.kinds import kind_of
 
-from .config import ClassifyConfig
+from .config import TEXT_MODEL, ClassifyConfig
 from .kind import InputKind
 from .pretrained import Pretrained
 from .rows import Rows
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MODEL, _DEFAULT_MAX_LENGTH = "distilbert/distilbert-base-uncased", 512
+_DEFAULT_MAX_LENGTH = 512
 _TEXTS_AT_ONCE = 1000
 
 
 class Texts(InputKind):
     def __init__(self, config: ClassifyConfig, features: Any) -> None:
         super().__init__(config, features)
-        self._name = config.model.name or _DEFAULT_MODEL
+        self._name = config.model.name or TEXT_MODEL
 
     @staticmethod
     def fit(rows: Rows, targets: list[str], config: ClassifyConfig) -> Any:

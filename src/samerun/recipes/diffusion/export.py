@@ -41,6 +41,11 @@ class PipelineFormat:
         else:
             self._write_pipeline(_under("unet.", state), folder)
 
+    def write_adapter(self, state: State, folder: Path) -> None:
+        if self._model.lora is None and self._model.controlnet is None:
+            raise ConfigError("This run has trained neither LoRA nor a ControlNet. Leave --adapter out.")
+        self.write(state, folder, stands_alone=False)
+
     def write_config(self, folder: Path) -> None:
         """The part of an export that is tried before a large model trains."""
         (self._model.controlnet or self._model.unet).save_config(folder)

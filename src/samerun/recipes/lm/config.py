@@ -63,3 +63,6 @@ class LmConfig(LanguageConfig):
     model: Model = Model()
     train: Train = Train(batch_size=8, epochs=1, lr=2e-4)
     optimizer: Optimizer = Optimizer(fused=True)
+
+    def base_model(self) -> str | None:
+        return self.model.name if self.model.pretrained else None
