@@ -13,11 +13,11 @@ import talkers
 import torch
 import torch.nn.functional as F
 import toys
+from pictures import assert_same_picture, first_noise
 from PIL import Image
 from processes import refuse, succeed
 from tiny_recipes import saved_pipeline
 
-from samerun.base import seeds
 from samerun.checkpoint.format import Checkpoint
 from samerun.data.collate import collate
 
@@ -33,14 +33,6 @@ def with_outlines():
 
 def built(*words):
     return talkers.experiment(*words, recipe="diffusion")
-
-
-def first_noise(*shape):
-    return torch.tensor(np.random.RandomState(seeds.derive((0, "canvas", 0, 0))).standard_normal((1, *shape))).float()
-
-
-def assert_same_picture(file, pixels):
-    assert np.abs(np.asarray(Image.open(file), float) - 255 * pixels).max() < 0.6
 
 
 @pytest.mark.parametrize("prediction", ["noise", "velocity"])
@@ -302,7 +294,7 @@ def test_any_number_of_steps_draws_from_the_distribution_that_a_perfect_model_kn
     model = experiment.parts["model"]
 
     def perfect(noisy, times, conditions):  # for pixels that are normal with a deviation of 0.3
-        share = model.alphas_cumprod[times[0]]
+        share = model.process.alphas_cumprod[times[0]]
         variance = 0.09 * share + 1 - share
         clean, noise = noisy * 0.09 * share.sqrt() / variance, noisy * (1 - share).sqrt() / variance
         return noise if prediction == "noise" else share.sqrt() * noise - (1 - share).sqrt() * clean

@@ -24,6 +24,8 @@ TRAINED = [
     *("LMSDiscrete", "PNDM", "SASolver", "UniPCMultistep"),
 ]
 NOT_SAMPLED_HERE = ["DPMSolverMultistepInverse", "DPMSolverSDE"]  # one runs backwards, and one needs torchsde
+AS_FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
+FLOW = ["FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete"]
 CLEAN = torch.linspace(-0.8, 0.8, 16).view(1, 1, 4, 4)
 
 
@@ -108,11 +110,43 @@ def test_noise_prediction_can_be_sampled_from_zero_terminal_snr():
     assert_trains_what_its_scheduler_samples("EulerDiscreteScheduler", **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((f"{name}Scheduler", {"shift": 3.0}) for name in FLOW),
+        *((name, AS_FLOW) for name in ("DPMSolverMultistepScheduler", "UniPCMultistepScheduler")),
+    ],
+)
+def test_a_flow_scheduler_is_trained_with_its_own_objective(name, options):
+    save_pixel_pipeline()
+    set_scheduler(name, **options)
+    scheduler, (model, config) = getattr(diffusers, name).from_pretrained("base/scheduler"), built()
+    seen = []
+
+    def perfect(noisy, times, conditions=None):
+        seen.append(times)
+        return (noisy - CLEAN) / (times.view(-1, 1, 1, 1) / 1000)
+
+    model.forward, noise = perfect, torch.randn(1000, 1, 4, 4)
+    batch = {"image": CLEAN.expand_as(noise), "noise": noise, "time": torch.arange(1000), "is_conditioned": None}
+    assert model.loss(batch) < 1e-8
+    assert seen[0][499] == pytest.approx(750)  # halfway, shifted by 3
+    drawn = model.generate({"noise": noise[:1]}, config.sampling) / 127.5 - 1
+    torch.testing.assert_close(drawn, CLEAN, rtol=0, atol=0.01)
+    scheduler.set_timesteps(50)
+    latents = noise[:1]
+    for time in scheduler.timesteps:
+        latents = scheduler.step(perfect(latents, time), time, latents).prev_sample
+    torch.testing.assert_close(latents, CLEAN, rtol=0, atol=0.01)
+    with pytest.raises(sr.ConfigError, match="was trained by flow matching"):
+        built("model.prediction=noise")
+
+
 def test_every_other_scheduler_of_diffusers_and_an_unknown_one_is_refused():
     save_pixel_pipeline()
     reasons = {"LCMScheduler": "distilled", "TCDScheduler": "distilled", "NewScheduler": "not a class of the installed"}
-    others = {*SCHEDULERS, *reasons} - {f"{name}Scheduler" for name in TRAINED + NOT_SAMPLED_HERE}
-    assert {"FlowMatchEulerDiscreteScheduler", "EDMEulerScheduler", "ScoreSdeVeScheduler"} < others
+    others = {*SCHEDULERS, *reasons} - {f"{name}Scheduler" for name in TRAINED + NOT_SAMPLED_HERE + FLOW}
+    assert {"FlowMatchLCMScheduler", "EDMEulerScheduler", "ScoreSdeVeScheduler"} < others
     for name in others:
         set_scheduler(name)
         reason = "other noise levels" if "CogVideoX" in name else reasons.get(name, "can swap for DDPM's")
@@ -124,13 +158,14 @@ def test_a_scheduler_whose_library_is_missing_is_still_trained():
     save_pixel_pipeline()
     set_scheduler("DPMSolverSDEScheduler", beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear")
     expected = torch.cumprod(1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2, 0)
-    torch.testing.assert_close(built()[0].alphas_cumprod, expected)
+    torch.testing.assert_close(built()[0].process.alphas_cumprod, expected)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
-        ("SASolverScheduler", {"use_flow_sigmas": True}, "is set to flow matching"),
+        ("SASolverScheduler", {"use_flow_sigmas": True}, "but not its prediction_type"),
+        ("FlowMatchEulerDiscreteScheduler", {"invert_sigmas": True}, "runs its time backwards"),
         ("UniPCMultistepScheduler", {"prediction_type": "flow_prediction"}, "prediction_type='flow_prediction'"),
         ("EulerDiscreteScheduler", {"timestep_type": "continuous", "prediction_type": "v_prediction"}, "timesteps"),
         ("HeunDiscreteScheduler", {"beta_schedule": "exp"}, "exp is not implemented"),

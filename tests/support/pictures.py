@@ -9,6 +9,7 @@ import toys
 from PIL import Image
 from processes import succeed
 
+from samerun.base import seeds
 from samerun.config.loading import load_config
 from samerun.readers import changes
 
@@ -53,6 +54,14 @@ def class_folders(folder="photos", each=8, colours=COLOURS):
         for number in range(each):
             save(square(colour, 100 * at + number, (16 + number % 3, 16))[0], f"{folder}/{colour}/{colour}{number}.png")
     return f"data.train={folder}"
+
+
+def first_noise(*shape):
+    return torch.tensor(np.random.RandomState(seeds.derive((0, "canvas", 0, 0))).standard_normal((1, *shape))).float()
+
+
+def assert_same_picture(file, pixels):
+    assert np.abs(np.asarray(Image.open(file), float) - 255 * pixels).max() < 0.6
 
 
 def noted(recipe, *words):

@@ -52,6 +52,66 @@ def saved_pipeline(reads="text"):
     return "model.name=base"
 
 
+def saved_family(name):
+    """SDXL, SD3 or Flux for 16 by 16 pixels."""
+    sr.seed(0)
+    tokenizer = talkers.tokenizer()
+    tokenizer.model_max_length = 12
+    marks = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
+    clip = transformers.CLIPTextConfig(projection_dim=16, **marks, **TINY | {"num_hidden_layers": 2})
+    t5 = transformers.T5Config(vocab_size=len(tokenizer), d_model=40, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    shared = {"block_out_channels": [8, 16], "norm_num_groups": 4, "layers_per_block": 1}
+    halves = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    vae = diffusers.AutoencoderKL(**halves, **shared, shift_factor=None if name == "SDXL" else 0.3, scaling_factor=1.5)
+    parts = {"vae": vae, "tokenizer": tokenizer, "tokenizer_2": tokenizer}
+    sizes = {"num_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2, "joint_attention_dim": 40}
+    if name == "SDXL":
+        unet = diffusers.UNet2DConditionModel(
+            sample_size=8,
+            down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"],
+            up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
+            cross_attention_dim=32,
+            attention_head_dim=2,
+            addition_embed_type="text_time",
+            addition_time_embed_dim=4,
+            projection_class_embeddings_input_dim=6 * 4 + 16,
+            **shared,
+        )
+        scheduler = diffusers.DDIMScheduler(beta_schedule="scaled_linear", clip_sample=False, steps_offset=1)
+        encoders = transformers.CLIPTextModel(clip), transformers.CLIPTextModelWithProjection(clip)
+        made = diffusers.StableDiffusionXLPipeline(
+            unet=unet, scheduler=scheduler, text_encoder=encoders[0], text_encoder_2=encoders[1], **parts
+        )
+    elif name == "Flux":
+        made = diffusers.FluxPipeline(
+            transformer=diffusers.FluxTransformer2DModel(
+                in_channels=16,
+                num_single_layers=1,
+                pooled_projection_dim=16,
+                guidance_embeds=True,
+                axes_dims_rope=(2, 2, 4),
+                **sizes,
+            ),
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+            text_encoder=transformers.CLIPTextModel(clip),
+            text_encoder_2=transformers.T5EncoderModel(t5),
+            **parts,
+        )
+    else:
+        has_t5, widths = name == "SD3", {"caption_projection_dim": 16, "pooled_projection_dim": 32}
+        made = diffusers.StableDiffusion3Pipeline(
+            transformer=diffusers.SD3Transformer2DModel(8, in_channels=4, out_channels=4, **widths, **sizes),
+            scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+            text_encoder=transformers.CLIPTextModelWithProjection(clip),
+            text_encoder_2=transformers.CLIPTextModelWithProjection(clip),
+            text_encoder_3=transformers.T5EncoderModel(t5) if has_t5 else None,
+            tokenizer_3=tokenizer if has_t5 else None,
+            **parts,
+        )
+    made.save_pretrained("base")
+    return "model.name=base"
+
+
 def _said(generator, most):
     return " ".join(generator.choices(talkers.COLOURS + talkers.THINGS, k=generator.randint(1, most)))
 

@@ -27,6 +27,7 @@ from samerun.sweeps.space import Space, as_overrides, checked_space
 from samerun.sweeps.trials import Record, Result, Trial
 from samerun.tracking import folds, logs
 from samerun.tracking.folder import RunFolder
+from samerun.training.watch import Mode
 
 logger = logging.getLogger(__name__)
 
@@ -134,7 +135,7 @@ def _train_run(source: str, words: list[str], pruner: search.Pruner, path: Path,
         value = (of := RunFolder(path).read_record()["best"]) and of["value"]
     if value is None:
         raise _TrialFailed(f"It has measured no {metric} that is a number. A sweep needs validation data.")
-    mode = "min" if of["of"].startswith("lowest") else "max"
+    mode: Mode = "min" if of["of"].startswith("lowest") else "max"
     return Result(status="pruned" if pruner.has_pruned else "finished", value=value, mode=mode, curve=pruner.curve)
 
 

@@ -82,7 +82,7 @@ def _try_a_step(name: str, options: dict[str, Any]) -> None:
 def _without_decay(model: nn.Module, words: list[str]) -> set[torch.Tensor]:
     """Of the parameters that train. "norm" also finds a normalisation layer by its class."""
     named = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
-    found = set()
+    found: set[torch.Tensor] = set()
     for word in words:
         if word == "norm":
             layers = {name for name, each in model.named_modules() if "Norm" in type(each).__name__}

@@ -24,7 +24,7 @@ _SPLITS = {
     (_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES, "bytes"): "tekken",
 }
 # SentencePiece's ways to mark spaces, and whether each puts one after every special token or only at the start.
-_SPACE_MARKS = {
+_SPACE_MARKS: dict[tuple[str, ...], str] = {
     ("Prepend", "Replace"): "always",
     ("Replace",): "never",
     **{(f"Metaspace {scheme}",): scheme for scheme in ("always", "first", "never")},

@@ -38,7 +38,7 @@ class Data(Section):
 
 class Model(Section):
     name: ModelName | None = None
-    """A diffusers pipeline with a U-Net, on the Hugging Face hub or in a folder; null starts from new weights."""
+    """A diffusers pipeline, on the Hugging Face hub or in a folder; null starts from new weights."""
     revision: str | None = None
     """The branch, tag or commit of model.name or model.text_encoder on the hub; null is main."""
     channels: list[Count] = Field(default=[])
@@ -51,18 +51,18 @@ class Model(Section):
     """Condition on the pipeline's image embedding; null does so only if the U-Net requires it."""
     lora: Lora = Lora()
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Of the frozen encoders and a frozen U-Net. The VAE and trained weights are always float32."""
-    prediction: Literal["noise", "velocity"] | None = None
-    """noise or velocity; null is a pipeline's own, or else velocity."""
+    """Of the frozen encoders and a frozen U-Net or transformer. The VAE and trained weights are always float32."""
+    prediction: Literal["noise", "velocity", "flow"] | None = None
+    """noise or velocity for a DDPM, or flow for flow matching; null is a pipeline's own, or else velocity."""
     drop_condition: Fraction = 0.1
     """The fraction of samples trained without their condition, which classifier-free guidance needs."""
 
 
 class Sampling(Section):
     steps: int = Field(default=25, ge=1, le=999)
-    """DDIM steps."""
+    """Steps of DDIM or, for flow matching, of Euler's method."""
     guidance: float = Field(default=2.0, ge=0)
-    """The classifier-free guidance scale; 1 is no guidance."""
+    """The classifier-free guidance scale; 1 is no guidance. Flux is meant for 3.5."""
     count: Count = 8
     """Images for each class, caption or conditioning image."""
     prompts: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
@@ -100,8 +100,8 @@ class DiffusionConfig(Config):
         return self
 
     @property
-    def trains(self) -> Literal["unet", "lora", "controlnet"]:
-        return "controlnet" if self.data.control is not None else "unet" if self.model.lora.rank is None else "lora"
+    def trains(self) -> Literal["network", "lora", "controlnet"]:
+        return "controlnet" if self.data.control is not None else "network" if self.model.lora.rank is None else "lora"
 
     def dependent_defaults(self) -> dict[str, Any]:
         if self.model.name is not None:
@@ -112,5 +112,5 @@ class DiffusionConfig(Config):
 
     def for_weights(self, path: Path) -> Self:
         """A complete exported pipeline opens without the base pipeline."""
-        is_whole = self.model.name is not None and self.trains == "unet" and (path / INDEX).exists()
+        is_whole = self.model.name is not None and self.trains == "network" and (path / INDEX).exists()
         return self.changed("model", name=str(path), revision=None) if is_whole else self

@@ -20,17 +20,18 @@ from .pipeline import Pipeline
 State = Mapping[str, torch.Tensor]
 
 _WEIGHTS, _ADAPTERS = "diffusion_pytorch_model.safetensors", "pytorch_lora_weights.safetensors"
+_NEW_DDPM, _NEW_FLOW = ("DDIMPipeline", "DDIMScheduler"), ("DDPMPipeline", "FlowMatchEulerDiscreteScheduler")
 _NOT_COPIED = shutil.ignore_patterns(
     ".*", "*.bin", "*.pt", "*.ckpt", "*.msgpack", "*.onnx", "*.py", "*.fp16.*", "*.non_ema.*"
 )
 
 
 class PipelineFormat:
-    """A trained U-Net is written as a whole pipeline. Adapters and a ControlNet are only if `stands_alone`."""
+    """A trained network is written as a whole pipeline. Adapters and a ControlNet are only if `stands_alone`."""
 
     def __init__(self, model: Denoiser, pipeline: Pipeline) -> None:
         self._model = model
-        self._pipeline = pipeline
+        self._pipeline, self._network = pipeline, pipeline.family.network
 
     def write(self, state: State, folder: Path, *, stands_alone: bool) -> None:
         model = self._model
@@ -39,7 +40,7 @@ class PipelineFormat:
         elif model.controlnet is not None:
             self._write_controlnet(_under("controlnet.", state), folder, stands_alone)
         else:
-            self._write_pipeline(_under("unet.", state), folder)
+            self._write_pipeline(_under(f"{self._network}.", state), folder)
 
     def write_adapter(self, state: State, folder: Path) -> None:
         if self._model.lora is None and self._model.controlnet is None:
@@ -48,14 +49,14 @@ class PipelineFormat:
 
     def write_config(self, folder: Path) -> None:
         """The part of an export that is tried before a large model trains."""
-        (self._model.controlnet or self._model.unet).save_config(folder)
+        (self._model.controlnet or self._model.network).save_config(folder)
         _write_json(folder / "scheduler_config.json", self._pipeline.schedule)
 
     def read(self, folder: Path) -> State | None:
         if (folder / _ADAPTERS).exists():
             adapters = load_file(folder / _ADAPTERS)
             return {name.replace(".weight", ".default.weight"): each for name, each in adapters.items()}
-        folders = {folder: "controlnet", folder / "controlnet": "controlnet", folder / "unet": "unet"}
+        folders = {folder: "controlnet", folder / "controlnet": "controlnet", folder / self._network: self._network}
         for subfolder, part in folders.items():
             if (subfolder / _WEIGHTS).exists():
                 return {f"{part}.{name}": each for name, each in load_file(subfolder / _WEIGHTS).items()}
@@ -64,17 +65,17 @@ class PipelineFormat:
     def _write_adapters(self, state: State, folder: Path, stands_alone: bool) -> None:
         model: Any = self._model
         if stands_alone:
-            self._write_pipeline(_merged(model.unet), folder)
+            self._write_pipeline(_merged(model.network), folder)
             return
         # diffusers loads adapters in training mode, so their dropout would act on every image that it generates.
-        own = {f"unet.{key}": value for key, value in (model.lora.to_dict() | {"lora_dropout": 0.0}).items()}
+        own = {f"{self._network}.{key}": each for key, each in (model.lora.to_dict() | {"lora_dropout": 0.0}).items()}
         metadata = {"format": "pt", "lora_adapter_metadata": json.dumps(own, default=sorted, sort_keys=True)}
         save_file({name.replace(".default.", "."): each for name, each in state.items()}, folder / _ADAPTERS, metadata)
 
     def _write_controlnet(self, weights: State, folder: Path, stands_alone: bool) -> None:
         _write_part(self._model.controlnet, weights, folder / "controlnet" if stands_alone else folder)
         if stands_alone:
-            index = self._write_pipeline(self._model.unet.state_dict(), folder)
+            index = self._write_pipeline(self._model.network.state_dict(), folder)
             if index["_class_name"] != "StableDiffusionPipeline":
                 raise ConfigError(f"diffusers has no {index['_class_name']} with a ControlNet. Use the run's model/.")
             own = {"_class_name": "StableDiffusionControlNetPipeline", "controlnet": ["diffusers", "ControlNetModel"]}
@@ -82,15 +83,17 @@ class PipelineFormat:
 
     def _write_pipeline(self, weights: State, folder: Path) -> dict[str, Any]:
         """The frozen parts are copied as files, so that no rank need hold them whole."""
-        source, schedule, unet = self._pipeline.folder, self._pipeline.schedule, self._model.unet
-        _write_part(unet, weights, folder / "unet")
+        source, schedule, network = self._pipeline.folder, self._pipeline.schedule, self._model.network
+        _write_part(network, weights, folder / self._network)
         if source is None:
-            import_optional("diffusers").DDIMScheduler.from_config(schedule).save_config(folder / "scheduler")
-            parts = {"unet": ["diffusers", type(unet).__name__], "scheduler": ["diffusers", "DDIMScheduler"]}
-            index: dict[str, Any] = {"_class_name": "DDIMPipeline", **parts}
+            # DDIMPipeline would replace a flow scheduler with its own.
+            kind, scheduler = _NEW_FLOW if self._pipeline.is_flow else _NEW_DDPM
+            getattr(import_optional("diffusers"), scheduler).from_config(schedule).save_config(folder / "scheduler")
+            parts = {"unet": ["diffusers", type(network).__name__], "scheduler": ["diffusers", scheduler]}
+            index: dict[str, Any] = {"_class_name": kind, **parts}
         else:
             index = json.loads((source / INDEX).read_bytes())
-            for part in (part for part, kind in index.items() if isinstance(kind, list) and kind[0] and part != "unet"):
+            for part in {part for part, kind in index.items() if isinstance(kind, list) and kind[0]} - {self._network}:
                 if (source / part).is_dir():
                     shutil.copytree(source / part, folder / part, ignore=_NOT_COPIED, copy_function=shutil.copyfile)
             _write_json(folder / "scheduler" / "scheduler_config.json", schedule)
@@ -111,9 +114,10 @@ def _under(prefix: str, state: State) -> State:
     return {name.removeprefix(prefix): each for name, each in state.items()}
 
 
-def _merged(unet: Any) -> State:
+def _merged(network: Any) -> State:
     """In float32, since half precision would round most of a small change away."""
-    for layer in nn.Module.float(unet).modules():
+    for layer in nn.Module.float(network).modules():
         if hasattr(layer, "lora_A"):
             layer.merge()
-    return {name.replace(".base_layer.", "."): each for name, each in unet.state_dict().items() if ".lora_" not in name}
+    own = {name: each for name, each in network.state_dict().items() if ".lora_" not in name}
+    return {name.replace(".base_layer.", "."): each for name, each in own.items()}

@@ -80,6 +80,11 @@ class ImageSet:
             return reading.load(Path(self.images.paths[row]), channels, size, crop=True)
         return F.interpolate(torch.tensor(self.images[row])[None], size, mode="bilinear")[0].expand(channels, -1, -1)
 
+    def size_and_crop(self, row: int, size: Size) -> list[int]:
+        """SDXL's conditions: the image's own height and width, and where `load` crops it once it covers `size`."""
+        own = self.images.stats["size"][row] if isinstance(self.images, ImageScan) else np.array(self.images.shape[2:])
+        return [*own.tolist(), *np.rint((_covering(own[None], size)[0] - size) / 2).astype(int).tolist()]
+
     def place(self, row: int) -> str:
         return str(self.images.paths[row]) if isinstance(self.images, ImageScan) else f"digit {row + 1}"
 

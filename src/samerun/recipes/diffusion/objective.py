@@ -1,4 +1,4 @@
-"""Refusing a pipeline that the recipe's loss would ruin. That loss is DDPM's, with a fixed variance."""
+"""Refusing a pipeline that the recipe's losses would ruin: DDPM's with a fixed variance, and flow matching."""
 
 import inspect
 import warnings
@@ -9,37 +9,49 @@ import torch
 from samerun import ConfigError
 from samerun.modeling.hub import import_optional
 
+from .families import Family
+from .noise import alphas_cumprod
+
 _TARGETS = ("epsilon", "v_prediction", "sample")
+_FLOW_SCHEDULERS = ("FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler")
+_MAY_BE_FLOW = [
+    f"{name}Scheduler"
+    for name in ("DEISMultistep", "DPMSolverMultistep", "DPMSolverSinglestep", "SASolver", "UniPCMultistep")
+]
 _STAND_INS = {"DPMSolverSDEScheduler": "HeunDiscreteScheduler"}  # it needs torchsde, and adds the same noise
 _PROBE_STEPS = 10
 _TOLERANCE = 0.01  # schedulers round their timesteps, or interpolate between them
 
 
-def alphas_cumprod(schedule: dict[str, Any]) -> torch.Tensor:
-    """As in diffusers' training scripts, which read the config of any scheduler as DDPM's."""
-    return torch.as_tensor(import_optional("diffusers").DDPMScheduler.from_config(schedule).alphas_cumprod)
+def is_flow(kind: str, schedule: dict[str, Any]) -> bool:
+    """`schedule` is the config of the scheduler, whose class is called `kind`."""
+    is_set_to_flow = schedule.get("use_flow_sigmas") and schedule.get("prediction_type") == "flow_prediction"
+    return kind in _FLOW_SCHEDULERS or (kind in _MAY_BE_FLOW and bool(is_set_to_flow))
 
 
 def check_scheduler(name: str, kind: str, schedule: dict[str, Any]) -> None:
-    """`schedule` is the config of the scheduler, whose class is called `kind`."""
-    if problem := _scheduler_problem(kind, schedule):
+    if is_flow(kind, schedule):
+        problem = "runs its time backwards (invert_sigmas)" if schedule.get("invert_sigmas") else None
+    else:
+        problem = _ddpm_problem(kind, schedule)
+    if problem:
         raise ConfigError(
-            f"The scheduler of {name}, {kind}, {problem}. This recipe trains only DDPM's objective, which would ruin a "
-            "model that was trained on another. Name another pipeline or, if you know that its U-Net was trained as a "
-            "DDPM, save it with that DDPMScheduler."
+            f"The scheduler of {name}, {kind}, {problem}. This recipe trains DDPM's objective and flow matching, which "
+            "would ruin a model that was trained on another. Name another pipeline or, if you know that it was trained "
+            "on one of these, save it with that DDPMScheduler or FlowMatchEulerDiscreteScheduler."
         )
 
 
-def _scheduler_problem(kind: str, schedule: dict[str, Any]) -> str | None:
+def _ddpm_problem(kind: str, schedule: dict[str, Any]) -> str | None:
     scheduler = getattr(import_optional("diffusers").schedulers, _STAND_INS.get(kind, kind), None)
     if scheduler is None:
         return "is not a class of the installed diffusers"
     if "original_inference_steps" in inspect.signature(scheduler.__init__).parameters:
         return "is for a model that was distilled to take few steps"
     if "DDPMScheduler" not in getattr(scheduler, "_compatibles", ()):
-        return "is not one that diffusers can swap for DDPM's (flow matching, EDM, VE and the like)"
+        return "is not one that diffusers can swap for DDPM's (EDM, VE and the like)"
     if schedule.get("use_flow_sigmas"):
-        return "is set to flow matching"
+        return "has the noise levels of flow matching, but not its prediction_type"
     if (target := schedule.get("prediction_type", "epsilon")) not in _TARGETS:
         return f"has prediction_type={target!r}"
     try:
@@ -63,12 +75,13 @@ def _adds_the_same_noise(kind: Any, schedule: dict[str, Any], offset: int) -> bo
     return bool(((low - _TOLERANCE <= given) & (given <= high + _TOLERANCE)).all())
 
 
-def check_unet(name: str, unet: dict[str, Any], vae: dict[str, Any] | None) -> None:
-    """Takes the configs. The U-Net must need no more than the recipe gives it, and predict only the target."""
-    taken, made = unet["in_channels"], unet["out_channels"]
+def check_network(name: str, family: Family, network: dict[str, Any], vae: dict[str, Any] | None) -> None:
+    """Takes the configs. The network must need no more than the recipe gives it, and predict only the target."""
+    channels = network["in_channels"], network["out_channels"] or network["in_channels"]
+    taken, made = (each // family.pixels_in_a_token for each in channels)
     noisy, colours = (vae["latent_channels"], vae["in_channels"]) if vae else (min(taken, made),) * 2
-    unfed = {key: unet.get(key) for key in ("class_embed_type", "addition_embed_type")}
-    unfed = {key: kind for key, kind in unfed.items() if kind not in (None, "text", "image", "text_image")}
+    fed = (None, "text", "image", "text_image", *["text_time"] * family.takes_sizes)
+    unfed = {key: kind for key in ("class_embed_type", "addition_embed_type") if (kind := network.get(key)) not in fed}
     if taken != noisy:
         problem = (
             f"takes {taken} channels, and a noisy image has {noisy}. The recipe has nothing to put in the others, "
@@ -79,12 +92,16 @@ def check_unet(name: str, unet: dict[str, Any], vae: dict[str, Any] | None) -> N
         problem = f"predicts {made} channels for the {noisy} that it takes{variance}"
     elif colours not in (1, 3):
         problem = f"is for data with {colours} channels, and images are read as grey or RGB"
-    elif unet.get("time_cond_proj_dim"):
+    elif network.get("time_cond_proj_dim"):
         problem = "takes the guidance scale as an input, so it was distilled, which training would undo"
-    elif unet.get("time_embedding_type") == "fourier" and "cross_attention_dim" not in unet:
+    elif network.get("time_embedding_type") == "fourier" and "cross_attention_dim" not in network:
         problem = "takes a noise level instead of a timestep, as score models (VE) do"
+    elif vae and vae.get("latents_mean") and family.takes_sizes:
+        problem = "works on latents that are normalised by channel (latents_mean), which the recipe does not do"
     elif unfed:
         problem = "needs a further input that the recipe does not have ({}={})".format(*unfed.popitem())
     else:
         return
-    raise ConfigError(f"The U-Net of {name} {problem}. Name another pipeline in model.name.")
+    raise ConfigError(
+        f"The {family.network.replace('unet', 'U-Net')} of {name} {problem}. Name another pipeline in model.name."
+    )

@@ -28,9 +28,9 @@ def build(config: DiffusionConfig, preprocessing: Preprocessing | None = None) -
     fitted = preprocessing or _fit(cast(ImageSet, whole), networks, config)
     if config.data.image_size not in (None, tuple(fitted["image_size"])):
         raise ConfigError(f"This run has learned images of {fitted['image_size']}, so leave data.image_size out.")
-    if networks.unet is None:
+    if networks.network is None:
         shape = fitted["channels"], fitted["image_size"], len(fitted["classes"])
-        networks.unet = pipeline.new_unet(config.model, networks, *shape)
+        networks.network = pipeline.new_unet(config.model, networks, *shape)
     model, conditioner = Denoiser(networks, config), Conditioner(networks, fitted)
     handlers: list[Any] = []
     if source := config.model.name or config.model.text_encoder:
@@ -72,15 +72,16 @@ def _training_images(config: DiffusionConfig) -> ImageSet:
 
 
 def _fit(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig) -> Preprocessing:
-    (channels, usual), unet = image_set.image_shape(), networks.unet
-    if unet is None:
+    (channels, usual), network = image_set.image_shape(), networks.network
+    if network is None:
         multiple = 2 ** (len(config.model.channels) - 1) if config.model.channels else 1
         step = max(multiple, 4)
         own = [max(1, round(side / step)) * step for side in fit_within(usual, _LONGEST_SIDE)]
     else:
-        channels = (networks.vae or unet).config.in_channels
-        multiple = networks.vae_scale_factor * 2 ** (len(unet.config.block_out_channels) - 1)
-        own = (np.resize(unet.config.sample_size or 64, 2) * networks.vae_scale_factor).tolist()
+        channels = (networks.vae or network).config.in_channels
+        side, multiple = networks.family.latents(network.config)
+        multiple *= networks.vae_scale_factor
+        own = (np.resize(side, 2) * networks.vae_scale_factor).tolist()
     sides = list(config.data.image_size or own)
     if any(side % multiple for side in sides):
         raise ConfigError(f"data.image_size is {sides}, and this model needs multiples of {multiple}. Change it.")
@@ -88,8 +89,7 @@ def _fit(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig) -> Pr
     classes = sorted(set(image_set.prompts("class", None))) if condition == "class" else []
     if config.data.train is not None and config.data.condition is None:
         refuse_splits_as_classes(config.data.train, image_set.classes)
-    if unet is not None and (unet.config.num_class_embeds or 1) != len(classes) + 1:
-        known = (unet.config.num_class_embeds or 1) - 1
+    if network is not None and (known := (network.config.get("num_class_embeds") or 1) - 1) != len(classes):
         raise ConfigError(
             f"{config.model.name} knows {known} classes, and the data has {len(classes)}. Check data.condition."
         )
@@ -104,14 +104,14 @@ def _fit(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig) -> Pr
 
 
 def _condition(image_set: ImageSet, networks: Pipeline, config: DiffusionConfig) -> str:
-    data, reads_text = config.data, networks.text_encoder is not None
+    data, reads_text = config.data, bool(networks.text_encoders)
     if not reads_text and (data.condition == "caption" or data.caption is not None):
         raise ConfigError("This model cannot read captions. Name a pipeline in model.name, or a model.text_encoder.")
     if reads_text and data.condition == "class":
         raise ConfigError("This model reads text. Leave data.condition out, and folder names serve as captions.")
     if data.condition is not None or reads_text:
         return data.condition or "caption"
-    takes_classes = networks.unet is None or networks.unet.config.num_class_embeds
+    takes_classes = networks.network is None or networks.network.config.num_class_embeds
     return "class" if takes_classes and len(set(filter(None, image_set.classes))) > 1 else "none"
 
 

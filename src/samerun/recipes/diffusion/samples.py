@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 
@@ -16,8 +16,9 @@ from samerun.readers.images.scan import ImageScan
 from samerun.readers.splits import keyed_generator
 
 from .config import DiffusionConfig
-from .denoiser import Batch
+from .families import SUFFIXES, Batch
 from .images import ImageSet
+from .noise import timestep_index
 from .pipeline import Pipeline
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -46,21 +47,26 @@ class Conditioner:
         self.fitted = fitted
         self.size = height, width = fitted["image_size"][0], fitted["image_size"][1]
         factor = pipeline.vae_scale_factor
-        self.latent_shape = pipeline.unet.config.in_channels, height // factor, width // factor
+        channels = pipeline.network.config.in_channels // pipeline.family.pixels_in_a_token
+        self.latent_shape = channels, height // factor, width // factor
         self.has_vae = pipeline.vae is not None
-        self.timesteps = int(pipeline.schedule.get("num_train_timesteps", 1000))
+        self.takes_sizes = pipeline.family.takes_sizes
+        self.timestep_index = functools.partial(timestep_index, schedule=pipeline.schedule, is_flow=pipeline.is_flow)
         self.reference_side = pipeline.image_encoder and pipeline.image_encoder.config.image_size
         self._mean = torch.tensor(pipeline.image_processor.get("image_mean", _CLIP_MEAN))[:, None, None]
         self._std = torch.tensor(pipeline.image_processor.get("image_std", _CLIP_STD))[:, None, None]
-        self._tokenizer = pipeline.tokenizer
+        self._tokenizers = pipeline.tokenizers
 
     def __call__(self, request: Request) -> Batch:
         found = {}
         if self.fitted["condition"] == "class":
             found["label"] = torch.tensor(self.label_of(request.prompt))
-        if self._tokenizer is not None:
-            tokens = self._tokenizer([request.prompt, ""], padding="max_length", truncation=True, return_tensors="pt")
-            found["tokens"], found["no_tokens"] = torch.stack([tokens.input_ids, tokens.attention_mask], dim=1)
+        for suffix, tokenizer in zip(SUFFIXES, self._tokenizers, strict=False):
+            tokens = tokenizer([request.prompt, ""], padding="max_length", truncation=True, return_tensors="pt")
+            both = torch.stack([tokens.input_ids, tokens.attention_mask], dim=1)
+            found[f"tokens{suffix}"], found[f"no_tokens{suffix}"] = both
+        if self.takes_sizes:
+            found["sizes"] = torch.tensor([*self.size, 0, 0, *self.size], dtype=torch.float32)
         if self.reference_side and request.reference is not None:
             image_set, row = request.reference
             found["reference"] = (image_set.load(row, 3, (self.reference_side,) * 2) - self._mean) / self._std
@@ -70,22 +76,21 @@ class Conditioner:
 
     def note_cut(self, prompts: Sequence[str], what: str, place: Callable[[int], str]) -> None:
         """`place` names the prompt with that index."""
-        if self._tokenizer is None:
-            return
-        limit = self._tokenizer.model_max_length
-
-        @functools.cache
-        def is_cut(prompt: str) -> bool:
-            return bool(len(self._tokenizer(prompt, truncation=True, max_length=limit + 1).input_ids) > limit)
-
-        counted = progress.counted(prompts, f"Measuring {what}", what, len(prompts))
-        if cut := [at for at, prompt in enumerate(counted) if is_cut(prompt)]:
-            changes.note(f"{what} cut to the text encoder's {limit} tokens", place(cut[0]), len(cut))
+        for limit, tokenizer in {each.model_max_length: each for each in self._tokenizers}.items():
+            is_cut = functools.cache(functools.partial(_is_cut, tokenizer))
+            counted = progress.counted(prompts, f"Measuring {what}", what, len(prompts))
+            if cut := [at for at, prompt in enumerate(counted) if is_cut(prompt)]:
+                changes.note(f"{what} cut to the text encoder's {limit} tokens", place(cut[0]), len(cut))
 
     def label_of(self, name: str) -> int:
         if name not in (classes := self.fitted["classes"]):
             raise DataError(f"The model has not learned a class {name!r}. {suggestion(name, classes)}")
         return classes.index(name)
+
+
+def _is_cut(tokenizer: Any, prompt: str) -> bool:
+    limit = tokenizer.model_max_length
+    return bool(len(tokenizer(prompt, truncation=True, max_length=limit + 1).input_ids) > limit)
 
 
 class Samples:
@@ -135,7 +140,9 @@ class Samples:
         sample = own(self.request(row)) | {"image": 2 * self._image_set.load(row, own.fitted["channels"], own.size) - 1}
         if self._is_training and self._config.data.flip and flip < 0.5:
             sample |= {key: sample[key].flip(2) for key in ("image", "control", "reference") if key in sample}
-        sample["time"] = torch.tensor(int((when if self._is_training else (0.5 + row * _GOLDEN) % 1) * own.timesteps))
+        if own.takes_sizes:
+            sample["sizes"][:4] = torch.tensor(self._image_set.size_and_crop(row, own.size))
+        sample["time"] = torch.tensor(own.timestep_index(when if self._is_training else (0.5 + row * _GOLDEN) % 1))
         is_dropped = self._is_training and drop < self._config.model.drop_condition
         sample["is_conditioned"] = torch.tensor(not is_dropped)
         return sample | {key: torch.randn(own.latent_shape) for key in ["noise", *["vae_noise"] * own.has_vae]}
