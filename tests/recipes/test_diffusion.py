@@ -144,7 +144,8 @@ def test_a_new_model_learns_to_draw_the_class_asked_for():
     assert drawn[0].mean() < 70
     assert drawn[1].mean() > 180
     grid = np.asarray(Image.open(Path("run", toys.curve("run", "samples")[-1]["image"])), float)
-    np.testing.assert_allclose(grid.reshape(2, 34, 3, 34)[:, 1:-1:8, :, 1:-1:8].swapaxes(1, 2), drawn, atol=1)
+    cells = np.pad(grid[:, -104:, 0], (0, 4)).reshape(2, 36, 3, 36)  # to the right of the labels
+    np.testing.assert_allclose(cells[:, :32:8, :, :32:8].swapaxes(1, 2), drawn, atol=1)
     assert "Did you mean 'dark'?" in refuse("predict", "run", "sampling.prompts=drak", "--out", "other")
 
 

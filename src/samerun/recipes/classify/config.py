@@ -74,7 +74,7 @@ class Data(Switches):
 
 class Model(Section):
     name: ModelName | None = None
-    """mlp, cnn, or a Hugging Face image or text model; null is mlp for a table, cnn for images, DistilBERT for text."""
+    """mlp, cnn, or a Hugging Face model; null is mlp for a table (a pair, in regression), cnn, or DistilBERT."""
     revision: str | None = None
     """A branch, tag or commit of a model on the hub; null is main."""
     # Left out while it is off, since the name of an older run's folder is a hash of the keys without it.
@@ -126,7 +126,8 @@ class ClassifyConfig(Config):
         # Moving or scaling an image keeps its class, but may change a measurement.
         own: dict[str, Any] = {"data": {"augment": None}} if self.is_regression else {}
         if not self.is_pretrained:
-            return own
+            is_pair = self.is_regression and not (self.model.name or self.data.image or self.data.image_shape)
+            return own | ({"model": {"dropout": 0.45}} if is_pair else {})
         lr = 5e-5 if self.model.lora.rank is None else 5e-4
         return own | automatic_precision() | {"train": {"batch_size": 16, "epochs": 3, "lr": lr}}
 

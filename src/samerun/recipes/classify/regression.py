@@ -70,8 +70,10 @@ class RegressionHeads:
         return np.array(columns, np.float32).T.copy()
 
     def compute_loss(self, logits: torch.Tensor, y: torch.Tensor) -> dict[str, Any]:
-        scores, labels = (dict(zip(self.scales, each.float().T, strict=True)) for each in (logits, y))
-        errors = (logits.float() - y.nan_to_num()).square().where(~y.isnan(), 0)
+        """`logits` may have a middle axis for the members of an ensemble."""
+        members = logits.float().view(len(y), -1, len(self.scales))
+        scores, labels = (dict(zip(self.scales, each.T, strict=True)) for each in (members.mean(1), y))
+        errors = (members - y.nan_to_num()[:, None]).square().mean(1).where(~y.isnan(), 0)
         return {"loss": self._by_target(errors.sum(0) / _known(y).clamp(min=1)), "scores": scores, "labels": labels}
 
     def scored(self, fold: Any, logits: torch.Tensor, table: Table) -> dict[str, Any]:

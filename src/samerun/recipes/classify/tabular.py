@@ -42,7 +42,10 @@ class Tabular(InputKind):
         return [*features["numeric"], *features["categorical"]]
 
     def model(self, outputs: list[str]) -> nn.Module:
-        return networks.mlp(self.config.model, sum(widths_of(self.features)), len(outputs))
+        options, (numeric, categorical) = self.config.model, widths_of(self.features)
+        if self.config.is_regression and options.name is None and options.hidden:
+            return networks.MlpPair(options, numeric, numeric + categorical, len(outputs))
+        return networks.mlp(options, numeric + categorical, len(outputs))
 
     def dataset(self, rows: Rows, y: torch.Tensor, *, is_training: bool) -> Any:
         with progress.doing("Encoding the table"):
