@@ -8,7 +8,7 @@ NEWEST_TORCH := 2.16.0
 # With a bundle, the GPU targets use it and the torch that $(PYTHON) has.
 GPU := $(if $(wildcard gpu-bundle/wheels),.venv-gpu,.venv-cuda)
 
-.PHONY: demo demo-chat test lint test-long gauntlet test-torch test-gpu gpu-bundle test-hosts test-install accuracy figures clean
+.PHONY: demo demo-chat test lint docs test-long gauntlet test-torch test-gpu gpu-bundle test-hosts test-install accuracy figures clean
 .PHONY: bench bench-gpu bench-scale bench-memory bench-long-run
 
 demo: $(READY)
@@ -28,6 +28,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in site/. A broken link fails it.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # Some of these need Chromium and llama.cpp on the PATH, and skip without them.
 test-long: $(READY)
@@ -93,7 +97,7 @@ figures: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/figures.py
 
 clean:
-	rm -rf .venv .venv-* dist gpu-bundle
+	rm -rf .venv .venv-* dist gpu-bundle site
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,8 @@
-"""What each hand-written part saves, beside a library's way to do the same, on an MLP so small that it shows."""
+"""What each hand-written part saves, beside a library's way to do the same, on an MLP so small that it shows.
+
+The ways take turns of 5 updates within one run, which must reach the loss of a run without swaps. A time is the median
+of 1,000 updates. The event writers are compared by CPU time, over the history of 1,000 updates.
+"""
 
 import functools
 import itertools

@@ -7,8 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
+from manual import ROOT, assert_keeps_its_word, follow, in_a_shell
 
 pytestmark = pytest.mark.install
 
@@ -17,8 +16,12 @@ def run(*words):
     return subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def shell(line):
+    return in_a_shell(line, Path("env/bin").absolute())
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_from_an_installed_copy(source):
+def test_the_readme_and_the_tutorial_run_from_an_installed_copy(source):
     requirement = f"git+file://{ROOT}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)
@@ -28,3 +31,6 @@ def test_the_demo_runs_from_an_installed_copy(source):
     run("env/bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", requirement)
     assert "Try next" in run("env/bin/samerun", "train", "classify")
     assert json.loads(run("env/bin/samerun", "evaluate", "runs/latest", "--json"))["accuracy"] >= 0.97
+    assert 'pip install "samerun[sweep]"' in shell("samerun sweep classify --over train.lr=1,2").err
+    for page in (ROOT / "README.md", ROOT / "docs" / "tutorial.md"):
+        assert_keeps_its_word(page, follow(page, None, shell))

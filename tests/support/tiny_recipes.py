@@ -135,7 +135,7 @@ def documents(most_words=600, count=40):
     return "data.train=texts.jsonl"
 
 
-def _reviews():
+def reviews():
     generator = random.Random(0)
     Path("reviews.csv").write_text(
         "text,label\n" + "".join(f"{_said(generator, 300)},{'ab'[at % 2]}\n" for at in range(40))
@@ -176,7 +176,7 @@ _FEW_PICTURES = ["sampling.steps=2", "sampling.count=1"]
 
 # Each makes its files, and returns what follows `samerun train`.
 PRETRAINED = {
-    "classify texts": lambda: ["classify", *_reviews(), talkers.saved_bert()],
+    "classify texts": lambda: ["classify", *reviews(), talkers.saved_bert()],
     "classify with a ResNet": lambda: ["classify", pictures.class_folders(), _resnet(), "data.image_size=32"],
     "diffusion with LoRA": lambda: [
         "diffusion",

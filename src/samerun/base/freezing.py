@@ -18,6 +18,9 @@ def frozen(module: ModuleT) -> ModuleT:
     """Mark a teacher or a reference model, and return it.
 
     It stays in eval mode and gets no gradients. Checkpoints and exports leave it out, and a resume checks its digest.
+
+    Inside the model it is sharded with the rest. Elsewhere, such as in `loss_fn`, each rank holds all of it. Changing
+    it during the run is an error.
     """
     if not isinstance(module, nn.Module):
         raise ConfigError(f"sr.frozen takes an nn.Module, not a {type(module).__name__}.")

@@ -165,6 +165,9 @@ def log(name: str, value: Any) -> None:
     """Add a number, a text or an image to every log of the run. Outside a run it does nothing.
 
     From a step, a number is treated as a mean over the samples of that micro-batch.
+
+    An image is a Pillow image, or pixels as (H, W), (C, H, W) or (H, W, C): floats from 0 to 1, or whole numbers up to
+    255. What a handler of `STARTED` logs is kept from the first start only.
     """
     if not isinstance(name, str) or not name or name in _RESERVED:
         raise ConfigError(f"Cannot log under {name!r}. Choose a name that is none of {', '.join(_RESERVED)}.")

@@ -1,6 +1,10 @@
 """What a run changes in a module outside its `state_dict`: plain attributes, and non-persistent buffers.
 
 Only what has changed since `fit` began is saved, so the constructor still decides the rest.
+
+A forward pass sets its helpers and caches up again after a resume, so these are left out without a warning: an object
+that it makes in the first steps, a new tensor of more than a million values, a list or dict of more than 1 MB or 256
+tensors, and a library's private attributes.
 """
 
 import copy

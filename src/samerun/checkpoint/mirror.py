@@ -1,4 +1,9 @@
-"""A copy of the run folder under a URL: what is there, taking a run from it, and bringing it up to date."""
+"""A copy of the run folder under a URL: what is there, taking a run from it, and bringing it up to date.
+
+If the folder and the mirror have each had a start that the other has missed, the one that has come further goes on and
+the other is set aside. A mirror that denies deletes is not pruned. If the run then goes back to an earlier checkpoint,
+the mirror gets no uploads until the run has reached its step again.
+"""
 
 import json
 import logging

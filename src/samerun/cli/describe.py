@@ -12,6 +12,7 @@ from samerun.base.errors import ConfigError, listing
 from samerun.cli.output import rows
 from samerun.config.keys import keys_of
 from samerun.config.loading import find_recipe
+from samerun.config.schema import Config
 from samerun.data.spec import describe
 from samerun.experiments.experiment import Experiment, size_of
 from samerun.modeling import quantized
@@ -20,25 +21,37 @@ from samerun.readers import changes
 
 def recipe_help(source: str) -> str:
     recipe, values, _ = find_recipe(source)
-    schema = recipe.schema
-    defaults = {name: field.get_default(call_default_factory=True) for name, field in schema.model_fields.items()}
-    known = _flat({name: each.model_dump() if isinstance(each, BaseModel) else each for name, each in defaults.items()})
-    fields, given = keys_of(schema), _flat(values)
+    fields, given = keys_of(recipe.schema), {key: _format_value(value) for key, value in _flat(values).items()}
+    defaults, known = defaults_of(recipe.schema), _section_defaults(recipe.schema)
     on: dict[str, str] = {}
     off: dict[str, str] = {}
     for key, field in fields.items():
         if key in ("data", "model"):  # untyped sections, whose keys only a config file can tell
-            on |= {f"{name}={_format_value(value)}": "" for name, value in given.items() if name.startswith(f"{key}.")}
+            on |= {f"{name}={value}": "" for name, value in given.items() if name.startswith(f"{key}.")}
         elif key != "recipe":
-            value = given.get(key, known.get(key, field.get_default(call_default_factory=True)))
-            shown = "(needed)" if field.is_required() and key not in given else _format_value(value)
             is_off = key not in given and known.get(key.rpartition(".")[0], "") is None
-            (off if is_off else on)[f"{key}={shown}"] = field.description or ""
+            (off if is_off else on)[f"{key}={given.get(key, defaults[key])}"] = field.description or ""
     about = (inspect.getdoc(recipe.build) or "").partition("\n")[0]
     return (
         f"\n{recipe.name}: {about}\n\nKeys, with their defaults:\n{rows(on, '  ')}\n\n"
         f"Off until one of their keys is set, or as in handlers.ema=true:\n{rows(off, '  ')}"
     )
+
+
+def defaults_of(schema: type[Config]) -> dict[str, str]:
+    """By key, as a command line spells them."""
+    known = _section_defaults(schema)
+    return {
+        key: "(needed)"
+        if field.is_required()
+        else _format_value(known.get(key, field.get_default(call_default_factory=True)))
+        for key, field in keys_of(schema).items()
+    }
+
+
+def _section_defaults(schema: type[Config]) -> dict[str, Any]:
+    defaults = {name: field.get_default(call_default_factory=True) for name, field in schema.model_fields.items()}
+    return _flat({name: each.model_dump() if isinstance(each, BaseModel) else each for name, each in defaults.items()})
 
 
 def example(experiment: Experiment, index: int) -> str:

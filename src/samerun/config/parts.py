@@ -15,30 +15,38 @@ from samerun.training.update import Update
 
 
 class Parts(TypedDict, total=False):
-    """A dict. The keys up to `handlers` go to the `Trainer` and its `fit` under the same names."""
+    """What a recipe's `build` returns. It is a dict with these keys, of which only `model` is required.
+
+    - `model`, `train`, `valid`, `step_fn`, `loss_fn`, `count_fn`, `metrics`, `handlers`: as for `Trainer` and its
+      `fit`. `valid` may be a function that loads it.
+    - `optimizer`, `update_fn`: in place of the config's optimizer. Read `config.train.lr` and `config.optimizer`
+      yourself. `train.schedule` and `train.max_grad_norm` still apply.
+    - `preprocessing`: plain data that was fitted on the training set. It is saved with the weights, and comes back as
+      `build(config, preprocessing)` when a run is opened.
+    - `fingerprint`: a text that stands for the data's content. Without it, the files that `data` names are hashed.
+    - `summary`: more facts for `samerun inspect`, under "train" and "valid".
+    - `render_fn(model, batch)`: a text or an image for each sample, for `handlers.log_samples`.
+    - `predict_fn(trainer, data, out)`: what `samerun predict` runs, with two paths.
+    - `weight_format`: for a library with its own file layout. `write(state, folder, *, stands_alone)` exports, and
+      `read(folder)` returns the state dict, or `None` for another format. `write_config(folder)`, which is tried before
+      a large model trains, and `write_adapter(state, folder)`, for `export --adapter`, are optional.
+    """
 
     model: Required[nn.Module]
     train: Any
-    valid: Any  # or a function that loads it on demand
-    optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]  # in place of the one in the config
+    valid: Any
+    optimizer: Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
     update_fn: Callable[[Update], Any]
     step_fn: Callable[[Any, Any], Any]
     loss_fn: Callable[[Any, Any], Any]
     count_fn: Callable[[Any], Any]
     metrics: Mapping[str, Any]
     handlers: Iterable[Any]
-    # Plain data that was fitted on the training set. It is saved with the weights, and comes back as
-    # `build(config, preprocessing)` when a run is opened to evaluate or predict.
     preprocessing: Any
-    # Identifies the content of the data. Without it, the files that the config's `data` names are hashed.
     fingerprint: str
-    # What `samerun inspect` shows under "train" and "valid".
     summary: Mapping[str, Mapping[str, Any]]
-    # `render_fn(model, batch)` gives a text or an image for each sample, for `handlers.log_samples`.
     render_fn: Callable[[Any, Any], Any]
-    # `predict_fn(trainer, data, out)` is what `samerun predict` runs.
     predict_fn: Callable[[Trainer, Path, Path], None]
-    # Writes and reads the model's weights in its own library's format.
     weight_format: Format | None
     # Private to the built-in recipes.
     _classifier: Any

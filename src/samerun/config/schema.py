@@ -113,6 +113,8 @@ class Runtime(Section):
 
 
 class Config(Section):
+    """The keys of every recipe. Subclass it with `Section`s for `data` and `model`, to give those types and help."""
+
     recipe: str
     """classify, segment, diffusion, dialogue, lm, preference, grpo, or my_module:build."""
     run_dir: str | None = None

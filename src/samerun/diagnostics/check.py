@@ -47,6 +47,10 @@ def check(build: Build, *, steps: int = 6) -> Verdicts:
 
     `build()` makes everything anew, and returns `(trainer, train)` or `(trainer, train, valid)`. It is called in
     other processes, and the trainer's `run_dir` is left alone.
+
+    The result has `passed`, and by name a verdict with an `outcome` and a `reason`. `build` is pickled, so that it also
+    runs in a new interpreter. `micro_batch` and `processes` compare losses and gradients at a learning rate of 0, in
+    full precision, and allow 0.012% in the loss and 0.24% in the gradient.
     """
     found = Verdicts()
     for name, verdict in verdicts(build, steps):

@@ -47,7 +47,10 @@ class Dispatcher:
     def add_event_handler(
         self, event: Hashable = None, handler: Any = None, *args: Any, **kwargs: Any
     ) -> RemovableHandle:
-        """Call `handler(engine, *args, **kwargs)` on `event`. The handler may leave out `engine`."""
+        """Call `handler(engine, *args, **kwargs)` on `event`. The handler may leave out `engine`.
+
+        The handle that comes back has `remove()`, and works in a `with` block.
+        """
         event = kwargs.pop("event_name", None) if event is None else event  # Ignite's keyword
         return self._subscribe(event, Phase.USERS, handler, args, kwargs)
 
@@ -93,7 +96,7 @@ class Dispatcher:
             vars(self.state).setdefault(attribute, 0)
 
     def fire_event(self, event: Hashable, *event_args: Any, through: Callable[[Any, Any], None] | None = None) -> None:
-        """`through(handler, call)` makes each call, in order to watch it."""
+        """Call the handlers of `event`. `through(handler, call)` makes each call, in order to watch it."""
         self._require_known(event)
         self.last_event_name = event
         if attribute := self._counted_in.get(event):

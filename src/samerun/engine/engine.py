@@ -29,7 +29,11 @@ ProcessFn = Callable[[Any, Any], Any]
 
 
 class Engine(Dispatcher):
-    """Runs `process_fn(engine, batch)` over data, epoch by epoch. `process_function` is Ignite's name for it."""
+    """Runs `process_fn(engine, batch)` over data, epoch by epoch. `process_function` is Ignite's name for it.
+
+    `logger` is for your messages, and at the level INFO also gets the time of each epoch. In a handler,
+    `last_event_name` is the event that is firing.
+    """
 
     keeps_history = False  # true for a Trainer, which writes to its trackers itself
     run_dir: Path | None = None
@@ -122,6 +126,9 @@ class Engine(Dispatcher):
 
         A finished engine starts from the beginning if it is asked for one epoch, or for no more iterations than it
         has done, so an evaluator can be run again.
+
+        To start afresh in any case, set `state.max_epochs` to `None`, or `state.max_iters` if the run had that. If
+        `max_iters` ends the run inside an epoch, `TERMINATE` fires and that epoch does not complete.
         """
         _require_length(max_epochs, max_iters)
         require_count("epoch_length", epoch_length)
@@ -140,6 +147,7 @@ class Engine(Dispatcher):
         return self.state
 
     def state_dict(self) -> dict[str, Any]:
+        """The engine's position, and the numbers and texts on its `state`."""
         saved = self.state.state_dict()
         users = {name: saved["added"][name] for name in self.state_dict_user_keys}
         own = {"max_iters": self.state.max_iters, "head_start": self._head_start}

@@ -64,6 +64,13 @@ class EventEnum(Enum):
 
 
 class Events(EventEnum):
+    """What an engine fires. An event takes the filters `every=`, `once=`, `before=`, `after=` and `event_filter=lambda
+    engine, count: ...`, and `|` joins events.
+
+    Only a `Trainer` fires `EVALUATION_COMPLETED`, and only a plain engine `DATALOADER_STOP_ITERATION`. A handler of
+    `EXCEPTION_RAISED` is given the exception. A plain engine then ends without raising it, and a `Trainer` raises it.
+    """
+
     STARTED = "started"
     EPOCH_STARTED = "epoch_started"
     GET_BATCH_STARTED = "get_batch_started"

@@ -20,7 +20,11 @@ class Times(dict[Any, float | None]):
 
 
 class State:
-    """Where a run stands. Iterations and epochs count from 1, and are 0 before the first."""
+    """Where a run stands. Iterations and epochs count from 1, and are 0 before the first.
+
+    It has `iteration`, `epoch`, `epoch_length`, `max_epochs`, `max_iters`, `dataloader`, `batch`, `output`, `metrics`,
+    `status` and `times`: the seconds of the last epoch under "EPOCH_COMPLETED", and of the run under "COMPLETED".
+    """
 
     _SAVED = ("iteration", "epoch", "epoch_iteration", "in_epoch", "epoch_length", "max_epochs", "occurrences")
 

@@ -33,6 +33,13 @@ class Checkpoint:
     """Saves `objects` under `folder`, and resumes from there when the engine starts.
 
     With them go the engine's position, its metrics and handlers, the global random generators and the data's own.
+
+    A resume reads the current pass again up to its position. Weights that are not finite are never saved. Unlike a
+    `Trainer`, it does not pause on signals, verify a resume, or compare optimizer settings: the saved ones apply.
+
+    - With `persistent_workers=True` the order resumes exactly, and what the workers draw at random does not.
+    - If a handler has replaced the data, call `set_data` with it again in a handler of `STARTED`.
+    - A generator in a global variable or a closure is not found. Keep it on the dataset, or `register` its owner.
     """
 
     def __init__(

@@ -81,7 +81,11 @@ class Patient(Handler):
 
 
 class EarlyStopping(Patient):
-    """Finishes the run after `patience` evaluations in a row that do not beat the best by more than `min_delta`."""
+    """Finishes the run after `patience` evaluations in a row that do not beat the best by more than `min_delta`.
+
+    `metric` is a name, where a bare one means `valid/NAME`, or a function of the metrics. By default `mode` comes from
+    the metric. The evaluation that closes a run feeds no decision.
+    """
 
     def __init__(
         self, metric: Watched = "loss", *, mode: Mode | None = None, patience: int = 5, min_delta: float = 0.0

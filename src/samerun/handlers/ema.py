@@ -20,6 +20,8 @@ class Ema(Handler):
     """Evaluation, `best/` and `model/` use the average, with the model's own buffers. Training does not.
 
     It starts from the first weights, and moves `1 - decay` of the way to the live ones after each update.
+
+    After `fit` the model holds the live weights. If you then load others, those are evaluated as they are.
     """
 
     def __init__(self, decay: float = 0.999) -> None:

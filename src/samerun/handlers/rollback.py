@@ -21,11 +21,17 @@ _SAME_TROUBLE_WITHIN = 10  # steps
 
 
 class RollBackOnSpike(Handler):
-    """A loss is high at `threshold` deviations above the mean of the last `window` updates. It is a spike if it stays
-    so, is far worse than when the run began, or is not finite.
+    """Goes back to a checkpoint from before a spike in the loss, and skips the batches to blame.
 
-    The run has a checkpoint every `every` steps, goes back to one from before the spike, and skips the spike's batches
-    and the one before. If the spike comes straight back, it reaches twice as far, up to `tries` times in all.
+    From the tenth update on, a loss is high if it is `threshold` standard deviations above the mean of the last
+    `window` updates, and undoes a tenth of what the run has gained. A spike is three high losses in a row, a single one
+    that undoes twice the run's gain, or one that is not finite.
+
+    It keeps the last two of the checkpoints that it makes every `every` steps. Timed ones are never used, or the clock
+    would decide the result. The first try skips the spike's batches and the one before. If another spike comes within
+    ten steps, the next reaches twice as far back. After `tries`, it raises `SpikeError`.
+
+    A sampler or a stream that changes itself from pass to pass needs a `state_dict` or `set_epoch` to be taken back.
     """
 
     def __init__(self, *, every: int = 100, window: int = 50, threshold: float = 8.0, tries: int = 4) -> None:

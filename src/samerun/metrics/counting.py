@@ -256,6 +256,14 @@ class Overlap(Averaged, Counting):
 
 
 class Precision(Overlap):
+    """For each class, the share of its predictions that are right.
+
+    `average` is `None` for a value per class, "macro", "micro", "weighted" or, for multi-label, "samples". By default a
+    binary task gives the positive class. Ignite's `True` and `False` work too. An undefined class counts as
+    `zero_division`, and `math.nan` leaves it out of averages. Like all classification metrics it takes the options
+    `num_classes`, `threshold`, `class_dim` and `ignore_index`, by default -100.
+    """
+
     undefined_when = "it is never predicted"
 
     @staticmethod
@@ -264,6 +272,8 @@ class Precision(Overlap):
 
 
 class Recall(Overlap):
+    """For each class, the share of its targets that are found. The options are those of `Precision`."""
+
     undefined_when = "it is not among the targets"
 
     @staticmethod
@@ -272,12 +282,16 @@ class Recall(Overlap):
 
 
 class IoU(Overlap):
+    """For each class, intersection over union. The options are those of `Precision`."""
+
     @staticmethod
     def ratio(both: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
         return both / (predicted + true - both)
 
 
 class Dice(Overlap):
+    """For each class, the harmonic mean of precision and recall. The options are those of `Precision`."""
+
     @staticmethod
     def ratio(both: torch.Tensor, predicted: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
         return 2 * both / (predicted + true)

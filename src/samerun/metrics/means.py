@@ -113,7 +113,7 @@ class Loss(Mean):
 
 
 class MeanSquaredError(Mean):
-    """Over every element."""
+    """The mean squared error over every element."""
 
     higher_is_better = False
     power: ClassVar[int] = 2
@@ -128,7 +128,7 @@ class MeanSquaredError(Mean):
 
 
 class MeanAbsoluteError(MeanSquaredError):
-    """Over every element."""
+    """The mean absolute error over every element."""
 
     power = 1
 

@@ -37,6 +37,10 @@ class Metric(ABC):
     `merge` names the attributes that hold the state, each with the way to join it across processes:
     "sum", "min", "max", "cat" for a list, or a function of two values. Without it, every attribute that
     holds plain data is saved in checkpoints, and the metric works on one process only.
+
+    `higher_is_better` spares users from giving a `mode`. `update` gets `(y_pred, y)` from the step's output, or the
+    entries that `required_output_keys` names, or `output_transform(output)`. Metrics combine by arithmetic, indexing
+    and a tensor's methods. A matrix of more than 1,024 entries is returned but not logged.
     """
 
     merge: ClassVar[Mapping[str, Rule]] = {}
@@ -78,7 +82,10 @@ class Metric(ABC):
         """The value over all samples since `reset`. It never waits for another process."""
 
     def attach(self, engine: Engine, name: str, usage: str | Usage | None = None) -> None:
-        """Measure `engine`, and put the value in `engine.state.metrics`: before each epoch ends, or as `usage` says."""
+        """Measure `engine`, and put the value in `engine.state.metrics`: before each epoch ends, or as `usage` says.
+
+        `usage` is an object such as `EpochWise()`, or its name, such as "epoch_wise" or "running_batch_wise".
+        """
         engine.attached_metrics.add(name, self, self._chosen(usage), engine)
 
     def detach(self, engine: Engine, usage: str | Usage | None = None) -> None:

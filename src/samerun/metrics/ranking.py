@@ -88,6 +88,12 @@ class Ranking(Averaged):
 
 
 class RocAuc(Ranking):
+    """The area under the ROC curve of each class against the rest, by default macro-averaged.
+
+    It ranks the scores as given, or after a softmax with `softmax=True`. It is exact, so it keeps every score and
+    label. A class that none or all of the targets have is NaN, and is left out of the average.
+    """
+
     usual_zero_division = math.nan
     undefined_when = "none or all of the targets are of it, or a score is NaN"
 
@@ -99,6 +105,11 @@ class RocAuc(Ranking):
 
 
 class AveragePrecision(Ranking):
+    """The area under the precision-recall curve, with the options of `RocAuc`.
+
+    In a multi-class task, a class that no target has is 0, and is left out of the average.
+    """
+
     usual_zero_division = 0
     undefined_when = "it is not among the targets, or a score is NaN"
 

@@ -3,6 +3,9 @@
 Each rank keeps the running sum of one slice of the gradient. After each accumulation step, an all-to-all brings it
 that slice of every rank's fresh gradient, and it adds them from left to right. At the end, the ranks that hold the
 same weights all-gather their slices.
+
+Each accumulation step sends half the bytes of an all-reduce, and replicas send as many again once in an update. Beside
+the sum, a rank holds four buckets on their way out and four on their way in.
 """
 
 import math

@@ -21,7 +21,10 @@ _LENGTH = struct.Struct("<Q")
 
 
 class TensorBoard(Tracker):
-    """A Trainer with a `run_dir` writes to `tensorboard/` by itself. Anything else needs this, with a `log_dir`."""
+    """A Trainer with a `run_dir` writes to `tensorboard/` by itself. Anything else needs this, with a `log_dir`.
+
+    `enabled=False` turns it off. A resume cuts its files back, so that each step shows once.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, *, enabled: bool = True) -> None:
         self._log_dir = None if log_dir is None else Path(log_dir).expanduser()

@@ -22,7 +22,12 @@ _LINES_BETWEEN_SAVES = 100
 
 
 class WandB(Tracker):
-    """`options` go to `wandb.init`. Between checkpoints, the newest numbers are shown under `live/`."""
+    """`options` go to `wandb.init`. Between checkpoints, the newest numbers are shown under `live/`.
+
+    W&B cannot delete steps, so a line is sent once a checkpoint has made it final. A resume keeps the run's id, and
+    `resume_from` gets a new one. Steps repeat after a rollback or a damaged checkpoint, and up to 100 lines can after a
+    kill during sending.
+    """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:
         require_package("wandb", "wandb")

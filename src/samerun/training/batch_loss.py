@@ -24,6 +24,10 @@ class BatchLoss:
 
     `forward_fn(model, micro_batch)` returns tensors with a row for each sample. `loss_fn(model, outputs)` gets them for
     the whole batch, and returns what any step does.
+
+    `loss_fn` may read parameters off the model, such as a temperature. Return labels from `forward_fn` if it needs
+    them. Rows must have one shape in all micro-batches, and `forward_fn` must give the same outputs twice. In
+    evaluation the loss sees `batch_size` samples at a time. A step function that calls a `BatchLoss` is refused.
     """
 
     forward_fn: Callable[[Any, Any], Any]

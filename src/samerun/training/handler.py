@@ -10,15 +10,22 @@ from samerun.base.errors import ConfigError
 
 
 class Handler:
-    """Each method is one phase, which every rank goes through. Override those that you need.
+    """The base class of handlers. Each method is one phase, and must give the same answer on every rank.
 
-    A subclass may also have `state_dict` and `load_state_dict`, `resume_settings` and `write_beside_weights`.
+    A subclass may set `lr_factor`, which multiplies every learning rate, and `key`, which tells two handlers of one
+    class apart in a checkpoint. It may also define:
+
+    - `state_dict()` and `load_state_dict(state)`: its state in the checkpoint.
+    - `state_template()`: for sharded state, its `state_dict` with a DTensor wherever a rank reads only its own part.
+    - `resume_settings()`: a dict of values that may not change on resume unless the change is accepted.
+    - `write_beside_weights(folder)`: adds files to `best/` and `model/`. It is also tried once before training.
     """
 
     key = ""  # tells handlers of one class apart in a checkpoint. Without it, their order does.
     lr_factor = 1.0  # multiplies every learning rate
 
     def attach(self, trainer: Any) -> None:
+        """Called once. An override calls `super().attach(trainer)`, and may add event handlers."""
         if not trainer.keeps_history:
             raise ConfigError(f"{type(self).__name__} works on a Trainer, and this is a plain Engine.")
         trainer.parts.add_handler(self, self.key)

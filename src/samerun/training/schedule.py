@@ -32,6 +32,10 @@ class Schedule:
 
     Update k of a W-step warm-up uses k/W of the way from `warmup_from` to 1. A named decay starts
     from 1 at update W + 1, and would reach `final` at the update after the last.
+
+    Points count from the start of the run, and the factor is linear between them. Each update uses the larger end of
+    its interval, so none has a learning rate of 0. A torch scheduler starts to step when the warm-up is over.
+    `ReduceLROnPlateau` follows the metric of `Checkpoints(best=...)` if their modes agree, else the validation loss.
     """
 
     def __init__(

@@ -46,7 +46,10 @@ def create_supervised_trainer(
     gradient_accumulation_steps: int = 1,
     model_fn: Callable[[nn.Module, Any], Any] = _call,
 ) -> Engine:
-    """An engine that steps after each `gradient_accumulation_steps` batches. Its output is the loss, or transformed."""
+    """An engine that steps after each `gradient_accumulation_steps` batches. Its output is the loss, or transformed.
+
+    As in Ignite, accumulated batches weigh the same whatever their size.
+    """
     require_count("gradient_accumulation_steps", gradient_accumulation_steps)
     if deterministic:
         raise ConfigError("Leave out deterministic=True, and attach sr.handlers.Checkpoint, which resumes exactly.")

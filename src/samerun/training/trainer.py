@@ -100,12 +100,24 @@ class _Rollback(Exception):
 
 
 class Trainer(Engine):
-    """Trains `model` so that the result depends on the experiment, and not on how it was run.
+    """Trains `model` so that the result depends on the experiment, and not on how it was run. It is an `Engine`.
 
-    The step is `step_fn(model, batch)`; else `loss_fn(model(x), y)`; else the model's `train_step` and
-    `test_step`; else `model(**batch).loss`. `count_fn(batch)` gives the number that its loss is a mean
-    over. `batch_size` is the number of samples in one update, however `runtime` splits them.
-    `update_fn(u)` replaces the default update, which is `u.backward(step); u.step()`.
+    - `optimizer`: one, a list, or a dict by name. Without one, the trainer can only evaluate and predict.
+    - `step_fn(model, batch)`: gives the loss of a micro-batch. Without it the step is `loss_fn(model(x), y)`, else the
+      model's `train_step(batch)` and `test_step(batch)`, else `model(**batch).loss`.
+    - `count_fn(batch)`: the number that the loss is a mean over, or a dict by loss term. It gets the batch on the CPU.
+    - `update_fn(u)`: replaces the default update, which is `u.backward(step_fn); u.step()`.
+    - `batch_size`: the samples in one update, however `runtime` splits them.
+    - `epochs` or `steps`: the length of the run. `epoch_length` makes an epoch that many updates instead of one pass.
+    - `seed`: decides the order of the data and all noise.
+    - `max_grad_norm`, `schedule`: one for all optimizers, or a dict by name.
+    - `metrics`: by name, for evaluation. They are logged as `valid/NAME`.
+    - `evaluate_every`: a duration, or "never". With `evaluate_first` it also evaluates before the first update.
+    - `run_dir`: the run folder. Without one, nothing is written.
+
+    Handlers may read `model`, `update_fn`, `handlers`, `run_dir`, `optimizers` (by name, and a lone one is named "")
+    and `valid_data` (by prefix, such as "valid/"). Its `state` also has `batch_size`, `samples` (this rank's indices),
+    `counts`, `stepped` (names of optimizers) and `fingerprint`.
     """
 
     state: TrainerState
@@ -188,6 +200,11 @@ class Trainer(Engine):
         `valid` may be a dict of named sets. `resume_from` names another checkpoint to go on from, and
         `init_from` weights to start a new run with. `accept_changes` names the settings that may differ
         from the checkpoint's; `True` accepts them all.
+
+        The names are those of the trainer's options, of an optimizer's (`lr`, `optimizer.critic.lr`, or `optimizer` for
+        all) and of handler classes, and `data_length`, `data_order`, `valid_length`, `best`, `model` (what still fits
+        is loaded), `frozen` (which parameters start frozen) and `frozen_weights` (those of `sr.frozen` modules). After
+        a change to `best`, the validation sets or the model, the best score starts anew.
         """
         if self._is_fitting:
             raise ConfigError("fit() was called from inside fit(). Use a second Trainer.")
@@ -216,16 +233,29 @@ class Trainer(Engine):
         return self.state
 
     def evaluate(self, data: Any) -> dict[str, Any]:
-        """The loss and the metrics over `data`, with the weights that the model has now."""
+        """The loss and the metrics over `data`, with the weights that the model has now.
+
+        Every sample counts once, in dataset order: a loader's shuffling, weights and `drop_last` are ignored, and a
+        sampler that picks a subset is honoured. Weights, buffers, modes and generators are left as they were.
+        """
         return self._evaluator.evaluate(self._evaluator.spec(data, self._plan.batch_size))
 
     def predict(self, data: Any, step_fn: StepFn | None = None, *, limit: int | None = None) -> Any:
-        """The model's outputs, or those of `step_fn(model, batch)`, for `data` in its order, or its first `limit`."""
+        """The model's outputs, or those of `step_fn(model, batch)`, for `data` in its order, or its first `limit`.
+
+        Without `step_fn` it uses the model's `predict_step(batch)`, else the training step's `y_pred` unless the batch
+        is a lone `x`, else `model(x)` or `model(**batch).logits`. Outputs are on the CPU, and a list if their shapes
+        differ.
+        """
         require_count("limit", limit)
         return self._evaluator.predict(data, self._plan.batch_size, step_fn, limit)
 
     def find_lr(self, data: Any, *, start: float = 1e-6, end: float = 1.0, steps: int = 100) -> LearningRateSweep:
-        """Train briefly at rising learning rates, suggest the one where the loss falls fastest, and undo it all."""
+        """Train briefly at rising learning rates, suggest the one where the loss falls fastest, and undo it all.
+
+        The result has `suggestion`, `rates` and `losses`. No handler takes part, so freeze by hand what a `Freeze`
+        would.
+        """
         with self._executor.watched():
             spec = for_training(data, self._plan.batch_size)
             return find_lr(self._executor, self.optimizers, self._step, spec, start, end, steps)

@@ -99,6 +99,14 @@ class Update:
     """One global batch, and the calls that train on it. `update_fn` is called with one.
 
     Every rank must make the same calls in the same order. Whatever they return is the same on all ranks.
+
+    - `iteration` is the number of this batch, from 1. Branch only on it, on `batch`, on what the calls return, and on
+      random numbers drawn in `update_fn` itself. Each call has its own random stream.
+    - `batch=` gives other samples, of any number, which are split and assigned like any batch. Put columns in a tuple
+      or a dict, and stack samples into a tensor: a list could be either.
+    - A loss without a name is logged under that of the optimizer that steps on it. Calls before one step add up, and
+      several steps are averaged. `train/loss` is the sum of the terms.
+    - Schedules and `Ema` move once per iteration. Training metrics see the outputs of the first `backward`.
     """
 
     iteration: int
@@ -178,7 +186,10 @@ class Update:
         return self._whole_batch
 
     def backward(self, step_fn: StepFn, *, count_fn: CountFn | None = None, batch: Any = None) -> Losses:
-        """Add the gradient of `step_fn`'s loss over the whole batch. Returns `loss` and each `loss/NAME`."""
+        """Add the gradient of `step_fn`'s loss over the whole batch. Returns `loss` and each `loss/NAME`.
+
+        Gradients add up until a step, also across iterations and checkpoints. `model.zero_grad()` drops them.
+        """
         for hook in self._hooks.before_backward:
             hook()
         if self._is_size_auto and self._peers.size > 1:
@@ -209,7 +220,11 @@ class Update:
         self._optimizers.loss_scale.adapt(overflowed=False)
 
     def map(self, fn: StepFn, *, batch: Any = None) -> Any:
-        """`fn(model, micro_batch)` without gradients, for the whole batch in sample order, on the CPU."""
+        """`fn(model, micro_batch)` without gradients, for the whole batch in sample order, on the CPU.
+
+        Each output needs a row per sample, and is a list if the rows differ in shape. The model is in training mode.
+        `fn` may call `model.eval()` or switch gradients on, and neither has an effect afterwards.
+        """
 
         def forward(split: GlobalBatch) -> Any:
             log = LogBuffer(self._timers)

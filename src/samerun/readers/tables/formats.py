@@ -1,4 +1,9 @@
-"""Blocks of cells from delimited text, an Excel workbook, Parquet or JSON."""
+"""Blocks of cells from delimited text, an Excel workbook, Parquet or JSON.
+
+The separator is sniffed from the header alone: on the rows of 240 tables with text in them, `csv.Sniffer` was wrong for
+54, DuckDB for 27 and CleverCSV for 9. pyarrow parses fastest, but gives no line numbers, so an uneven block goes to
+`csv`. Workbooks are read by openpyxl, since python-calamine takes `#DIV/0!` for an empty cell.
+"""
 
 import csv
 import datetime

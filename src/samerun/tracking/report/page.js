@@ -221,7 +221,7 @@ function samples() {
       if (description) add(figure, "p", description, "note");
       for (const [title, text] of parts ?? []) {
         if (title) add(figure, "h3", title);
-        add(figure, "pre", text);
+        add(figure, "pre", text || "(empty)");
       }
     }
   }

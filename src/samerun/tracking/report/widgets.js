@@ -88,6 +88,7 @@ function picture(parent, png, description) {
   const source = { src: `data:image/png;base64,${png}`, alt: description };
   const button = Object.assign(add(parent, "button"), { title: "Enlarge" });
   const small = Object.assign(add(button, "img"), source);
+  small.onload = () => parent.classList.toggle("wide", small.naturalWidth > parent.clientWidth); // so that its labels stay legible
   button.onclick = () => {
     const dialog = add(document.body, "dialog");
     const fitting = 0.85 * Math.min(innerWidth / small.naturalWidth, innerHeight / small.naturalHeight);
