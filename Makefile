@@ -31,7 +31,7 @@ lint: $(READY)
 
 # The manual as a site, in site/. A broken link fails it.
 docs: $(READY)
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # Some of these need Chromium and llama.cpp on the PATH, and skip without them.
 test-long: $(READY)

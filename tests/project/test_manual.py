@@ -25,7 +25,7 @@ from samerun.cli.main import main
 from samerun.config.keys import keys_of
 from samerun.config.recipe import BUILT_IN, Recipe
 
-SLOW = "tutorial scale gpu sweeps export classify segment diffusion dialogue lm preference grpo datasets"
+SLOW = ("gpu.md", "scale.md")
 
 
 def write_penguins():
@@ -96,7 +96,7 @@ def run_line(line):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.stem in SLOW.split()))
+        pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.name in SLOW))
         for page in PAGES
         if {"python", "sh"} & {language for language, _ in blocks(page)}
     ],

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,7 @@ def stalling_in(owner, name):
 
     def once(*arguments, **options):
         setattr(owner, name, usual)
+        time.sleep(0.1)  # or the main thread might stop between its check of the lock and its write
         stall()
         return usual(*arguments, **options)
 

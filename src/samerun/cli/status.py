@@ -48,10 +48,11 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
 
 def format_status(facts: Mapping[str, Any]) -> str:
     of_total = f" of {facts['total_steps']}" if facts["total_steps"] else ""
-    best, why = facts["best"], filter(None, [facts["reason"], facts["error"] or _ADVICE.get(facts["status"])])
+    best = facts["best"]
     shown = {
         "run": facts["run"],
-        "status": f"{facts['status']}. {' '.join(why)}".strip(". "),
+        "status": f"{facts['status']}. {facts['error'] or _ADVICE.get(facts['status'], '')}".strip(". "),
+        "reason": facts["reason"],
         "step": f"{facts['step']}{of_total}, in epoch {facts['epoch']}",
         "training loss": facts["train_loss"],
         "last evaluation": scores(facts["metrics"]),

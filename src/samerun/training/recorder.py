@@ -22,6 +22,7 @@ from samerun.tracking.report.page import write_report
 from samerun.tracking.timing import summarise_time
 from samerun.tracking.tracker import Tracker
 from samerun.tracking.verification import Verification, starts_to_repeat
+from samerun.training.settings import differences, shown
 from samerun.training.state import Progress
 from samerun.training.watch import Watch
 
@@ -94,7 +95,7 @@ class Recorder:
             is_half = any(each.is_floating_point() and each.element_size() < 4 for each in parameters)
             self._verification = Verification(old_lines, earlier, start, self._metrics, is_half)
         if old := record.get("settings"):
-            start["changes"] = {key: [old[key], brief[key]] for key in brief if old.get(key, brief[key]) != brief[key]}
+            start["changes"] = {key: [shown(key, x) for x in pair] for key, pair in differences(old, brief).items()}
         latest = {name: start[name] for name in ("versions", "git_commit")}
         starts = [*record.get("starts", []), start]
         facts = {"total_steps": progress.total_steps, **latest, "starts": starts, "settings": brief}

@@ -1,5 +1,6 @@
 """The settings that make an experiment what it is, and refusing to resume when they have changed."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -133,11 +134,11 @@ def require_accepted(changes: Changes, accepted: Collection[str] | bool, step: i
     refused = {name: pair for name, pair in changes.items() if _spellings(name).isdisjoint(accepted or ())}
     if refused:
         lines = [describe(name, *pair) for name, pair in refused.items()]
-        shown = [*lines[:20], f"and {len(lines) - 20} more"] if len(lines) > 21 else lines
+        listed = [*lines[:20], f"and {len(lines) - 20} more"] if len(lines) > 21 else lines
         names = list(dict.fromkeys([*(accepted or ()), *map(_short, refused)]))
         raise ResumeError(
             f"The run stands at step {step} with other settings than it has now been given:\n  "
-            + "\n  ".join(shown)
+            + "\n  ".join(listed)
             + f"\nPut them back, or start a new run in another run_dir (--fresh). To go on from step {step} with "
             f"the new values, pass accept_changes={names} (--accept-changes)."
         )
@@ -164,7 +165,13 @@ def describe(name: str, old: Any, new: Any) -> str:
         if before != after:
             gone, come = listing(sorted(before - after), most=4), listing(sorted(after - before), most=4)
             return f"{name}: no longer has [{gone}], and now has [{come}]"
-    return f"{name}: was {old}, is now {new}"
+    return f"{name}: was {shown(name, old)}, is now {shown(name, new)}"
+
+
+def shown(name: str, value: Any) -> str:
+    """An optimizer's option is shown once if all its parameter groups share it."""
+    alike = re.fullmatch(r"\((.+?)(, \1)+\)", str(value)) if name.startswith("optimizer.") else None
+    return alike[1] if alike else str(value)
 
 
 def _spellings(name: str) -> set[str]:
