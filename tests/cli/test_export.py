@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import gguf
@@ -96,6 +97,17 @@ def test_the_command_on_a_model_card_repeats_the_run():
     assert len(repeat) == 3 + len(words)
     succeed(*repeat[1:])
     assert Path("runs/latest/best/model.safetensors").read_bytes() == Path("run/best/model.safetensors").read_bytes()
+
+
+def test_a_card_names_the_recipe_as_it_was_opened_and_the_weights_that_the_run_began_with():
+    shutil.copytree(Path(__file__).parents[2] / "examples" / "own_recipe", "own")
+    succeed("train", "own/config.yaml", "train.steps=2", "run_dir=first")
+    succeed("train", "own/config.yaml", "train.steps=2", "run_dir=run", "--init-from", "first")
+    succeed("export", "run", "--out", "out", "--recipe", "own/spirals.py:build")
+    card = Path("out/README.md").read_text()
+    assert "trained on from the weights in `first`." in card
+    succeed(*shlex.split(re.search("```sh\n(.*)\n```", card)[1])[1:])
+    assert Path("runs/latest/model/model.safetensors").read_bytes() == Path("run/model/model.safetensors").read_bytes()
 
 
 def sentencepiece_tokenizer(legacy):

@@ -148,6 +148,23 @@ def test_a_sweep_in_which_all_failed_starts_again_after_the_fix():
     assert succeed(*words, "--json").json()["best"]["settings"] == {"model.width": 13}
 
 
+def test_failed_runs_make_way_for_corrected_values():
+    assert command("sweep", *BASE, "--over", "train.lr=1e30", "--dir", "mine").code == 1
+    succeed("sweep", *BASE, "--over", "train.lr=0.1", "--dir", "mine")
+    assert [record_of(f"mine/{name}")["status"] for name in ("set-aside/failed-trial-0", "trial-0")] == [
+        "failed",
+        "finished",
+    ]
+
+
+def test_a_time_limit_pauses_the_whole_sweep():
+    Path("toy.py").write_text(RECIPE + "import time\ntime.sleep(0.3)\n")  # which no trial's own clock sees
+    words = ("sweep", *BASE, "--over", "train.lr=1e-3:1:log", "--trials", 9, "--json")
+    found = succeed(*words, "handlers.time_limit.limit=1 second").json()
+    assert found["paused"]
+    assert len(found["trials"]) < 9
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -195,6 +212,10 @@ def test_trials_on_two_processes_with_folds_and_with_other_data():
     assert [trial["value"] for trial in two] == pytest.approx([trial["value"] for trial in one], rel=1e-4)
     best = succeed("sweep", *words, "data.folds=2", "--metric", "accuracy", "--json").json()["best"]
     assert best["value"] == succeed("evaluate", best["run_dir"], "--json").json()["accuracy"]
+    best = succeed("sweep", *words, "data.folds=2", "--json").json()["best"]
+    losses = [best_of(f"{best['run_dir']}/fold-{fold}", "loss", min) for fold in range(2)]
+    assert best["value"] == pytest.approx(statistics.mean(losses))
+    assert "cannot be compared" in succeed("sweep", *words[:4], "--over", "model.label_smoothing=0,0.3").out
     Path("t.csv").write_text(table + "1,1,a\n")
     assert "data.train was content" in refuse("sweep", *words, "--dir", 1)
 

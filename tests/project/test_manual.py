@@ -29,9 +29,12 @@ SLOW = ("gpu.md", "scale.md")
 
 
 def write_penguins():
-    rows = [f"{i % 3 * 5 + i % 4},{3000 + i % 7 * 100},{['Adelie', 'Gentoo', 'Chinstrap'][i % 3]}" for i in range(60)]
+    rows = [
+        f"{i % 3 * 5 + i % 4},{3000 + i % 7 * 100},{2007 + i % 2},{['Adelie', 'Gentoo', 'Chinstrap'][i % 3]}"
+        for i in range(60)
+    ]
     for name in ("penguins.csv", "new.csv"):
-        Path(name).write_text("\n".join(["bill,mass,species", *rows]))
+        Path(name).write_text("\n".join(["bill_length_mm,body_mass_g,year,species", *rows]))
 
 
 def write_masks():

@@ -49,6 +49,13 @@ def test_predictions_and_metrics_are_in_each_targets_own_units():
     assert "output for `price` is (value - 21" in Path("out/README.md").read_text()
 
 
+def test_a_target_far_from_zero_keeps_its_digits():
+    table = houses()
+    table.assign(time=1.7e12 + table["area"]).to_csv("table.csv", index=False)
+    succeed(*TRAIN, "data.target=time", "train.epochs=10", "run_dir=run")
+    assert metrics.r2_score(table["area"], predicted("run", "table.csv")["time"] - 1.7e12) > 0.9
+
+
 def test_folds_make_an_ensemble_and_out_of_fold_scores():
     table = houses(count=60)
     succeed(*TRAIN, "data.target=price", "data.ignore=risk", "data.folds=2", "train.steps=6", "run_dir=cv")

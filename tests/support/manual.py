@@ -52,5 +52,5 @@ def assert_keeps_its_word(page, said):
     assert not runs or (len(set(fingerprints)) == 1 and len(fingerprints) >= runs), fingerprints
     if page.name == "tutorial.md":
         assert float(said[0].split()[-1]) > 0.88
-        assert re.search(r"Steps 101 to \d+ repeated exactly", said[3]), said[3]
+        assert re.search(r"Steps 101 to \d+ repeated exactly", said[4]), said[4]
         assert not any("Warning" in each for each in said), said

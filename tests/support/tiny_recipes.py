@@ -174,6 +174,12 @@ def _llama():
 
 _FEW_PICTURES = ["sampling.steps=2", "sampling.count=1"]
 
+
+def _adapted(family):
+    own = [saved_family(family), "data.image_size=16", "model.lora.rank=2"]
+    return ["diffusion", pictures.class_folders(), *own, *_FEW_PICTURES]
+
+
 # Each makes its files, and returns what follows `samerun train`.
 PRETRAINED = {
     "classify texts": lambda: ["classify", *reviews(), talkers.saved_bert()],
@@ -185,6 +191,8 @@ PRETRAINED = {
         "model.lora.rank=2",
         *_FEW_PICTURES,
     ],
+    "diffusion with SDXL": lambda: _adapted("SDXL"),
+    "diffusion with Flux": lambda: _adapted("Flux"),
     "dialogue": lambda: ["dialogue", chats(), _llama()],
     "dialogue with candidates": lambda: ["dialogue", chats(), _gpt2(), "data.candidates=2"],
     "dialogue with LoRA": lambda: ["dialogue", chats(), _llama(), "model.lora.rank=2"],
@@ -216,8 +224,10 @@ PRETRAINED = {
 }
 WORDS = PRETRAINED | {
     "classify a table": lambda: ["classify", *_table()],
+    "regression on a table": lambda: ["classify", _table()[0], "data.target=a", "data.task=regression"],
     "classify images": lambda: ["classify", pictures.class_folders(each=24), "data.image_size=64"],
     "segment images": lambda: ["segment", *_images_and_masks()],
     "segment the globe": lambda: ["segment"],
     "diffusion": lambda: ["diffusion", pictures.class_folders(), "data.image_size=16", *_FEW_PICTURES],
+    "flow matching": lambda: ["diffusion", pictures.class_folders(), "model.prediction=flow", *_FEW_PICTURES],
 }

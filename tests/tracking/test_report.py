@@ -8,7 +8,7 @@ import pytest
 import toys
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import refuse
+from processes import refuse, succeed
 
 from samerun.tracking.report.curves import Curve
 
@@ -44,3 +44,10 @@ def test_it_is_written_when_a_run_pauses_fails_or_ends():
     assert (run["status"], run["marks"], run["settings"]["optimizer.lr"]) == ("finished", {"restarted": [4, 6]}, "0.01")
     assert run["curves"]["train/loss"]["y"] == pytest.approx(toys.curve("run", "train/loss"), rel=1e-5)
     assert "is no .html file" in refuse("report", "run", "--out", "run/metrics.jsonl")
+
+
+def test_a_password_in_a_url_stays_out_of_it():
+    toys.trainer("run", steps=1).fit(toys.Noisy(40))
+    Path("run/config.yaml").write_text("trackers: {mlflow: {tracking_uri: 'http://me:hunter2@localhost:5000/a'}}")
+    succeed("report", "run")
+    assert data_of("run/report.html")[0]["settings"] == {"trackers.mlflow.tracking_uri": "http://***@localhost:5000/a"}

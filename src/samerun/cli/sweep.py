@@ -4,8 +4,10 @@ import functools
 import json
 import logging
 import pickle
+import statistics
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -26,7 +28,6 @@ from samerun.sweeps.ranking import Ranking
 from samerun.sweeps.space import Space, as_overrides, checked_space
 from samerun.sweeps.trials import Record, Result, Trial
 from samerun.tracking import folds, logs
-from samerun.tracking.folder import RunFolder
 from samerun.training.watch import Mode
 
 logger = logging.getLogger(__name__)
@@ -52,14 +53,18 @@ class _TrialFailed(SamerunError):
 
 def sweep_command(source: str, overrides: Sequence[str], options: Options) -> None:
     space: Space = _in_child(functools.partial(checked_space, source, overrides, options.over, options.metric))
+    if caution := space.caution():
+        logger.warning(caution)
     identity = space.identity | {"--no-prune": not options.prunes}
     folder = options.folder or RUNS / f"sweep-{json_hash(identity)[:8]}"
     with trials.opened(folder.expanduser(), identity) as record:
         ranking = Ranking(source, space, record, folder.expanduser())
-        _Sweep(ranking, options).run()
+        has_ended = _Sweep(ranking, options).run()
         ranking.write_report()
-    show(json.dumps(ranking.as_json()) if options.as_json else _summary(ranking))
-    if record.best() is None:
+    show(json.dumps(ranking.as_json() | {"paused": not has_ended}) if options.as_json else _summary(ranking))
+    if not has_ended:
+        logger.warning(_GO_ON)
+    elif record.best() is None:
         show("Error: No trial has finished.", sys.stderr)
         sys.exit(1)
 
@@ -69,16 +74,21 @@ class _Sweep:
         self._ranking, self._options = ranking, options
         self._space, self._record, self._folder = ranking.space, ranking.record, ranking.folder
         self._planned = max(search.planned_trials(self._space, options.trials), len(self._record.trials))
+        self._began = time.monotonic()
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Returns `False` if a time limit has paused it."""
         record, ended = self._record, len(self._record.ranked())
         logger.info("Sweeping in %s. Of %d trials, %d have ended.", self._folder, self._planned, ended)
         while trial := self._next_trial():
             record.save(self._folder)  # before it starts, so that a resume asks for no other settings
             while trial.status is None:
-                trial.results.append(self._train(trial))
+                if (result := self._train(trial)) is None:
+                    return False
+                trial.results.append(result)
                 record.save(self._folder)
             self._ranking.write_report()
+        return True
 
     def _next_trial(self) -> Trial | None:
         record = self._record
@@ -92,16 +102,16 @@ class _Sweep:
         record.trials.append(Trial(number=len(record.trials), settings=settings, seeds=self._space.seeds))
         return record.trials[-1]
 
-    def _train(self, trial: Trial) -> Result:
+    def _train(self, trial: Trial) -> Result | None:
         space, (name, settings) = self._space, trial.runs()[len(trial.results)]
         logger.info("%s (%d of %d): %s", name, trial.number + 1, self._planned, " ".join(as_overrides(settings)))
         own = [f"run_dir={self._folder / name}", *as_overrides(settings)]
         own += [f"checkpoints.mirror={space.mirror.rstrip('/')}/{name}"] if space.mirror else []
         may_prune = self._options.prunes and not trial.results
         rivals = [each.results[0].curve for each in self._record.trials if may_prune and each.status == "finished"]
-        pruner = search.Pruner(space, rivals)
+        flags = Flags(pruner=search.Pruner(space, rivals), seconds_spent=time.monotonic() - self._began)
         words = ["runtime.log_level=warning", *space.overrides, *own]
-        work = functools.partial(_train_run, self._ranking.source, words, pruner, self._folder / name, space.metric)
+        work = functools.partial(_train_run, self._ranking.source, words, flags, self._folder / name, space.metric)
         try:
             result: Result | None = _in_child(work, self._options.processes)
         except (ResumeError, StorageError):
@@ -110,10 +120,8 @@ class _Sweep:
             _require_own_fault(error, self._record, trial)
             logger.warning("%s failed: %s", name, error)
             return Result(status="failed", error=str(error))
-        if result is None:
-            logger.warning(_GO_ON)
-            sys.exit(0)
-        logger.info("  %s: %s %s", result.status, space.metric, number(result.value))
+        if result is not None:
+            logger.info("  %s: %s %s", result.status, space.metric, number(result.value))
         return result
 
 
@@ -125,17 +133,16 @@ def _require_own_fault(error: SamerunError, record: Record, trial: Trial) -> Non
         raise ConfigError(str(error))
 
 
-def _train_run(source: str, words: list[str], pruner: search.Pruner, path: Path, metric: str) -> Result | None:
+def _train_run(source: str, words: list[str], flags: Flags, path: Path, metric: str) -> Result | None:
     """`None` if the run has paused. Only rank 0 reports."""
-    if not train_command(source, words, Flags(pruner=pruner)) or rank():
+    if not train_command(source, words, flags) or rank():
         return None
-    if folds.holds_folds(path):
-        value, of = folds.out_of_fold(path).get("best", {}).get(metric), folds.fold_of(path, 0).read_record()["best"]
-    else:
-        value = (of := RunFolder(path).read_record()["best"]) and of["value"]
-    if value is None:
+    pruner: Any = flags.pruner
+    if not all(bests := [run.read_record()["best"] for run in folds.runs_in(path)]):
         raise _TrialFailed(f"It has measured no {metric} that is a number. A sweep needs validation data.")
-    mode: Mode = "min" if of["of"].startswith("lowest") else "max"
+    pooled = folds.out_of_fold(path).get("best", {}) if folds.holds_folds(path) else {}
+    value = pooled.get(metric, statistics.fmean(best["value"] for best in bests))  # folds have no pooled loss
+    mode: Mode = "min" if bests[0]["of"].startswith("lowest") else "max"
     return Result(status="pruned" if pruner.has_pruned else "finished", value=value, mode=mode, curve=pruner.curve)
 
 

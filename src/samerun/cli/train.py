@@ -50,6 +50,7 @@ class Flags:
     debug: bool = False
     words: Sequence[str] = ()  # the source and the settings, as they were typed
     pruner: Handler | None = None  # of the sweep that this run is a trial of
+    seconds_spent: float = 0.0  # by that sweep, whose trials share a time limit
 
 
 def train_command(source: str, overrides: Sequence[str], flags: Flags) -> bool:
@@ -60,6 +61,7 @@ def train_command(source: str, overrides: Sequence[str], flags: Flags) -> bool:
         recipe, config = load_config(source, overrides)
         with logs.to_terminal(config.runtime.log_level, peers.rank):
             experiment = _build_to_continue(recipe, config, flags)
+            experiment.seconds_spent = flags.seconds_spent
             if config.folds() and not flags.debug:
                 return _train_folds(recipe, experiment, flags)
             if flags.pruner is not None:
@@ -140,7 +142,7 @@ def _train_folds(recipe: Recipe, whole: Experiment, flags: Flags) -> bool:
         latest.point_latest_at(home)
 
     peers.from_first("the choice of a folder", begin)
-    began = time.monotonic()
+    began = time.monotonic() - whole.seconds_spent
     for config in configs:
         experiment = _build(recipe, config)
         experiment.seconds_spent = time.monotonic() - began

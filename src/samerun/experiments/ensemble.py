@@ -1,6 +1,7 @@
 """Predictions of one `classify` run or the mean of several, computed a chunk of the data at a time."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -29,7 +30,7 @@ class Predicted:
 
     def labels(self, target: str) -> list[Any]:
         if not self.classes[target]:
-            return [float(f"{value:.10g}") for value in self.values[target][:, 0].tolist()]
+            return list(self.values[target][:, 0].tolist())
         return [self.classes[target][at] for at in self.values[target].argmax(1)]
 
     def by_class(self, target: str) -> dict[str, list[float]]:
@@ -75,9 +76,8 @@ class Ensemble:
                 with nullcontext() if chunk is chunks[0] else changes.recording():
                     logits = member.logits(run.trainer, chunk)
                 for target, by_class in member.heads.predictions(logits).items():
-                    totals[target][:, list(map(self.classes[target].index, member.heads.classes[target])) or [0]] += (
-                        by_class
-                    )
+                    columns = list(map(self.classes[target].index, member.heads.classes[target])) or [0]
+                    totals[target][:, columns] += by_class
             yield self._predicted(chunks[0], {target: each / len(chunks) for target, each in totals.items()})
 
     def with_ids(self, predictions: Iterable[Predicted]) -> Iterator[Columns]:
@@ -124,6 +124,8 @@ class Ensemble:
         wanted = [FILE] if rows.table.lists_files else list(fitted["ids"])
         if fitted["kind"] == "images":
             wanted += filter(None, [fitted["features"]["column"], rows.image_column()])
+        for target, scale in fitted.get("scales", {}).items():  # the model's float32 has no further digits
+            values = values | {target: values[target].round(7 - math.floor(math.log10(scale["std"])))}
         found = set(map(rows.table.find, wanted))
         return Predicted(rows, [name for name in rows.table.cells if name in found], self.classes, values)
 

@@ -45,7 +45,7 @@ _DEBUG_STEPS = 5
 class Experiment:
     def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
         self.config = config
-        self.seconds_spent = 0.0  # by earlier folds, since the time limit applies to the whole command
+        self.seconds_spent = 0.0  # by earlier folds or trials, since the time limit applies to the whole command
         self._runtime, self._schedule = checked_settings(config)
         seeds.seed(config.train.seed)
         if threads := self._runtime.threads_of_a_new_run:  # the first weights and the data may depend on them too

@@ -28,6 +28,8 @@ def model_card(run: TrainedRun, is_adapter: bool) -> str:
     relation = {"base_model": base, "base_model_relation": "adapter" if is_adapter else "finetune"}
     header = (relation if is_on_hub else {}) | {"tags": ["samerun", str(run.config.recipe)]}
     origin = f"from the base model {_code(_portable(base))}" if base else "from new weights, with no base model"
+    if start := run.saved_config.train.init_from:
+        origin = f"on from the weights in {_code(_portable(str(start)))}" + f", which are {origin}" * bool(base)
     versions = ", ".join(f"{name} {number}" for name, number in record.get("versions", {}).items())
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
@@ -38,7 +40,7 @@ def model_card(run: TrainedRun, is_adapter: bool) -> str:
         "## Metrics",
         _metrics(run),
         "## Repeating the run",
-        _block(_command(run.saved_config, record)),
+        _block(_command(run.saved_config, run.recipe_name, record)),
         f"It ran with {versions or 'unknown versions'}. The command needs the same files at the same paths.",
         *_changes(record),
         "## Settings",
@@ -70,7 +72,7 @@ def _metrics(run: TrainedRun) -> str:
     return _table(["Validation metric", "Value"], rows) if rows else "These weights were not evaluated."
 
 
-def _command(config: Config, record: Mapping[str, Any]) -> str:
+def _command(config: Config, recipe: str, record: Mapping[str, Any]) -> str:
     """Each setting is left out if the config is the same without it."""
     schema, wanted = type(config), _settings(config)
 
@@ -86,7 +88,7 @@ def _command(config: Config, record: Mapping[str, Any]) -> str:
             words = others
     processes = record["starts"][-1]["layout"].get("processes", 1) if record.get("starts") else 1
     words = [word.replace("${", "\\${") for word in words] + [f"--procs={processes}"] * (processes > 1)
-    return shlex.join(["samerun", "train", config.recipe, *words])
+    return shlex.join(["samerun", "train", recipe, *words])
 
 
 def _override(key: str, value: Any, schema: type[Config]) -> str:

@@ -73,7 +73,7 @@ def _try_a_step(name: str, options: dict[str, Any]) -> None:
     weight = torch.ones(2, 2, requires_grad=True)
     weight.grad = torch.ones(2, 2).to_sparse(1) if name == "sparseadam" else torch.ones(2, 2)
     try:
-        CLASSES[name]([weight], **options | ({"capturable": False} if "capturable" in options else {})).step()
+        CLASSES[name]([weight], **options).step()
     except (ValueError, TypeError, RuntimeError, LookupError, AssertionError) as error:
         given = listing(f"optimizer.{key}={value}" for key, value in options.items() if key != "lr")
         raise ConfigError(f"torch's {name} refuses {given}: {str(error).rstrip('.')}. Change one of them.") from None

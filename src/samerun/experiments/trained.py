@@ -43,7 +43,7 @@ class TrainedRun:
                     raise
                 time.sleep(0.1)
         self.folder, self.parts, self.config = folder, self._experiment.parts, self._experiment.config
-        self.saved_config, self.step, self._overrides = config, step, overrides
+        self.recipe_name, self.saved_config, self.step, self._overrides = recipe.name, config, step, overrides
         logger.info("Using the weights in %s, from step %d.", path, step)
 
     def evaluate(self) -> Mapping[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from samerun.sweeps.space import Space, as_overrides
 from samerun.sweeps.trials import Record, Trial
 from samerun.tracking import folds
-from samerun.tracking.folder import RunFolder
+from samerun.tracking.folder import RunFolder, without_passwords
 from samerun.tracking.report.page import write_report
 
 _MOST_OVERLAID = 8
@@ -43,7 +43,11 @@ class Ranking:
             for (name, _), result in zip(trial.runs(), trial.results, strict=False)
             if result.status == "failed"
         ]
-        return [*errors, *([("To train with the best settings", self._command(best))] if (best := self._best) else [])]
+        others = {
+            "Caution": self.space.caution(),
+            "To train with the best settings": self._best and self._command(self._best),
+        }
+        return [*errors, *((title, text) for title, text in others.items() if text)]
 
     def as_json(self) -> dict[str, Any]:
         runs = [
@@ -70,7 +74,8 @@ class Ranking:
         runs = [folds.fold_of(path, 0) if folds.holds_folds(path) else RunFolder(path) for path in paths]
         if shown := [run for run in runs if run.holds_run][:_MOST_OVERLAID]:
             title = f"{self.folder.resolve().name}: {len(ranked)} trials by {self.space.metric}"
-            write_report(shown, self.report, {"title": title, "rows": self.table(), "notes": self.notes()})
+            notes = [(heading, without_passwords(text)) for heading, text in self.notes()]
+            write_report(shown, self.report, {"title": title, "rows": self.table(), "notes": notes})
 
     @property
     def _best(self) -> Trial | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from samerun.base.errors import ConfigError
+from samerun.base.errors import ConfigError, listing
 from samerun.config import hashing
 from samerun.config.loading import apply_overrides, load_config
 from samerun.config.schema import Config
@@ -24,6 +24,10 @@ Settings = dict[str, str]  # values by key, as a command line spells them
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}):({_NUMBER})(?::(.*))?", re.IGNORECASE)
 _PIECE = re.compile(r"""(?<!\w)"[^"]*"|(?<!\w)'[^']*'|.""", re.DOTALL)
+_DEFINES_THE_LOSS = re.compile(
+    r"method\.(loss|beta|gamma|undesirable_weight)|data\.(target|task|candidates)"
+    r"|model\.(label_smoothing|class_weights.*|prediction|(dice|lm|choice)_weight)"
+)
 _MOST_COMBINATIONS_CHECKED = 100
 _RESET_MODE = "checkpoints.mode=null"
 
@@ -56,6 +60,11 @@ class Space:
     overrides: list[str]  # those of every trial
     mirror: str | None
     identity: dict[str, Any]  # what must stay the same for the sweep to go on
+
+    def caution(self) -> str | None:
+        keys = [key for key in self.axes if _DEFINES_THE_LOSS.fullmatch(key)] if self.metric == "loss" else []
+        advice = "so the trials' losses cannot be compared. Rank them by another --metric."
+        return f"{listing(keys)} changes what the loss measures, {advice}" if keys else None
 
     def values(self, settings: Settings) -> dict[str, Any]:
         def value(axis: Axis | None, text: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from samerun.base.errors import ConfigError, ResumeError, listing
-from samerun.base.files import FORMAT_VERSION, require_readable_format, write_text, writing
+from samerun.base.files import FORMAT_VERSION, require_readable_format, set_aside, write_text, writing
 from samerun.sweeps.space import SEED, Settings
 from samerun.tracking import folds
 from samerun.tracking.folder import RunFolder
@@ -93,7 +93,7 @@ class Record(BaseModel):
 
 @contextmanager
 def opened(folder: Path, identity: dict[str, Any]) -> Iterator[Record]:
-    """Locks the folder. If no trial has finished, the sweep starts again, since the cause may have been fixed."""
+    """Locks the folder. If every trial has failed, the sweep starts again, since the cause may have been fixed."""
     if RunFolder(folder).holds_run or folds.holds_folds(folder):
         raise ConfigError(f"{folder} holds a run, and cannot hold a sweep too. Name another --dir.")
     with writing(folder):
@@ -104,8 +104,11 @@ def opened(folder: Path, identity: dict[str, Any]) -> Iterator[Record]:
             os.lockf(lock.fileno(), os.F_TLOCK, 0)
         except (BlockingIOError, PermissionError):
             raise ResumeError(f"Another sweep is using {folder}. Stop it first, or name another --dir.") from None
-        record = _read(folder / _RECORD)
-        if record is None or (record.best() is None and all(trial.status for trial in record.trials)):
+        record = _read(folder / _RECORD) or Record(identity=identity)
+        statuses = {trial.status for trial in record.trials}
+        if statuses == {"failed"} or (statuses == {"failed", None} and record.identity != identity):
+            for run in sorted(folder.glob("trial-*")) if record.identity != identity else ():
+                set_aside(run, folder / "set-aside", "failed")
             record = Record(identity=identity)
         if (old := record.identity) != identity:
             changed = [key for key in old | identity if old.get(key) != identity.get(key)]

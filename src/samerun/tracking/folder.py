@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import re
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
@@ -132,8 +133,13 @@ def flat_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]
     for key, value in values.items():
         is_section = isinstance(value, dict) and value
         text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-        flat |= flat_settings(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": text}
+        flat |= flat_settings(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": without_passwords(text)}
     return flat
+
+
+def without_passwords(text: str) -> str:
+    """For what others will read: a URL, such as a tracking server's, may hold a user's name and password."""
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
 
 
 def existing_run(path: str | os.PathLike[str]) -> RunFolder:

@@ -28,7 +28,8 @@ class Schedule:
     """Warm-up into a decay: a name, points `[(duration, factor), ...]`, or a torch scheduler.
 
     The names are "constant", "linear", "cosine" and "wsd" (warm-up, stable, decay), which stays at the peak and falls
-    linearly in the last `cooldown` of the run, by default 20%. `interval` says when a torch scheduler steps.
+    linearly in the last `cooldown` of the run, by default 20% and at most all that follows the warm-up.
+    `interval` says when a torch scheduler steps.
 
     Update k of a W-step warm-up uses k/W of the way from `warmup_from` to 1. A named decay starts
     from 1 at update W + 1, and would reach `final` at the update after the last.

@@ -32,8 +32,11 @@ class Watch:
         higher = next((value for key, value in known.items() if f"/{key}/" in f"/{metric}/"), None)
         if higher is None:
             is_unknown = isinstance(metric, str) and metric not in known
-            hint = f" If the name is wrong: {suggestion(str(metric), known)}" if is_unknown else ""
-            raise ConfigError(f'Say which way {label(metric)!r} is better, with mode="min" or mode="max".{hint}')
+            hint = f"No metric is called {metric!r}. {suggestion(str(metric), known)} " if is_unknown else ""
+            advice = 'with mode="min" or mode="max" (in a config, a key such as checkpoints.mode)'
+            raise ConfigError(
+                f"{hint}Say which way {label(metric)!r} is better{', if you log it yourself' * is_unknown}, {advice}."
+            )
         return cls(metric, "max" if higher else "min")
 
     @classmethod
@@ -51,7 +54,7 @@ class Watch:
         if not prefixes:
             raise ConfigError(
                 f"{watcher} needs evaluations, and this run has none. "
-                'Give fit() validation data and an evaluate_every other than "never", or leave it out.'
+                'Give it validation data and an evaluate_every other than "never", or leave it out.'
             )
         known = [prefix + name for prefix in prefixes for name in ("loss", *of_evaluation)]
         known += [f"train/{name}" for name in ("loss", "epoch_loss", *of_training)]

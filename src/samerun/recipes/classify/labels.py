@@ -74,7 +74,7 @@ def _require_classes(table: Table, target: str, classes: list[str], task: str | 
     advice = "To predict numbers, add data.task=regression. If they are classes, add data.task=classification."
     if task is None and not are_numbered and (has_fractions or len(table) < _FEW_ROWS * len(classes)):
         raise DataError(f"{found}, so it holds measurements or ids rather than classes. {advice}")
-    if task is None and not are_numbered:
+    if task is None:
         logger.warning("%s, and each is taken as a class. %s", found, advice)
 
 
