@@ -5,6 +5,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections]
 markdown_extensions: [pymdownx.superfences, toc]
+extra_css: [tables.css]
 hooks: [docs/reference/build.py]
 exclude_docs: |
   reference/build.py

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import typer
@@ -47,7 +48,8 @@ def described(name, thing, heading):
     if callable(thing) and not is_data:
         given = [each for each in inspect.signature(thing).parameters.values() if each.name != "self"]
         plain = inspect.Signature([each.replace(annotation=each.empty) for each in given])
-        yield f"```python\n{name}{re.sub(r'<(function|class) .*?>', '...', str(plain))}\n```"
+        call = textwrap.fill(name + re.sub(r"<(function|class) .*?>", "...", str(plain)), 76, subsequent_indent="    ")
+        yield f"```python\n{call}\n```"
     yield inspect.getdoc(thing) or ""
     if thing is sr.Events:
         yield ", ".join(f"`{event.name}`" for event in sr.Events)
@@ -83,7 +85,8 @@ def commands():
 
 
 def table(head, rows):
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)).replace(" <", " &lt;")
+    escaped = ([*row[:-1], row[-1].replace("<", "&lt;")] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *escaped))
 
 
 def code(text):
@@ -95,6 +98,7 @@ PAGES = {"reference/python.md": python_names, "reference/keys.md": config_keys, 
 
 def on_files(files, config):
     files.append(File.generated(config, "index.md", content=(ROOT / "README.md").read_text().replace("](docs/", "](")))
+    files.append(File.generated(config, "tables.css", content=".md-typeset td code { word-break: normal; }"))
     for path in (ROOT / "examples").rglob("*.*"):
         if path.suffix != ".pyc":
             files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))
