@@ -129,7 +129,6 @@ def _require_own_fault(error: SamerunError, record: Record, trial: Trial) -> Non
     """If the first two trials are refused for one reason, the mistake is in what all trials share."""
     is_second = trial.number == 1 and record.best() is None
     if is_second and isinstance(error, ConfigError | DataError) and record.trials[0].results[0].error == str(error):
-        record.trials.clear()
         raise ConfigError(str(error))
 
 

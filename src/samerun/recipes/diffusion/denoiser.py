@@ -51,7 +51,7 @@ class Denoiser(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for part in self.children():
-            part.train(mode and part is (self.controlnet or self.network))
+            part.train(mode and part in (self.controlnet or self.network, self.process))
         return self
 
     def loss(self, batch: Batch) -> torch.Tensor:
