@@ -191,6 +191,7 @@ def test_a_folder_is_for_one_sweep_and_one_process():
     words = ("sweep", *BASE, "--over", "train.lr=0.1", "--dir", "mine")
     succeed(*words)
     assert "optimizer.name was adamw and is sgd" in refuse(*words, "optimizer.name=sgd")
+    assert "optimizer.no_decay was None and is []" in refuse(*words, "optimizer.no_decay=false")
     assert "holds a run" in refuse(*words, "--dir", "mine/trial-0")
     slow = (*words, "--dir", "slow", "train.epochs=100000")
     first = start_command(*slow)

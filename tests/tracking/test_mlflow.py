@@ -155,3 +155,14 @@ def test_without_mlflow_the_error_has_the_pip_line_and_nothing_starts():
 
     assert 'pip install "samerun[mlflow]"' in forked(without).err
     assert not Path("runs").exists()
+
+
+def test_a_run_opens_on_a_machine_that_lacks_its_trackers(monkeypatch):
+    succeed("train", "classify", "train.steps=2", "run_dir=run")
+    expected, config = succeed("evaluate", "run", "--json").json(), Path("run/config.yaml")
+    tracked = config.read_text().replace("wandb: null", "wandb: {}").replace("mlflow: null", "mlflow: {}")
+    assert tracked.count(": {}") == config.read_text().count(": {}") + 2
+    config.write_text(tracked)
+    for name in ("wandb", "mlflow"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert succeed("evaluate", "run", "--json").json() == expected

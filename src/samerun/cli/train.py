@@ -24,7 +24,7 @@ from samerun.config.loading import load_config
 from samerun.config.recipe import BUILT_IN, Recipe
 from samerun.config.schema import Config
 from samerun.experiments import earlier, latest
-from samerun.experiments.experiment import Experiment
+from samerun.experiments.experiment import Experiment, require_trackers
 from samerun.parallel import place
 from samerun.parallel.world import join, rank_zero_first
 from samerun.readers.tables.writing import write_table
@@ -59,6 +59,8 @@ def train_command(source: str, overrides: Sequence[str], flags: Flags) -> bool:
     with redirect_stdout(Path(os.devnull).open("w")) if peers.rank else nullcontext():
         peers.from_first("the link runs/latest", lambda: None if flags.debug else latest.rewind_latest(flags.words))
         recipe, config = load_config(source, overrides)
+        if not flags.debug:
+            require_trackers(config)
         with logs.to_terminal(config.runtime.log_level, peers.rank):
             experiment = _build_to_continue(recipe, config, flags)
             experiment.seconds_spent = flags.seconds_spent

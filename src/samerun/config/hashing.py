@@ -38,10 +38,16 @@ def run_name(config: Config, settings: dict[str, Any]) -> str:
     shared = _dotted(config.model_dump(mode="json", include=_HASHED_KEYS))
     if config.train.init_from is not None:
         shared["train.init_from"] = _content_hash(locate_weights(config.train.init_from))
-    # Unset keys are left out, so that a key added in a later version does not rename the folder.
-    identity = {key: value for key, value in (shared | settings).items() if value not in (None, [])}
-    identity |= {"optimizer.no_decay": []} if config.optimizer.no_decay == [] else {}  # which is not its default
-    return f"{_short_name(config.recipe)}-{json_hash(identity)[:8]}"
+    return f"{_short_name(config.recipe)}-{json_hash(without_unset(shared | settings))[:8]}"
+
+
+def without_unset(settings: dict[str, Any]) -> dict[str, Any]:
+    """So that a key added in a later version renames no folder. For `no_decay`, an empty list is not the default."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if value is not None and (value != [] or key == "optimizer.no_decay")
+    }
 
 
 def command(config: Config) -> dict[str, Any]:

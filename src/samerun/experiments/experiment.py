@@ -46,7 +46,7 @@ class Experiment:
     def __init__(self, recipe: Recipe, config: Config, preprocessing: Any = None) -> None:
         self.config = config
         self.seconds_spent = 0.0  # by earlier folds or trials, since the time limit applies to the whole command
-        self._runtime, self._schedule = checked_settings(config)
+        self._runtime, self._schedule = checked_settings(config, is_training=preprocessing is None)
         seeds.seed(config.train.seed)
         if threads := self._runtime.threads_of_a_new_run:  # the first weights and the data may depend on them too
             torch.set_num_threads(threads)
@@ -233,13 +233,16 @@ class RecipeRecord:
             (folder / PREPROCESSING).write_text(json.dumps(self.preprocessing, indent=2), encoding="utf-8")
 
 
-def checked_settings(config: Config) -> tuple[Runtime, Schedule]:
-    """Finds the mistakes that need no model and no data."""
-    if config.recipe in BUILT_IN:  # another may make optimizers of its own
-        optimizers.checked_options(config)
+def require_trackers(config: Config) -> None:
     for name in ("wandb", "mlflow"):
         if config.trackers[name] is not None:
             require_package(name, name)
+
+
+def checked_settings(config: Config, *, is_training: bool = True) -> tuple[Runtime, Schedule]:
+    """Finds the mistakes that need no model and no data."""
+    if is_training and config.recipe in BUILT_IN:  # another may make optimizers of its own
+        optimizers.checked_options(config)
     runtime = Runtime(**{key: value for key, value in config.runtime if key != "workers"})
     return runtime, Schedule(config.train.schedule, warmup=config.train.warmup, cooldown=config.train.cooldown)
 

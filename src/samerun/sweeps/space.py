@@ -14,7 +14,7 @@ from samerun.base.errors import ConfigError, listing
 from samerun.config import hashing
 from samerun.config.loading import apply_overrides, load_config
 from samerun.config.schema import Config
-from samerun.experiments.experiment import checked_settings
+from samerun.experiments.experiment import checked_settings, require_trackers
 from samerun.training.watch import Mode
 
 SEED = "train.seed"
@@ -84,14 +84,15 @@ def checked_space(source: str, overrides: Sequence[str], over: Sequence[str], me
     def load(*texts: str) -> Config:
         config = load_config(source, [*overrides, *as_overrides(dict(zip(axes, texts, strict=True)))])[1]
         checked_settings(config)
+        require_trackers(config)
         return config
 
     configs = {key: {text: _a_valid_config(load, axes, key, text) for text in _tried(axes[key])} for key in axes}
     first = next(iter(configs[next(iter(axes))].values()))
     typed = {key: _typed(key, axis, configs[key]) for key, axis in axes.items()}
     metric, own = _choose_metric(first, metric, overrides)
-    identity = hashing.command(first) | hashing.recipe_settings(first, None)
-    identity = {key: value for key, value in identity.items() if value not in (None, []) and key not in axes}
+    shared = hashing.without_unset(hashing.command(first) | hashing.recipe_settings(first, None))
+    identity = {key: value for key, value in shared.items() if key not in axes}
     identity |= {f"--over {key}": _identify(key, axis, configs[key]) for key, axis in axes.items()}
     seeds = list(seed_axis) if isinstance(seed_axis := typed.pop(SEED, None), dict) else []
     own += ["run_dir=null"] * (first.run_dir is not None)
