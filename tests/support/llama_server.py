@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import urllib.request
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from processes import wait_until
+from ranks import free_port
 
 needs_llama_cpp = pytest.mark.skipif(shutil.which("llama-server") is None, reason="llama.cpp is not on the PATH")
 
@@ -17,8 +17,7 @@ needs_llama_cpp = pytest.mark.skipif(shutil.which("llama-server") is None, reaso
 @contextmanager
 def served(file):
     """Yields a function that posts JSON to a path of the server."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
 
     def post(path, **values):
         request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", json.dumps(values).encode())

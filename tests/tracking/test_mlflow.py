@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import toys
 from processes import forked, succeed, wait_until
+from ranks import free_port
 
 import samerun as sr
 from samerun.cli.main import main
@@ -54,8 +55,7 @@ class Server:
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     words = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", "sqlite:///runs.db", "--workers", "1"]
     folder, found = tmp_path_factory.mktemp("mlflow"), Server(port)
     with (folder / "log").open("w") as log:

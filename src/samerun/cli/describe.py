@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from samerun.base.dotted import dotted
 from samerun.base.errors import ConfigError, listing
 from samerun.cli.output import rows
 from samerun.config.keys import keys_of
@@ -90,8 +91,5 @@ def _format_value(value: Any) -> str:
     return f'"{text}"' if " " in text else text
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
+def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    return dotted(values, lambda section: True)

@@ -106,7 +106,7 @@ def _invalid(name: str, error: Any, field: FieldInfo | None) -> str:
         return f"{name} has no default, so add {name}=VALUE.{about}"
     if error["type"] == "value_error":
         reason = str(error["ctx"]["error"])
-        if f" {name}." in f" {reason}" and name == "optimizer":  # whose keys depend on its class
+        if name == "optimizer":  # its keys depend on its class, and its own check names them
             return reason
         return name + reason.removeprefix("It") if reason.startswith("It ") else f"{name}: {reason}".lstrip(": ")
     return f"{name} cannot be {error['input']!r}: {error['msg'].replace('Input', 'it', 1)}.{about}"

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from samerun.base import nested
 from samerun.base.errors import ConfigError, require_choice, require_package
-from samerun.base.files import follow_umask, writing
+from samerun.base.files import writing
 from samerun.base.modules import unwrap
 from samerun.checkpoint import adapters, weights
 from samerun.experiments.experiment import RecipeRecord
@@ -45,8 +45,8 @@ class Export:
             self._write_gguf(run)
             return
         with new_folder(self._out) as staging:
-            card = model_card(run, self._only_adapter)  # first, since merging adapters changes the model
             self._write_weights(run, staging)
+            card = model_card(run, self._only_adapter)
             (staging / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
             record = RecipeRecord({}, run.parts.get("preprocessing"))
             weights.write_beside([*run.parts.get("handlers", ()), record], staging)
@@ -93,7 +93,6 @@ def _convert(folder: Path, dtype: torch.dtype) -> None:
         config = json.loads(path.read_bytes())
         named = {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if config.get(key)}
         path.write_text(json.dumps(config | named, indent=2))
-    follow_umask(folder)
 
 
 def _converted(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from samerun.base import nested
+from samerun.base.dotted import dotted, spelled
 from samerun.base.errors import ConfigError
 from samerun.config import loading
 from samerun.config.schema import Config
@@ -44,9 +45,7 @@ def model_card(run: TrainedRun, is_adapter: bool) -> str:
         f"It ran with {versions or 'unknown versions'}. The command needs the same files at the same paths.",
         *_changes(record),
         "## Settings",
-        _table(
-            ["Key", "Value"], [(key, _spelled(value)) for key, value in settings.items() if value not in (None, [])]
-        ),
+        _table(["Key", "Value"], [(key, spelled(value)) for key, value in settings.items() if value not in (None, [])]),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -94,7 +93,7 @@ def _command(config: Config, recipe: str, record: Mapping[str, Any]) -> str:
 def _override(key: str, value: Any, schema: type[Config]) -> str:
     """A text that would be read as something else, such as a number, is quoted."""
     with suppress(ConfigError):
-        if _flat(loading.apply_overrides({}, [word := f"{key}={_spelled(value)}"], schema)) == {key: value}:
+        if _flat(loading.apply_overrides({}, [word := f"{key}={spelled(value)}"], schema)) == {key: value}:
             return word
     return f"{key}={json.dumps(value, ensure_ascii=False)}"
 
@@ -111,21 +110,14 @@ def _settings(config: Config) -> dict[str, Any]:
     return {key: value for key, value in _flat(values).items() if not key.startswith(_LEFT_OUT)}
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        is_section = isinstance(value, dict) and value and all(str(name).isidentifier() for name in value)
-        flat |= _flat(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
-    return flat
+def _flat(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A dict whose keys are no plain names, such as labels, cannot be given key by key."""
+    return dotted(values, lambda section: bool(section) and all(str(name).isidentifier() for name in section))
 
 
 def _portable(value: Any) -> Any:
     """A path within the working directory is relative to it."""
     return value.removeprefix(f"{Path.cwd()}/") if isinstance(value, str) else value
-
-
-def _spelled(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _table(head: list[str], rows: Iterable[Iterable[Any]]) -> str:

@@ -32,7 +32,7 @@ class Ranking:
         rows = [["rank", metric, *self.space.axes, "run"]]
         for rank, trial in enumerate(self.record.ranked(), 1):
             place = str(rank) if trial.status == "finished" else str(trial.status)
-            rows.append([place, score(trial), *trial.settings.values(), self._folders(trial)])
+            rows.append([place, _score(trial), *trial.settings.values(), self._folders(trial)])
         return rows
 
     def notes(self) -> list[tuple[str, str]]:
@@ -43,9 +43,10 @@ class Ranking:
             for (name, _), result in zip(trial.runs(), trial.results, strict=False)
             if result.status == "failed"
         ]
+        best = self.record.best()
         others = {
             "Caution": self.space.caution(),
-            "To train with the best settings": self._best and self._command(self._best),
+            "To train with the best settings": best and self._command(best),
         }
         return [*errors, *((title, text) for title, text in others.items() if text)]
 
@@ -56,13 +57,14 @@ class Ranking:
             for trial in self.record.trials
             for (name, settings), result in zip(trial.runs(), trial.results, strict=False)
         ]
-        best = self._best and {
-            "run_dir": str(self.folder / self._best.runs()[0][0]),
-            "settings": self.space.values(self._best.settings),
-            "trial": self._best.number,
-            "value": self._best.value,
-            "std": self._best.spread,
-            "command": self._command(self._best),
+        winner = self.record.best()
+        best = winner and {
+            "run_dir": str(self.folder / winner.runs()[0][0]),
+            "settings": self.space.values(winner.settings),
+            "trial": winner.number,
+            "value": winner.value,
+            "std": winner.spread,
+            "command": self._command(winner),
         }
         return {"metric": self.space.metric, "mode": self.record.mode, "trials": runs, "best": best}
 
@@ -77,10 +79,6 @@ class Ranking:
             notes = [(heading, without_passwords(text)) for heading, text in self.notes()]
             write_report(shown, self.report, {"title": title, "rows": self.table(), "notes": notes})
 
-    @property
-    def _best(self) -> Trial | None:
-        return self.record.best()
-
     def _command(self, trial: Trial) -> str:
         words = [word for word in self.space.overrides if not word.startswith("checkpoints.mirror=")]
         return shlex.join(["samerun", "train", self.source, *words, *as_overrides(trial.runs()[0][1])])
@@ -89,7 +87,7 @@ class Ranking:
         return trial.runs()[0][0] if len(trial.results) == 1 else f"trial-{trial.number}-seed-*"
 
 
-def score(trial: Trial) -> str:
+def _score(trial: Trial) -> str:
     if trial.value is None:
         return ""
     return f"{trial.value:.4g}" + ("" if trial.spread is None else f" ± {trial.spread:.2g}")

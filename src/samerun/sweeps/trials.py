@@ -1,7 +1,6 @@
 """The trials of a sweep, and the folder that records them in `sweep.json`."""
 
 import json
-import os
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +13,7 @@ from samerun.base.errors import ConfigError, ResumeError, listing
 from samerun.base.files import FORMAT_VERSION, require_readable_format, set_aside, write_text, writing
 from samerun.sweeps.space import SEED, Settings
 from samerun.tracking import folds
-from samerun.tracking.folder import RunFolder
+from samerun.tracking.folder import RunFolder, try_lock
 from samerun.training.watch import Mode
 
 Status = Literal["finished", "pruned", "failed"]
@@ -100,10 +99,8 @@ def opened(folder: Path, identity: dict[str, Any]) -> Iterator[Record]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("ab")
     with lock:
-        try:
-            os.lockf(lock.fileno(), os.F_TLOCK, 0)
-        except (BlockingIOError, PermissionError):
-            raise ResumeError(f"Another sweep is using {folder}. Stop it first, or name another --dir.") from None
+        if not try_lock(lock, folder):
+            raise ResumeError(f"Another sweep is using {folder}. Stop it first, or name another --dir.")
         record = _read(folder / _RECORD) or Record(identity=identity)
         statuses = {trial.status for trial in record.trials}
         if statuses == {"failed"} or (statuses == {"failed", None} and record.identity != identity):

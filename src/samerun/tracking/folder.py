@@ -10,10 +10,11 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
+from samerun.base.dotted import dotted, spelled
 from samerun.base.errors import ConfigError, ResumeError, suggestion
 from samerun.base.files import FORMAT_VERSION, guarding, require_readable_format, write_text
 
@@ -97,12 +98,8 @@ class RunFolder:
             raise ConfigError(f"Cannot use {self.path} as run_dir: {error.strerror}. Choose another folder.") from None
         owner = (os.getpid(), self._lock.resolve())
         with file:
-            try:
-                os.lockf(file.fileno(), os.F_TLOCK, 0)  # not flock, which loader workers would inherit
-            except (BlockingIOError, PermissionError):
-                raise self.in_use() from None
-            except OSError:
-                logger.warning("%s cannot be locked, so a second run in it would not be noticed.", self.path)
+            if not try_lock(file, self.path):
+                raise self.in_use()
             _owned.add(owner)
             try:
                 if not self.read_record():
@@ -128,13 +125,19 @@ class RunFolder:
             )
 
 
-def flat_settings(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in values.items():
-        is_section = isinstance(value, dict) and value
-        text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-        flat |= flat_settings(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": without_passwords(text)}
-    return flat
+def try_lock(file: IO[bytes], folder: Path) -> bool:
+    """`False` if another process has the lock. Not flock, which loader workers would inherit."""
+    try:
+        os.lockf(file.fileno(), os.F_TLOCK, 0)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:
+        logger.warning("%s cannot be locked, so a second run in it would not be noticed.", folder)
+    return True
+
+
+def flat_settings(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: without_passwords(spelled(value)) for key, value in dotted(values).items()}
 
 
 def without_passwords(text: str) -> str:
